@@ -1,0 +1,88 @@
+#include "core/base/arena.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/base/util.h"
+
+/* Chunks stay small because a catalog holds thousands of arenas, each with one chunk half used. */
+enum { SMALLEST_CHUNK = 512, LARGEST_CHUNK = 8192, ALIGNMENT = 8 };
+
+struct td_arena_chunk {
+    struct td_arena_chunk *older;
+    _Alignas(ALIGNMENT) char bytes[];
+};
+
+static void *take(td_arena *arena, size_t size)
+{
+    if (size > SIZE_MAX / 2) {
+        arena->failed = true;
+        return NULL;
+    }
+    size = td_ceil_div(size, ALIGNMENT) * ALIGNMENT;
+    if (!arena->chunks || size > arena->size - arena->used) {
+        size_t room = td_max(size, td_min(td_max(2 * arena->size, SMALLEST_CHUNK), LARGEST_CHUNK));
+        struct td_arena_chunk *chunk = malloc(sizeof *chunk + room);
+        if (!chunk) {
+            arena->failed = true;
+            return NULL;
+        }
+        chunk->older = arena->chunks;
+        arena->chunks = chunk;
+        arena->size = room;
+        arena->used = 0;
+    }
+    arena->used += size;
+    return arena->chunks->bytes + arena->used - size;
+}
+
+void *td_arena_alloc(td_arena *arena, size_t size)
+{
+    void *memory = take(arena, size);
+    return memory ? memset(memory, 0, size) : NULL;
+}
+
+void *td_arena_copy(td_arena *arena, const void *bytes, size_t size)
+{
+    void *memory = take(arena, size);
+    return memory && size ? memcpy(memory, bytes, size) : memory;
+}
+
+char *td_arena_text(td_arena *arena, const char *text, size_t length)
+{
+    char *copy = take(arena, length + 1);
+    if (!copy)
+        return NULL;
+    if (length)
+        memcpy(copy, text, length);
+    copy[length] = '\0';
+    return copy;
+}
+
+char *td_arena_printf(td_arena *arena, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    int length = vsnprintf(NULL, 0, format, args);
+    va_end(args);
+
+    char *text = take(arena, length < 0 ? SIZE_MAX : (size_t)length + 1);
+    if (text) {
+        va_start(args, format);
+        vsnprintf(text, (size_t)length + 1, format, args);
+        va_end(args);
+    }
+    return text;
+}
+
+void td_arena_free(td_arena *arena)
+{
+    while (arena->chunks) {
+        struct td_arena_chunk *older = arena->chunks->older;
+        free(arena->chunks);
+        arena->chunks = older;
+    }
+    *arena = (td_arena){0};
+}

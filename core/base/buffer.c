@@ -1,0 +1,76 @@
+#include "core/base/buffer.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/base/util.h"
+
+void *td_buffer_extend(td_buffer *buffer, size_t length)
+{
+    if (buffer->failed || length > SIZE_MAX / 4 - buffer->length) {
+        buffer->failed = true;
+        return NULL;
+    }
+    size_t needed = buffer->length + length + 1;
+    if (!buffer->data || needed > buffer->capacity) {
+        size_t capacity = td_max(needed, td_max(2 * buffer->capacity, 128));
+        char *data = realloc(buffer->data, capacity);
+        if (!data) {
+            buffer->failed = true;
+            return NULL;
+        }
+        buffer->data = data;
+        buffer->capacity = capacity;
+    }
+    buffer->length += length;
+    buffer->data[buffer->length] = '\0';
+    return buffer->data + buffer->length - length;
+}
+
+void td_buffer_append(td_buffer *buffer, const void *bytes, size_t length)
+{
+    void *room = td_buffer_extend(buffer, length);
+    if (room && length)
+        memcpy(room, bytes, length);
+}
+
+void td_buffer_printf(td_buffer *buffer, const char *format, ...)
+{
+    char small[256];
+    va_list args;
+    va_start(args, format);
+    int length = vsnprintf(small, sizeof small, format, args);
+    va_end(args);
+
+    char *room = td_buffer_extend(buffer, length < 0 ? SIZE_MAX : (size_t)length);
+    if (!room)
+        return;
+    if ((size_t)length < sizeof small) {
+        memcpy(room, small, (size_t)length + 1);
+        return;
+    }
+    va_start(args, format);
+    vsnprintf(room, (size_t)length + 1, format, args);
+    va_end(args);
+}
+
+void td_buffer_truncate(td_buffer *buffer, size_t length)
+{
+    if (length < buffer->length) {
+        buffer->length = length;
+        buffer->data[length] = '\0';
+    }
+}
+
+void td_buffer_sort(td_buffer *buffer, size_t size, int compare(const void *, const void *))
+{
+    if (buffer->length > size)
+        qsort(buffer->data, buffer->length / size, size, compare);
+}
+
+void td_buffer_free(td_buffer *buffer)
+{
+    free(buffer->data);
+    *buffer = (td_buffer){0};
+}

@@ -1,0 +1,114 @@
+#include "core/base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+td_stamp td_stamp_of(const struct stat *info)
+{
+    return (td_stamp){info->st_dev,  info->st_ino, info->st_nlink, (uint64_t)info->st_size,
+                      info->st_mtim, info->st_ctim};
+}
+
+static bool same_time(struct timespec a, struct timespec b)
+{
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+bool td_stamp_equal(const td_stamp *a, const td_stamp *b)
+{
+    return a->device == b->device && a->inode == b->inode && a->size == b->size &&
+           same_time(a->mtime, b->mtime) && same_time(a->ctime, b->ctime);
+}
+
+static td_status fail_stale(const td_file *file, td_error *err)
+{
+    return td_fail(err, TD_STALE_FILE, "%s is changing on disk; ask again once it is written",
+                   file->name);
+}
+
+static td_status fail_access(const td_file *file, td_error *err)
+{
+    if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP || errno == ESTALE)
+        return fail_stale(file, err);
+    return td_fail_errno(err, errno, "cannot read %s", file->name);
+}
+
+static td_status check_stamp(const td_file *file, const struct stat *info, td_error *err)
+{
+    td_stamp now = td_stamp_of(info);
+    return td_stamp_equal(&now, &file->stamp) ? TD_OK : fail_stale(file, err);
+}
+
+td_status td_file_verify(const td_file *file, td_error *err)
+{
+    struct stat info;
+    return stat(file->path, &info) != 0 ? fail_access(file, err) : check_stamp(file, &info, err);
+}
+
+td_status td_file_open(int *fd, const td_file *file, td_error *err)
+{
+    /* Without O_NONBLOCK, a FIFO put in the file's place would hang the open. */
+    *fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (*fd < 0)
+        return fail_access(file, err);
+    struct stat info;
+    td_status status = fstat(*fd, &info) ? fail_access(file, err) : check_stamp(file, &info, err);
+    if (status != TD_OK) {
+        close(*fd);
+        *fd = -1;
+    }
+    return status;
+}
+
+td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
+                       td_error *err)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t got = pread(fd, (char *)dst + done, length - done, (off_t)(offset + done));
+        if (got == 0)
+            return fail_stale(file, err);
+        if (got < 0 && errno != EINTR)
+            return fail_access(file, err);
+        if (got > 0)
+            done += (size_t)got;
+    }
+    return TD_OK;
+}
+
+td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
+{
+    struct stat info;
+    if (fstat(fd, &info) != 0)
+        return fail_access(file, err);
+    if (info.st_nlink != file->stamp.links) /* which is what moved ctime */
+        info.st_ctim = file->stamp.ctime;
+    return check_stamp(file, &info, err);
+}
+
+const char *td_base_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool td_path_within(const char *path, const char *directory)
+{
+    size_t length = strlen(directory);
+    return strncmp(path, directory, length) == 0 &&
+           (path[length] == '/' || path[length] == '\0' || length == 1);
+}
+
+bool td_path_stays_below(const char *path)
+{
+    if (!path[0] || path[0] == '/' || path[0] == '\\' || path[1] == ':')
+        return false;
+    for (const char *part = path; *part; part += *part != '\0') {
+        size_t length = strcspn(part, "/\\");
+        if (length == 2 && part[0] == '.' && part[1] == '.')
+            return false;
+        part += length;
+    }
+    return true;
+}

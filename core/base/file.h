@@ -1,0 +1,37 @@
+/* Files as they were when indexed, and reading them only while they still are. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/stat.h>
+
+#include "core/base/error.h"
+
+typedef struct td_stamp {
+    uint64_t device, inode, links, size;
+    struct timespec mtime, ctime;
+} td_stamp;
+
+typedef struct td_file {
+    const char *name; /* as listed */
+    const char *path; /* as opened: through any links, so that a retargeted link is noticed */
+    td_stamp stamp;
+} td_file;
+
+td_stamp td_stamp_of(const struct stat *info);
+bool td_stamp_equal(const td_stamp *a, const td_stamp *b);
+
+/* These fail with TD_STALE_FILE when the file is gone or is not the one that was indexed. */
+td_status td_file_verify(const td_file *file, td_error *err);
+td_status td_file_open(int *fd, const td_file *file, td_error *err);
+td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
+                       td_error *err);
+/* Asked after reading: whether the open file may have been written to. One that was only deleted,
+ * or replaced by a rename, still has its bytes. */
+td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
+
+/* What follows the last slash. */
+const char *td_base_name(const char *path);
+/* Whether path is directory or lies below it. Both must be canonical. */
+bool td_path_within(const char *path, const char *directory);
+/* Whether a path found inside a file is relative and has no ".." part. */
+bool td_path_stays_below(const char *path);

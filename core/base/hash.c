@@ -1,0 +1,55 @@
+#include "core/base/hash.h"
+
+#include <openssl/evp.h>
+#include <pthread.h>
+
+#include "core/base/text.h"
+
+/* Fetched once: OpenSSL would otherwise look the algorithm up, under a lock, for every ETag. */
+static EVP_MD *sha256;
+
+static void fetch_sha256(void)
+{
+    sha256 = EVP_MD_fetch(NULL, "SHA256", NULL);
+}
+
+td_hash td_hash_begin(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fetch_sha256);
+    EVP_MD_CTX *context = EVP_MD_CTX_new();
+    return (td_hash){context, !context || !sha256 || !EVP_DigestInit_ex(context, sha256, NULL)};
+}
+
+void td_hash_bytes(td_hash *hash, const void *bytes, size_t length)
+{
+    if (!hash->failed && !EVP_DigestUpdate(hash->context, bytes, length))
+        hash->failed = true;
+}
+
+void td_hash_u64(td_hash *hash, uint64_t value)
+{
+    td_hash_bytes(hash, &value, sizeof value);
+}
+
+void td_hash_field(td_hash *hash, const void *bytes, size_t length)
+{
+    td_hash_u64(hash, length);
+    td_hash_bytes(hash, bytes, length);
+}
+
+td_status td_hash_end(uint8_t digest[TD_HASH_BYTES], td_hash *hash, td_error *err)
+{
+    bool done = !hash->failed && EVP_DigestFinal_ex(hash->context, digest, NULL);
+    EVP_MD_CTX_free(hash->context);
+    *hash = (td_hash){.failed = true};
+    return done ? TD_OK : td_fail_memory(err);
+}
+
+td_status td_hash_end_tag(char tag[TD_TAG_DIGITS + 1], td_hash *hash, td_error *err)
+{
+    uint8_t digest[TD_HASH_BYTES];
+    TD_TRY(td_hash_end(digest, hash, err));
+    td_hex_encode(tag, digest, TD_TAG_DIGITS / 2);
+    return TD_OK;
+}

@@ -1,0 +1,68 @@
+/* Counted text. Tensor names may hold any character, NUL included. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "core/base/buffer.h"
+
+typedef struct td_text {
+    const char *data;
+    size_t length;
+} td_text;
+
+/* For "%.*s" in a message: cuts text that would crowd out the rest of the sentence. */
+#define TD_SHOW(text) (int)((text).length < 200 ? (text).length : 200), (text).data
+
+static inline td_text td_text_of(const char *string)
+{
+    return (td_text){string, strlen(string)};
+}
+
+static inline td_text td_text_in(const td_buffer *buffer)
+{
+    return (td_text){td_buffer_text(buffer), buffer->length};
+}
+
+/* Byte order. */
+static inline int td_text_compare(td_text a, td_text b)
+{
+    int order = memcmp(a.data, b.data, a.length < b.length ? a.length : b.length);
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
+static inline bool td_text_is(td_text text, const char *string)
+{
+    return td_text_compare(text, td_text_of(string)) == 0;
+}
+
+static inline bool td_starts_with(const char *string, const char *prefix)
+{
+    return strncmp(string, prefix, strlen(prefix)) == 0;
+}
+
+bool td_ends_with(const char *string, const char *suffix);
+
+/* Takes the text before the next `separator` off `rest`. After the last field, rest->data is NULL
+ * and this returns false; so "" has one field, and "a," two. */
+bool td_text_next(td_text *field, td_text *rest, char separator);
+td_text td_text_trim(td_text text);
+
+/* Decimal digits only (td_parse_i64: after an optional sign). False on overflow. */
+bool td_parse_u64(uint64_t *value, td_text text);
+bool td_parse_i64(int64_t *value, td_text text);
+
+/* -1 for anything but a hexadecimal digit. */
+int td_hex_digit(int c);
+/* Writes 2 * length digits and a NUL. */
+void td_hex_encode(char *dst, const void *bytes, size_t length);
+
+bool td_is_utf8(td_text text);
+/* Appends text with U+FFFD in place of each byte that is not UTF-8. */
+void td_append_utf8(td_buffer *out, td_text text);
+void td_append_code_point(td_buffer *out, uint32_t code_point);
+/* Appends text for a terminal or a log line, with control characters as \xNN. */
+void td_append_printable(td_buffer *out, td_text text);
+/* Appends "[2,3]". */
+void td_append_shape(td_buffer *out, const uint64_t *shape, size_t rank);

@@ -1,0 +1,34 @@
+/* Small arithmetic that C lacks. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define TD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+static inline uint64_t td_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t td_max(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline uint64_t td_ceil_div(uint64_t a, uint64_t b)
+{
+    return a / b + (a % b != 0);
+}
+
+/* Sizes stay within INT64_MAX, so that they fit off_t and JSON. These return false past it. */
+static inline bool td_add_size(uint64_t *sum, uint64_t a, uint64_t b)
+{
+    return !__builtin_add_overflow(a, b, sum) && *sum <= INT64_MAX;
+}
+
+static inline bool td_mul_size(uint64_t *product, uint64_t a, uint64_t b)
+{
+    return !__builtin_mul_overflow(a, b, product) && *product <= INT64_MAX;
+}

@@ -1,0 +1,159 @@
+#include "core/catalog/catalog.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "core/base/clock.h"
+#include "core/base/log.h"
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+
+enum {
+    SETTLE_MS = 250,      /* lets a burst of changes pass, and paces scans during a download */
+    RETRY_MS = 1000,      /* after a scan that failed for a shortage */
+    IDLE_SCAN_SHARE = 20, /* periodic scans of a slow tree take at most 1/20 of the time */
+};
+
+struct td_catalog {
+    td_catalog_options options;
+    td_watch *watch;
+    pthread_t thread;
+    atomic_bool stopping;
+
+    pthread_mutex_t scanning; /* held for a whole scan */
+    atomic_uint_fast64_t scans_begun;
+    uint64_t last_good_scan;
+
+    pthread_mutex_t lock; /* guards `current`, which only the holder of `scanning` changes */
+    pthread_cond_t ready;
+    td_snapshot *current;
+};
+
+static void log_changes(const td_snapshot *now, const td_snapshot *before, uint64_t ms)
+{
+    bool changed = !before || before->model_count != now->model_count;
+    for (size_t i = 0; i < now->model_count; i++) {
+        const td_model *model = now->models[i];
+        const td_model *old = before ? td_snapshot_model(before, td_text_of(model->id)) : NULL;
+        if (old && old->code == model->code)
+            continue;
+        changed = true;
+        if (model->code != TD_OK)
+            td_log("cannot serve %s: %s", model->id, model->message);
+    }
+    if (changed)
+        td_log("%zu model%s indexed in %ju ms, %zu broken", now->model_count,
+               now->model_count == 1 ? "" : "s", (uintmax_t)ms, now->broken_count);
+}
+
+static td_status scan_and_publish(td_catalog *catalog, td_error *err)
+{
+    uint64_t number = ++catalog->scans_begun, start = td_now_ms();
+    td_snapshot *fresh, *old = catalog->current;
+    td_scan_options options = {.roots = catalog->options.roots,
+                               .portable_revisions = catalog->options.portable_revisions,
+                               .previous = old,
+                               .watch = catalog->watch,
+                               .cancel = &catalog->stopping};
+    TD_TRY(td_scan_roots(&fresh, &options, err));
+    log_changes(fresh, old, td_now_ms() - start);
+
+    pthread_mutex_lock(&catalog->lock);
+    catalog->current = fresh;
+    pthread_cond_broadcast(&catalog->ready);
+    pthread_mutex_unlock(&catalog->lock);
+    td_snapshot_unref(old);
+    catalog->last_good_scan = number;
+    return TD_OK;
+}
+
+td_status td_catalog_rescan(td_catalog *catalog, td_error *err)
+{
+    uint64_t too_early = catalog->scans_begun;
+    pthread_mutex_lock(&catalog->scanning);
+    td_status status = catalog->last_good_scan > too_early ? TD_OK : scan_and_publish(catalog, err);
+    pthread_mutex_unlock(&catalog->scanning);
+    return status;
+}
+
+static void *keep_current(void *argument)
+{
+    td_catalog *catalog = argument;
+    uint64_t period_ms = catalog->options.rescan_seconds * UINT64_C(1000);
+    for (bool first = true;; first = false) {
+        td_error err;
+        uint64_t start = td_now_ms();
+        td_status status = td_catalog_rescan(catalog, &err);
+        /* The first scan reads every header, and so says nothing of what a rescan costs. */
+        uint64_t cost_ms = first ? 0 : td_now_ms() - start;
+        if (status != TD_OK && !catalog->stopping)
+            td_log("the scan failed, and will be tried again: %s", err.message);
+
+        int wait_ms = (int)td_min(td_max(period_ms, cost_ms * IDLE_SCAN_SHARE), INT32_MAX);
+        td_watch_event event = td_watch_wait(catalog->watch, status != TD_OK ? RETRY_MS
+                                                             : period_ms     ? wait_ms
+                                                                             : -1);
+        if (event == TD_WATCH_STOP ||
+            (event == TD_WATCH_CHANGE && !td_watch_settle(catalog->watch, SETTLE_MS)))
+            return NULL;
+    }
+}
+
+td_status td_catalog_new(td_catalog **catalog, const td_catalog_options *options, td_error *err)
+{
+    td_catalog *made = malloc(sizeof *made);
+    if (!made)
+        return td_fail_memory(err);
+    *made = (td_catalog){.options = *options,
+                         .scanning = PTHREAD_MUTEX_INITIALIZER,
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .ready = PTHREAD_COND_INITIALIZER};
+    td_status status = td_watch_new(&made->watch, options->use_inotify, err);
+    int errnum = status == TD_OK ? pthread_create(&made->thread, NULL, keep_current, made) : 0;
+    if (errnum)
+        status = td_fail_errno(err, errnum, "cannot start the catalog's thread");
+    if (status != TD_OK) {
+        td_watch_free(made->watch);
+        free(made);
+        return status;
+    }
+    *catalog = made;
+    return TD_OK;
+}
+
+void td_catalog_stop(td_catalog *catalog)
+{
+    pthread_mutex_lock(&catalog->lock);
+    catalog->stopping = true;
+    pthread_cond_broadcast(&catalog->ready);
+    pthread_mutex_unlock(&catalog->lock);
+    td_watch_stop(catalog->watch);
+}
+
+void td_catalog_free(td_catalog *catalog)
+{
+    if (!catalog)
+        return;
+    td_catalog_stop(catalog);
+    pthread_join(catalog->thread, NULL);
+    td_watch_free(catalog->watch);
+    td_snapshot_unref(catalog->current);
+    free(catalog);
+}
+
+td_status td_catalog_snapshot(td_snapshot **snapshot, td_catalog *catalog, unsigned wait_ms,
+                              td_error *err)
+{
+    pthread_mutex_lock(&catalog->lock);
+    if (!catalog->current) {
+        struct timespec deadline = td_deadline_in(wait_ms);
+        while (!catalog->current && !catalog->stopping &&
+               !pthread_cond_clockwait(&catalog->ready, &catalog->lock, CLOCK_MONOTONIC, &deadline))
+            ;
+    }
+    *snapshot = catalog->current ? td_snapshot_ref(catalog->current) : NULL;
+    pthread_mutex_unlock(&catalog->lock);
+    if (!*snapshot)
+        return td_fail(err, TD_NOT_READY, "the first scan is not done; wait for /readyz");
+    return TD_OK;
+}

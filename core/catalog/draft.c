@@ -1,0 +1,226 @@
+#include "core/catalog/draft.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/base/util.h"
+#include "core/formats/limits.h"
+
+enum { MOST_WARNINGS = 32, MOST_DTYPE_NAMES = TD_DTYPE_COUNT + 32 };
+
+void td_draft_init(td_draft *draft, const char *prefix, const char *name)
+{
+    *draft = (td_draft){0};
+    const char *id = td_arena_printf(&draft->arena, "%s%s", prefix, name);
+    draft->id = id ? id : "";
+}
+
+void td_draft_free(td_draft *draft)
+{
+    td_buffer_free(&draft->members);
+    td_buffer_free(&draft->warnings);
+    td_arena_free(&draft->arena);
+}
+
+void td_draft_warn(td_draft *draft, const char *format, ...)
+{
+    if (TD_ITEM_COUNT(&draft->warnings, const char *) == MOST_WARNINGS)
+        return;
+    char text[sizeof draft->fault.message];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    const char *warning = td_arena_printf(&draft->arena, "%s", text);
+    td_buffer_append(&draft->warnings, &warning, sizeof warning);
+}
+
+void td_draft_fail(td_draft *draft, td_status code, const char *format, ...)
+{
+    if (draft->fault.code != TD_OK)
+        return;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(draft->fault.message, sizeof draft->fault.message, format, args);
+    va_end(args);
+    draft->fault.code = code;
+}
+
+static void add_member(td_draft *draft, const td_file *file, td_table *table)
+{
+    if (TD_ITEM_COUNT(&draft->members, td_member) == TD_MAX_FILES) {
+        draft->fault.code = td_fail_limit(&draft->fault, "files in a model", TD_MAX_FILES);
+        return;
+    }
+    td_member member = {*file, table};
+    member.file.name = td_arena_text(&draft->arena, file->name, strlen(file->name));
+    member.file.path = td_arena_text(&draft->arena, file->path, strlen(file->path));
+    if (!draft->arena.failed)
+        td_buffer_append(&draft->members, &member, sizeof member);
+}
+
+void td_draft_add_weights(td_draft *draft, const td_file *file, td_table *table)
+{
+    const char *format = table->importer ? table->importer->format : NULL;
+    if (!draft->format)
+        draft->format = format;
+
+    /* A file that changed under its importer is still being written. */
+    if (table->code != TD_OK)
+        td_draft_fail(draft, table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code,
+                      "%s: %s", file->name, table->message);
+    else if (!format)
+        td_draft_fail(draft, TD_INVALID_MODEL,
+                      "%s is in no format that tensord reads; download it again", file->name);
+    else if (strcmp(format, draft->format) != 0)
+        td_draft_fail(draft, TD_INVALID_MODEL,
+                      "%s is %s, but the other shards are %s; download "
+                      "them again",
+                      file->name, format, draft->format);
+    for (size_t i = 0; i < table->warning_count; i++)
+        td_draft_warn(draft, "%s: %s", file->name, table->warnings[i]);
+    add_member(draft, file, table);
+}
+
+void td_draft_add_data(td_draft *draft, const td_file *file)
+{
+    add_member(draft, file, NULL);
+}
+
+void td_draft_add_file(td_draft *draft, const td_file *file)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++)
+        if (strcmp(TD_ITEMS(&draft->members, td_member)[i].file.name, file->name) == 0)
+            return;
+    add_member(draft, file, NULL);
+}
+
+static void hash_string(td_hash *hash, const char *string)
+{
+    td_hash_field(hash, string, strlen(string));
+}
+
+static td_status make_revision(td_model *model, const td_draft *draft, bool portable, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    if (draft->index)
+        td_hash_bytes(&hash, draft->index->header_digest, TD_HASH_BYTES);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
+        const td_member *member = &TD_ITEMS(&draft->members, td_member)[i];
+        const td_stamp *stamp = &member->file.stamp;
+        hash_string(&hash, member->file.name);
+        if (member->table)
+            td_hash_bytes(&hash, member->table->header_digest, TD_HASH_BYTES);
+        td_hash_u64(&hash, stamp->size);
+        td_hash_u64(&hash, (uint64_t)stamp->mtime.tv_sec);
+        if (portable)
+            continue;
+        td_hash_u64(&hash, (uint64_t)stamp->mtime.tv_nsec);
+        td_hash_u64(&hash, (uint64_t)stamp->ctime.tv_sec);
+        td_hash_u64(&hash, (uint64_t)stamp->ctime.tv_nsec);
+        td_hash_u64(&hash, stamp->inode); /* a link may turn to a twin made in the same tick */
+    }
+    return td_hash_end_tag(model->revision, &hash, err);
+}
+
+static td_status make_fingerprint(td_model *model, const td_draft *draft, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    hash_string(&hash, model->revision);
+    hash_string(&hash, draft->fault.message);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
+        const td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+        hash_string(&hash, file->path);
+        td_hash_bytes(&hash, &file->stamp, sizeof file->stamp);
+    }
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->warnings, const char *); i++)
+        hash_string(&hash, TD_ITEMS(&draft->warnings, const char *)[i]);
+    return td_hash_end_tag(model->fingerprint, &hash, err);
+}
+
+static int dtype_order(const void *a, const void *b)
+{
+    return strcmp(((const td_dtype_count *)a)->name, ((const td_dtype_count *)b)->name);
+}
+
+static void count_tensors(td_model *model, td_arena *arena)
+{
+    td_dtype_count counts[MOST_DTYPE_NAMES];
+    size_t used = 0;
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        const td_tensor *tensor = &model->tensors[i];
+        if (!td_add_size(&model->parameters, model->parameters, td_tensor_elements(tensor)))
+            model->parameters = INT64_MAX;
+        if (!td_add_size(&model->bytes, model->bytes, tensor->bytes))
+            model->bytes = INT64_MAX;
+
+        const char *name = td_tensor_dtype_name(tensor);
+        size_t at = 0;
+        while (at < used && counts[at].name != name && strcmp(counts[at].name, name) != 0)
+            at++;
+        if (at == MOST_DTYPE_NAMES)
+            counts[--at].name = td_dtypes[TD_DTYPE_UNKNOWN].name;
+        else if (at == used)
+            counts[used++] = (td_dtype_count){name, 0};
+        counts[at].tensors++;
+    }
+    qsort(counts, used, sizeof *counts, dtype_order);
+    model->dtypes = td_arena_copy(arena, counts, used * sizeof *counts);
+    model->dtype_count = used;
+}
+
+static td_status fill_model(td_model *model, td_draft *draft, td_error *err)
+{
+    if (draft->fault.code == TD_OK)
+        td_draft_merge(model, draft);
+    if (draft->fault.code != TD_OK) {
+        model->tensor_count = 0;
+        model->message = td_arena_printf(&draft->arena, "%s", draft->fault.message);
+    }
+    count_tensors(model, &draft->arena);
+    model->members = td_arena_copy(&draft->arena, draft->members.data, draft->members.length);
+    model->warnings = td_arena_copy(&draft->arena, draft->warnings.data, draft->warnings.length);
+    if (draft->arena.failed || draft->warnings.failed)
+        return td_fail_memory(err);
+
+    model->id = draft->id;
+    model->format = draft->format;
+    model->code = draft->fault.code;
+    model->member_count = TD_ITEM_COUNT(&draft->members, td_member);
+    model->warning_count = TD_ITEM_COUNT(&draft->warnings, const char *);
+    for (size_t i = 0; i < model->member_count; i++)
+        if (model->members[i].table)
+            td_table_ref(model->members[i].table);
+    model->arena = draft->arena;
+    draft->arena = (td_arena){0};
+    return TD_OK;
+}
+
+static td_status build(td_model **model, td_draft *draft, td_model *previous, bool portable,
+                       td_error *err)
+{
+    if (!*model || draft->arena.failed || draft->members.failed || draft->warnings.failed)
+        return td_fail_memory(err);
+    (*model)->references = 1;
+    TD_TRY(make_revision(*model, draft, portable, err));
+    TD_TRY(make_fingerprint(*model, draft, err));
+    if (!previous || strcmp(previous->fingerprint, (*model)->fingerprint) != 0)
+        return fill_model(*model, draft, err);
+    free(*model);
+    *model = td_model_ref(previous);
+    return TD_OK;
+}
+
+td_status td_draft_finish(td_model **model, td_draft *draft, td_model *previous,
+                          bool portable_revision, td_error *err)
+{
+    *model = calloc(1, sizeof **model);
+    td_status status = build(model, draft, previous, portable_revision, err);
+    td_draft_free(draft);
+    if (status != TD_OK) {
+        free(*model);
+        *model = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,164 @@
+#include "core/catalog/folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#include "core/base/text.h"
+
+static const char *join(td_arena *arena, const char *directory, const char *name)
+{
+    return td_arena_printf(arena, "%s%s%s", directory, td_ends_with(directory, "/") ? "" : "/",
+                           name);
+}
+
+static td_status name_entry(td_entry *entry, td_folder *folder, const char *name, td_error *err)
+{
+    *entry = (td_entry){.file.path = join(&folder->arena, folder->path, name)};
+    if (!entry->file.path)
+        return td_fail_memory(err);
+    entry->file.name = entry->file.path + strlen(entry->file.path) - strlen(name);
+    if (td_is_utf8(td_text_of(name)))
+        return TD_OK;
+
+    td_buffer repaired = {0};
+    td_append_utf8(&repaired, td_text_of(name));
+    entry->file.name = td_arena_text(&folder->arena, repaired.data, repaired.length);
+    bool failed = repaired.failed || !entry->file.name;
+    td_buffer_free(&repaired);
+    return failed ? td_fail_memory(err) : TD_OK;
+}
+
+static void classify(td_entry *entry, const struct stat *info)
+{
+    entry->file.stamp = td_stamp_of(info);
+    entry->leads_to_directory = S_ISDIR(info->st_mode);
+    entry->type = S_ISREG(info->st_mode)   ? TD_ENTRY_FILE
+                  : S_ISDIR(info->st_mode) ? TD_ENTRY_DIRECTORY
+                                           : TD_ENTRY_ABSENT;
+}
+
+static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)
+{
+    char text[128];
+    entry->type = errnum == ENOENT && !entry->is_link ? TD_ENTRY_ABSENT : TD_ENTRY_UNUSABLE;
+    if (entry->type == TD_ENTRY_UNUSABLE)
+        entry->problem = td_arena_printf(
+            &folder->arena,
+            entry->is_link ? "is a symbolic link that leads nowhere (%s); restore its target"
+                           : "cannot be read (%s); check its permissions",
+            strerror_r(errnum, text, sizeof text));
+}
+
+/* Classifies an entry by where its path finally leads. */
+static void follow(td_entry *entry, td_folder *folder)
+{
+    char target[PATH_MAX];
+    struct stat info;
+    if (!realpath(entry->file.path, target) || lstat(target, &info) != 0) {
+        mark_unreachable(entry, folder, errno);
+        return;
+    }
+    classify(entry, &info);
+    bool named_by_user = folder->only && strcmp(entry->file.name, folder->only) == 0;
+    if (!named_by_user && !td_link_allowed(folder->links, folder->real, target)) {
+        entry->type = TD_ENTRY_UNUSABLE;
+        entry->refused = true;
+        entry->problem = "is a symbolic link that leads out of the served directories; to follow "
+                         "it, start tensord with --allow-links-to and the target's directory";
+    } else if (entry->type == TD_ENTRY_DIRECTORY) {
+        entry->real = td_arena_printf(&folder->arena, "%s", target);
+    } else {
+        target[td_base_name(target) - target] = '\0';
+        td_watch_directory(folder->watch, target);
+    }
+}
+
+static td_status read_entry(td_entry *entry, td_folder *folder, int directory, const char *name,
+                            td_error *err)
+{
+    TD_TRY(name_entry(entry, folder, name, err));
+    struct stat info;
+    if (fstatat(directory, name, &info, AT_SYMLINK_NOFOLLOW) != 0) {
+        mark_unreachable(entry, folder, errno);
+    } else if (S_ISLNK(info.st_mode)) {
+        entry->is_link = true;
+        follow(entry, folder);
+    } else {
+        classify(entry, &info);
+        if (entry->type == TD_ENTRY_DIRECTORY)
+            entry->real = join(&folder->arena, folder->real, name);
+    }
+    return td_arena_check(&folder->arena, err);
+}
+
+static td_status read_entries(td_buffer *entries, td_folder *folder, DIR *directory, td_error *err)
+{
+    for (;;) {
+        errno = 0;
+        const struct dirent *item = readdir(directory);
+        if (!item)
+            return errno ? td_fail_errno(err, errno, "cannot list the directory")
+                         : td_buffer_check(entries, err);
+        if (item->d_name[0] == '.' && !(folder->only && strcmp(item->d_name, folder->only) == 0))
+            continue;
+        td_entry entry;
+        TD_TRY(read_entry(&entry, folder, dirfd(directory), item->d_name, err));
+        if (entry.type != TD_ENTRY_ABSENT)
+            td_buffer_append(entries, &entry, sizeof entry);
+    }
+}
+
+static int entry_order(const void *a, const void *b)
+{
+    return strcmp(((const td_entry *)a)->file.name, ((const td_entry *)b)->file.name);
+}
+
+td_status td_folder_read(td_folder *folder, td_error *err)
+{
+    /* Watched first, so that no change falls between the listing and the watch. */
+    td_watch_directory(folder->watch, folder->real);
+    DIR *directory = opendir(folder->real);
+    if (!directory)
+        return td_fail_errno(err, errno, "cannot list the directory");
+    td_buffer entries = {0};
+    td_status status = read_entries(&entries, folder, directory, err);
+    closedir(directory);
+
+    td_buffer_sort(&entries, sizeof(td_entry), entry_order);
+    folder->entries = TD_ITEMS(&entries, td_entry);
+    folder->count = TD_ITEM_COUNT(&entries, td_entry);
+    return status;
+}
+
+void td_folder_free(td_folder *folder)
+{
+    free(folder->entries);
+    td_arena_free(&folder->arena);
+}
+
+const td_entry *td_folder_entry(const td_folder *folder, const char *name)
+{
+    td_entry key = {.file.name = name};
+    return folder->count ? bsearch(&key, folder->entries, folder->count, sizeof key, entry_order)
+                         : NULL;
+}
+
+td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err)
+{
+    const td_entry *listed = td_folder_entry(folder, path);
+    if (listed) {
+        *entry = *listed;
+    } else {
+        TD_TRY(name_entry(entry, folder, path, err));
+        if (path[0] == '.' || strstr(path, "/."))
+            entry->problem = "is hidden, and hidden files are never served; rename it";
+        else if (strchr(path, '/'))
+            follow(entry, folder);
+    }
+    if (entry->type != TD_ENTRY_FILE && !entry->problem)
+        entry->problem = "is missing; wait for the download to finish, or download it again";
+    return td_arena_check(&folder->arena, err);
+}

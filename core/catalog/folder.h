@@ -1,0 +1,42 @@
+/* One directory's entries, with the link rule applied. Hidden entries, and those that are neither
+ * files nor directories, are left out. */
+#pragma once
+
+#include "core/base/file.h"
+#include "core/catalog/links.h"
+#include "core/catalog/watch.h"
+
+typedef enum td_entry_type {
+    TD_ENTRY_ABSENT,
+    TD_ENTRY_FILE,
+    TD_ENTRY_DIRECTORY,
+    TD_ENTRY_UNUSABLE, /* a link that is refused or leads nowhere, or something unreadable */
+} td_entry_type;
+
+typedef struct td_entry {
+    td_file file; /* its name is made UTF-8 */
+    td_entry_type type;
+    bool is_link, leads_to_directory;
+    bool refused;        /* by the link rule */
+    const char *real;    /* the canonical path of a directory */
+    const char *problem; /* why it is absent or unusable: a predicate, to follow its name */
+} td_entry;
+
+typedef struct td_folder {
+    const td_link_rule *links;
+    td_watch *watch; /* told of every directory that is looked at; or NULL */
+    const char *path, *real;
+    const char *only;  /* the one file that the user named, whose link is followed anywhere */
+    td_entry *entries; /* by name */
+    size_t count;
+    td_arena arena;
+} td_folder;
+
+/* Fills in the entries, given the fields before them. TD_IO_ERROR: the directory is unreadable. */
+td_status td_folder_read(td_folder *folder, td_error *err);
+void td_folder_free(td_folder *folder);
+
+/* NULL when there is none. */
+const td_entry *td_folder_entry(const td_folder *folder, const char *name);
+/* The file that another names by a relative path. If its type is not FILE, it has a problem. */
+td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err);

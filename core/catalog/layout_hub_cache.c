@@ -1,0 +1,97 @@
+/* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
+ * blobs/, and refs/main names the current commit. It is served as org/name. */
+#include <unistd.h>
+
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+
+static const char repo_mark[] = "models--";
+
+enum { LONGEST_REF = 128 };
+
+static const td_entry *subdirectory(const td_place *place, const char *name)
+{
+    const td_entry *entry = td_folder_entry(&place->folder, name);
+    return entry && entry->type == TD_ENTRY_DIRECTORY ? entry : NULL;
+}
+
+static bool claims(const td_place *place)
+{
+    return td_starts_with(td_base_name(place->folder.real), repo_mark) &&
+           td_is_utf8(td_text_of(td_base_name(place->folder.real))) &&
+           (subdirectory(place, "snapshots") || subdirectory(place, "blobs"));
+}
+
+static char *repo_name(td_arena *arena, const char *directory)
+{
+    char *name = td_arena_printf(arena, "%s", directory + strlen(repo_mark));
+    char *dashes = name ? strstr(name, "--") : NULL;
+    if (dashes) {
+        *dashes = '/';
+        memmove(dashes + 1, dashes + 2, strlen(dashes + 2) + 1);
+    }
+    return name;
+}
+
+/* The commit in refs/main; "" if there is none. */
+static td_status read_main_ref(const char **commit, td_folder *repo, td_error *err)
+{
+    *commit = "";
+    td_entry ref;
+    TD_TRY(td_folder_find_file(&ref, repo, "refs/main", err));
+    if (ref.type != TD_ENTRY_FILE)
+        return TD_OK;
+
+    char text[LONGEST_REF];
+    size_t length = td_min(ref.file.stamp.size, sizeof text);
+    int fd;
+    td_status status = td_file_open(&fd, &ref.file, err);
+    if (status == TD_OK) {
+        status = td_file_read(text, &ref.file, fd, 0, length, err);
+        close(fd);
+    }
+    if (status != TD_OK)
+        return status == TD_NO_MEMORY ? status : TD_OK;
+    td_text trimmed = td_text_trim((td_text){text, length});
+    *commit = td_arena_text(&repo->arena, trimmed.data, trimmed.length);
+    return *commit ? TD_OK : td_fail_memory(err);
+}
+
+/* A repository that was only ever fetched by commit or tag has no main. Its snapshots are served as
+ * org/name@commit, so that none takes the id that main will have. */
+static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *err)
+{
+    td_place *repo = snapshots->parent;
+    td_arena *arena = &snapshots->folder.arena;
+    const char *commit, *name = repo_name(arena, td_base_name(repo->folder.real));
+    TD_TRY(name ? read_main_ref(&commit, &repo->folder, err) : td_fail_memory(err));
+
+    const td_entry *current = subdirectory(snapshots, commit);
+    if (current)
+        return td_scan_descend(scan, snapshots, current, name, NULL, err);
+    for (size_t i = 0; i < snapshots->folder.count; i++) {
+        const td_entry *snapshot = &snapshots->folder.entries[i];
+        const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);
+        if (snapshot->type == TD_ENTRY_DIRECTORY)
+            TD_TRY(pinned ? td_scan_descend(scan, snapshots, snapshot, pinned, NULL, err)
+                          : td_fail_memory(err));
+    }
+    return TD_OK;
+}
+
+static td_status visit(td_scan *scan, td_place *place, td_error *err)
+{
+    static const char *const watched[] = {"refs", "blobs"};
+    for (size_t i = 0; i < TD_COUNT(watched); i++)
+        if (subdirectory(place, watched[i]))
+            td_watch_directory(place->folder.watch, subdirectory(place, watched[i])->real);
+
+    /* The repository's name takes the place of its directory's. */
+    if (place->parent)
+        place->prefix = place->parent->prefix;
+    place->store_length = strlen(place->prefix);
+    const td_entry *snapshots = subdirectory(place, "snapshots");
+    return snapshots ? td_scan_descend(scan, place, snapshots, "", visit_snapshots, err) : TD_OK;
+}
+
+const td_layout td_layout_hub_cache = {claims, visit};

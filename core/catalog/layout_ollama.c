@@ -1,0 +1,116 @@
+/* An Ollama store: manifests/<host>/<namespace>/<model>/<tag> lists layers, which lie in blobs/. A
+ * model is served under the name that `ollama list` shows. */
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+#include "core/formats/registry.h"
+
+/* The layers that hold weights, and what each adds to the model's name. */
+static const struct {
+    const char *role, *suffix;
+} weight_layers[] = {
+    {"model", ""}, {"tensor", ""}, {"projector", "/projector"}, {"adapter", "/adapter"}};
+
+static bool claims(const td_place *place)
+{
+    const td_entry *manifests = td_folder_entry(&place->folder, "manifests");
+    const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
+    return manifests && manifests->type == TD_ENTRY_DIRECTORY && blobs && blobs->leads_to_directory;
+}
+
+/* The place of the store that holds this directory of manifests. */
+static td_place *store_of(td_place *place)
+{
+    while (!claims(place))
+        place = place->parent;
+    return place;
+}
+
+/* "registry.ollama.ai/library/phi" is known as "phi". */
+static const char *short_name(const char *name)
+{
+    static const char host[] = "registry.ollama.ai/", library[] = "library/";
+    if (!td_starts_with(name, host))
+        return name;
+    name += strlen(host);
+    return td_starts_with(name, library) ? name + strlen(library) : name;
+}
+
+static td_status add_layers(td_scan *scan, td_draft *draft, td_folder *store,
+                            const td_table *manifest, const char *suffix, td_error *err)
+{
+    /* Externals are in the manifest's order, which the parts of a split model must keep. */
+    bool *wanted = td_arena_alloc(&store->arena, manifest->external_count * sizeof *wanted);
+    if (!wanted)
+        return td_fail_memory(err);
+    for (size_t p = 0; p < manifest->placement_count; p++)
+        for (size_t w = 0; w < TD_COUNT(weight_layers); w++)
+            if (strcmp(manifest->placements[p].name, weight_layers[w].role) == 0 &&
+                strcmp(suffix, weight_layers[w].suffix) == 0)
+                wanted[manifest->placements[p].external] = true;
+
+    for (size_t i = 0; i < manifest->external_count; i++) {
+        const char *path = td_arena_printf(&store->arena, "blobs/%s", manifest->externals[i].path);
+        if (wanted[i])
+            TD_TRY(path ? td_scan_add_weights(scan, draft, store, path, err) : td_fail_memory(err));
+    }
+    /* Files are listed relative to the entry file's directory. */
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
+        td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+        file->name = td_base_name(file->name);
+    }
+    return TD_OK;
+}
+
+static td_status list_model(td_scan *scan, td_place *place, const td_table *manifest,
+                            const char *suffix, td_error *err)
+{
+    td_place *store = store_of(place);
+    td_arena *arena = &place->folder.arena;
+    const char *name = short_name(place->alias + strlen(store->prefix)), *tag = manifest->file.name;
+    const char *tagged = td_arena_printf(arena, "%s:%s%s", name, tag, suffix);
+    const char *untagged = td_arena_printf(arena, "%s%s%s", store->prefix, name, suffix);
+    TD_TRY(td_arena_check(arena, err));
+
+    td_draft draft;
+    td_draft_init(&draft, store->prefix, tagged);
+    if (manifest->code != TD_OK && !suffix[0])
+        td_draft_fail(&draft, TD_INVALID_MODEL, "its manifest: %s", manifest->message);
+    if (add_layers(scan, &draft, &store->folder, manifest, suffix, err) != TD_OK) {
+        td_draft_free(&draft);
+        return err->code;
+    }
+    td_model *model;
+    TD_TRY(td_scan_list(&model, scan, store, &draft, err));
+    if (model && strcmp(tag, "latest") == 0)
+        td_scan_alias(scan, store, model, untagged);
+    return TD_OK;
+}
+
+static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)
+{
+    for (size_t i = 0; i < place->folder.count; i++) {
+        const td_entry *entry = &place->folder.entries[i];
+        if (entry->type == TD_ENTRY_DIRECTORY)
+            TD_TRY(td_scan_descend(scan, place, entry, entry->file.name, visit_manifests, err));
+        if (entry->type != TD_ENTRY_FILE || place->parent == store_of(place))
+            continue;
+        td_known_file *known;
+        TD_TRY(td_scan_read(&known, scan, &entry->file, &td_ollama_manifest_importer, err));
+        for (size_t w = 0; w < TD_COUNT(weight_layers); w++)
+            if (!w || strcmp(weight_layers[w].suffix, weight_layers[w - 1].suffix) != 0)
+                TD_TRY(list_model(scan, place, known->table, weight_layers[w].suffix, err));
+    }
+    return TD_OK;
+}
+
+static td_status visit(td_scan *scan, td_place *place, td_error *err)
+{
+    const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
+    if (blobs->type == TD_ENTRY_DIRECTORY)
+        td_watch_directory(place->folder.watch, blobs->real);
+    place->store_length = strlen(place->prefix);
+    return td_scan_descend(scan, place, td_folder_entry(&place->folder, "manifests"), "",
+                           visit_manifests, err);
+}
+
+const td_layout td_layout_ollama = {claims, visit};

@@ -1,0 +1,16 @@
+/* The rule for symbolic links: one is followed only when its final target lies in a served
+ * directory, in one that was allowed, or in the Hugging Face cache that holds the link. */
+#pragma once
+
+#include "core/catalog/roots.h"
+
+typedef struct td_link_rule {
+    td_buffer directories; /* canonical paths, each with its NUL */
+} td_link_rule;
+
+/* Made anew for each scan, since a served path may itself be a link that has moved. */
+td_status td_link_rule_init(td_link_rule *rule, const td_roots *roots, td_error *err);
+void td_link_rule_free(td_link_rule *rule);
+
+/* `holder` is the directory that holds the link. Both paths are canonical. */
+bool td_link_allowed(const td_link_rule *rule, const char *holder, const char *target);

@@ -1,0 +1,77 @@
+#include "core/catalog/model.h"
+
+#include <stdlib.h>
+
+#include "core/base/nearest.h"
+
+td_model *td_model_ref(td_model *model)
+{
+    model->references++;
+    return model;
+}
+
+void td_model_unref(td_model *model)
+{
+    if (!model || --model->references > 0)
+        return;
+    for (size_t i = 0; i < model->member_count; i++)
+        td_table_unref(model->members[i].table);
+    td_arena_free(&model->arena);
+    free(model);
+}
+
+size_t td_model_seek(const td_model *model, td_text name)
+{
+    size_t low = 0, high = model->tensor_count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (td_text_compare(td_tensor_name(&model->tensors[middle]), name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+const td_tensor *td_model_tensor(const td_model *model, td_text name)
+{
+    size_t at = td_model_seek(model, name);
+    if (at == model->tensor_count || td_text_compare(td_tensor_name(&model->tensors[at]), name))
+        return NULL;
+    return &model->tensors[at];
+}
+
+td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
+                               td_error *err)
+{
+    *tensor = td_model_tensor(model, name);
+    if (*tensor)
+        return TD_OK;
+    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    for (size_t i = 0; i < model->tensor_count; i++)
+        td_nearest_offer(&nearest, td_tensor_name(&model->tensors[i]));
+    return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
+                   td_nearest_hint(&nearest));
+}
+
+td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
+                             td_error *err)
+{
+    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    for (size_t i = 0; i < model->member_count; i++) {
+        *file = &model->members[i].file;
+        if (td_text_is(name, (*file)->name))
+            return TD_OK;
+    }
+    for (size_t i = 0; i < model->member_count; i++)
+        td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
+    return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),
+                   td_nearest_hint(&nearest));
+}
+
+td_status td_model_verify(const td_model *model, td_error *err)
+{
+    for (size_t i = 0; i < model->member_count; i++)
+        TD_TRY(td_file_verify(&model->members[i].file, err));
+    return TD_OK;
+}

@@ -1,0 +1,59 @@
+/* A model: some files, and their tensors as one table. Immutable and reference-counted. It holds no
+ * open file. */
+#pragma once
+
+#include "core/formats/table.h"
+
+typedef struct td_member {
+    td_file file;    /* named relative to the entry file's directory */
+    td_table *table; /* NULL for an index, a side file or external data */
+} td_member;
+
+typedef struct td_dtype_count {
+    const char *name;
+    size_t tensors;
+} td_dtype_count;
+
+typedef struct td_model {
+    atomic_uint references;
+    const char *id;
+    const char *format; /* NULL for a broken entry whose format is not known */
+    td_status code;
+    const char *message; /* why it cannot be read, unless code is TD_OK */
+    char revision[TD_TAG_DIGITS + 1];
+    char fingerprint[TD_TAG_DIGITS + 1]; /* equal when a rescan would build the same model */
+
+    td_member *members; /* weights first */
+    size_t member_count;
+    const td_tensor *tensors; /* by name */
+    size_t tensor_count;
+    td_dtype_count *dtypes;
+    size_t dtype_count;
+    const char **warnings;
+    size_t warning_count;
+    uint64_t parameters, bytes;
+    uint32_t version, alignment; /* 0 where the format has none */
+    td_arena arena;
+} td_model;
+
+td_model *td_model_ref(td_model *model);
+void td_model_unref(td_model *model);
+
+/* The position of the first tensor whose name is not before `name`. */
+size_t td_model_seek(const td_model *model, td_text name);
+/* NULL when there is none. */
+const td_tensor *td_model_tensor(const td_model *model, td_text name);
+
+/* These name the nearest matches when they fail. */
+td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
+                               td_error *err);
+td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
+                             td_error *err);
+
+/* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
+td_status td_model_verify(const td_model *model, td_error *err);
+
+static inline const td_file *td_model_file_of(const td_model *model, const td_tensor *tensor)
+{
+    return &model->members[tensor->file].file;
+}

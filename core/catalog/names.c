@@ -1,0 +1,147 @@
+#include "core/catalog/names.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <strings.h>
+
+#include "core/base/util.h"
+#include "core/formats/limits.h"
+
+static const char *const sharded_extensions[] = {".safetensors", ".gguf", ".bin"};
+
+static const char *const main_stems[] = {"model", "diffusion_pytorch_model", "adapter_model",
+                                         "pytorch_model"};
+
+/* A list of what to show, not of what to hide: whatever else lies beside a model stays private. */
+static const char *const side_files[] = {
+    "*config.json",    "config_*.json",    "*config.yaml",
+    "tokenizer*.json", "tokenizer.model*", "*vocab*.json",
+    "vocab*.txt",      "merges.txt",       "*.tiktoken",
+    "*.spm",           "sp*.model",        "sentencepiece*.model",
+    "*tokens.json",    "*tokens_map.json", "tekken.json",
+    "chat_template*",  "normalizer.json",  "modules.json",
+    "params.json",     "model_index.json", "README",
+    "README.md",       "LICENSE",          "LICENSE.md",
+    "LICENSE.txt",
+};
+
+static const char *const never_models[] = {
+    ".png",     ".jpg",        ".jpeg",       ".webp",     ".gif",     ".mp4",   ".wav",
+    ".flac",    ".mp3",        ".py",         ".pyc",      ".parquet", ".arrow", ".part",
+    ".partial", ".incomplete", ".crdownload", ".download", ".aria2",   ".tmp",
+};
+
+static bool is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+bool td_parse_shard_name(td_shard_name *shard, const char *name)
+{
+    const char *of = NULL;
+    for (const char *found = name; (found = strstr(found, "-of-")); found++)
+        of = found;
+    if (!of)
+        return false;
+    const char *number = of, *count = of + strlen("-of-"), *suffix = count;
+    while (number > name && is_digit(number[-1]))
+        number--;
+    while (is_digit(*suffix))
+        suffix++;
+    if (number == name || number[-1] != '-' || *suffix != '.')
+        return false;
+
+    *shard =
+        (td_shard_name){{name, (size_t)(number - 1 - name)}, of, suffix, (int)(of - number), 0, 0};
+    bool shardable = false;
+    for (size_t i = 0; i < TD_COUNT(sharded_extensions); i++)
+        shardable |= td_ends_with(suffix, sharded_extensions[i]);
+    if (*number != '0') /* unpadded; a padded set is met at a smaller number first */
+        shard->digits = 1;
+    return shardable && td_parse_u64(&shard->number, (td_text){number, (size_t)(of - number)}) &&
+           td_parse_u64(&shard->count, (td_text){count, (size_t)(suffix - count)}) &&
+           shard->count > 0 && shard->number <= shard->count && shard->count <= TD_MAX_FILES;
+}
+
+bool td_same_shard_set(const td_shard_name *a, const td_shard_name *b)
+{
+    return td_text_compare(a->stem, b->stem) == 0 && strcmp(a->rest, b->rest) == 0;
+}
+
+char *td_shard_sibling(td_arena *arena, const td_shard_name *shard, uint64_t number)
+{
+    return td_arena_printf(arena, "%.*s-%0*" PRIu64 "%s", (int)shard->stem.length, shard->stem.data,
+                           shard->digits, number, shard->rest);
+}
+
+/* Where ".safetensors" starts in "model.safetensors.index.json", or NULL. */
+static const char *find_extension(const char *name, const char *extension)
+{
+    for (const char *at = name; (at = strstr(at, extension)); at++)
+        if (at[strlen(extension)] == '.' && strstr(at, ".index."))
+            return at;
+    return NULL;
+}
+
+const char *td_index_extension(const char *name)
+{
+    for (size_t i = 0; td_ends_with(name, ".json") && i < TD_COUNT(sharded_extensions); i++)
+        if (find_extension(name, sharded_extensions[i]))
+            return sharded_extensions[i];
+    return NULL;
+}
+
+static int length_before_extension(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return (int)(dot ? (size_t)(dot - name) : strlen(name));
+}
+
+char *td_model_stem(td_arena *arena, const char *name)
+{
+    const char *extension = td_index_extension(name);
+    td_shard_name shard;
+    if (extension) { /* diffusers has put a variant both before ".index" and after it */
+        const char *at = find_extension(name, extension), *index = strstr(at, ".index.");
+        const char *before = at + strlen(extension), *after = index + strlen(".index");
+        return td_arena_printf(arena, "%.*s%.*s%.*s", (int)(at - name), name, (int)(index - before),
+                               before, length_before_extension(after), after);
+    }
+    if (td_parse_shard_name(&shard, name))
+        return td_arena_printf(arena, "%.*s%.*s", (int)shard.stem.length, shard.stem.data,
+                               length_before_extension(shard.suffix), shard.suffix);
+    return td_arena_printf(arena, "%.*s", length_before_extension(name), name);
+}
+
+unsigned td_main_weights_rank(const char *name, const char *stem, const char *format)
+{
+    size_t length = strcspn(stem, ".");
+    unsigned which = 0;
+    while (which < TD_COUNT(main_stems) && !td_text_is((td_text){stem, length}, main_stems[which]))
+        which++;
+    if (which == TD_COUNT(main_stems))
+        return TD_NOT_MAIN;
+
+    td_shard_name shard;
+    unsigned variant = stem[length] != '\0';
+    unsigned other_format = !format || strcmp(format, "safetensors") != 0;
+    unsigned form = td_index_extension(name) ? 1 : td_parse_shard_name(&shard, name) ? 2 : 0;
+    return variant << 12 | other_format << 8 | which << 4 | form;
+}
+
+bool td_is_side_file(const char *name)
+{
+    for (size_t i = 0; i < TD_COUNT(side_files); i++)
+        if (fnmatch(side_files[i], name, 0) == 0)
+            return true;
+    return false;
+}
+
+bool td_is_never_a_model(const char *name)
+{
+    const char *extension = strrchr(name, '.');
+    for (size_t i = 0; extension && i < TD_COUNT(never_models); i++)
+        if (strcasecmp(extension, never_models[i]) == 0)
+            return true;
+    return false;
+}

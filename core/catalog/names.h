@@ -1,0 +1,34 @@
+/* What the ecosystem's file names mean. */
+#pragma once
+
+#include "core/base/arena.h"
+#include "core/base/text.h"
+
+/* "<stem>-00002-of-00005<suffix>" */
+typedef struct td_shard_name {
+    td_text stem;
+    const char *rest;   /* from "-of-" on */
+    const char *suffix; /* ".safetensors", ".fp16.bin" */
+    int digits;
+    uint64_t number, count;
+} td_shard_name;
+
+bool td_parse_shard_name(td_shard_name *shard, const char *name);
+bool td_same_shard_set(const td_shard_name *a, const td_shard_name *b);
+char *td_shard_sibling(td_arena *arena, const td_shard_name *shard, uint64_t number);
+
+/* ".safetensors" for "model.safetensors.index.json"; NULL for a name that is not a shard index's.
+ */
+const char *td_index_extension(const char *name);
+
+/* The name without its extension, shard numbers or ".index.json": "model", "model.fp16". */
+char *td_model_stem(td_arena *arena, const char *name);
+
+/* Orders the candidates for a directory's main weights, lowest first; TD_NOT_MAIN for others. */
+enum { TD_NOT_MAIN = 1 << 20 };
+unsigned td_main_weights_rank(const char *name, const char *stem, const char *format);
+
+/* Configs, tokenizers and model cards, which belong to every model in their directory. */
+bool td_is_side_file(const char *name);
+/* Pictures, source code, unfinished downloads: not worth opening to see whether it is a model. */
+bool td_is_never_a_model(const char *name);

@@ -1,0 +1,256 @@
+#include "core/catalog/snapshot.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+#include "core/base/log.h"
+#include "core/base/nearest.h"
+
+enum { MOST_CANDIDATES_SHOWN = 8 };
+
+typedef struct added_model {
+    td_model *model;
+    size_t order;
+} added_model;
+
+td_snapshot *td_snapshot_new(void)
+{
+    td_snapshot *snapshot = calloc(1, sizeof *snapshot);
+    if (snapshot)
+        snapshot->references = 1;
+    return snapshot;
+}
+
+td_snapshot *td_snapshot_ref(td_snapshot *snapshot)
+{
+    snapshot->references++;
+    return snapshot;
+}
+
+static void forget_file(void *known)
+{
+    td_table_unref(((td_known_file *)known)->table);
+}
+
+void td_snapshot_unref(td_snapshot *snapshot)
+{
+    if (!snapshot || --snapshot->references > 0)
+        return;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->model_list, added_model); i++)
+        td_model_unref(TD_ITEMS(&snapshot->model_list, added_model)[i].model);
+    tdestroy(snapshot->known_files, forget_file);
+    td_buffer_free(&snapshot->model_list);
+    td_buffer_free(&snapshot->alias_list);
+    td_arena_free(&snapshot->arena);
+    free(snapshot);
+}
+
+/* ---- Lookups ---- */
+
+typedef const char *key_fn(const td_snapshot *snapshot, size_t at);
+
+static const char *model_id(const td_snapshot *snapshot, size_t at)
+{
+    return snapshot->models[at]->id;
+}
+
+static const char *alias_name(const td_snapshot *snapshot, size_t at)
+{
+    return snapshot->aliases[at].name;
+}
+
+static const char *alias_owner(const td_snapshot *snapshot, size_t at)
+{
+    return snapshot->aliases_by_model[at].model->id;
+}
+
+/* Finds where `wanted` is or would be among sorted keys, and returns how many equal it. */
+static size_t find_run(size_t *first, const td_snapshot *snapshot, key_fn *key, size_t count,
+                       td_text wanted)
+{
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (td_text_compare(td_text_of(key(snapshot, middle)), wanted) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    while (high < count && td_text_is(wanted, key(snapshot, high)))
+        high++;
+    *first = low;
+    return high - low;
+}
+
+size_t td_snapshot_seek(const td_snapshot *snapshot, td_text id)
+{
+    size_t at;
+    find_run(&at, snapshot, model_id, snapshot->model_count, id);
+    return at;
+}
+
+td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id)
+{
+    size_t at;
+    return find_run(&at, snapshot, model_id, snapshot->model_count, id) ? snapshot->models[at]
+                                                                        : NULL;
+}
+
+bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name)
+{
+    size_t at;
+    return find_run(&at, snapshot, alias_name, snapshot->alias_count, name) > 0;
+}
+
+size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snapshot,
+                              const td_model *model)
+{
+    size_t at;
+    size_t count =
+        find_run(&at, snapshot, alias_owner, snapshot->alias_count, td_text_of(model->id));
+    *aliases = snapshot->aliases_by_model + at;
+    return count;
+}
+
+static td_status fail_ambiguous(const td_alias *aliases, size_t count, td_error *err)
+{
+    td_buffer ids = {0};
+    for (size_t i = 0; i < count && i < MOST_CANDIDATES_SHOWN; i++)
+        td_buffer_printf(&ids, "%s'%s'", i ? ", " : "", aliases[i].model->id);
+    td_status status = td_fail(
+        err, TD_AMBIGUOUS_ALIAS, "'%.200s' fits %zu models; use one of their ids: %s%s",
+        aliases->name, count, td_buffer_text(&ids), count > MOST_CANDIDATES_SHOWN ? ", ..." : "");
+    td_buffer_free(&ids);
+    return status;
+}
+
+td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_text name,
+                              td_error *err)
+{
+    *model = td_snapshot_model(snapshot, name);
+    if (*model)
+        return TD_OK;
+    size_t at, count = find_run(&at, snapshot, alias_name, snapshot->alias_count, name);
+    if (count > 1)
+        return fail_ambiguous(snapshot->aliases + at, count, err);
+    if (count == 1) {
+        *model = snapshot->aliases[at].model;
+        return TD_OK;
+    }
+
+    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        td_nearest_offer(&nearest, td_text_of(model_id(snapshot, i)));
+    for (size_t i = 0; i < snapshot->alias_count; i++)
+        if (!i || strcmp(alias_name(snapshot, i), alias_name(snapshot, i - 1)) != 0)
+            td_nearest_offer(&nearest, td_text_of(alias_name(snapshot, i)));
+    return td_fail(err, TD_MODEL_NOT_FOUND, "no model is named '%.*s'%s GET /models lists them all",
+                   TD_SHOW(name), nearest.count ? td_nearest_hint(&nearest) : ";");
+}
+
+/* ---- Filling ---- */
+
+static int path_order(const void *a, const void *b)
+{
+    return strcmp(((const td_known_file *)a)->path, ((const td_known_file *)b)->path);
+}
+
+td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *path)
+{
+    td_known_file key = {.path = path}, **node = tfind(&key, &snapshot->known_files, path_order);
+    return node ? *node : NULL;
+}
+
+td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
+                               td_error *err)
+{
+    td_known_file entry = {table->file.path, table, false};
+    *known = td_arena_copy(&snapshot->arena, &entry, sizeof entry);
+    if (*known && tsearch(*known, &snapshot->known_files, path_order))
+        return TD_OK;
+    td_table_unref(table);
+    return td_fail_memory(err);
+}
+
+td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error *err)
+{
+    added_model added = {model, snapshot->model_list.length};
+    td_buffer_append(&snapshot->model_list, &added, sizeof added);
+    if (snapshot->model_list.failed)
+        td_model_unref(model);
+    return td_buffer_check(&snapshot->model_list, err);
+}
+
+void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix, const char *name)
+{
+    td_alias alias = {
+        td_arena_printf(&snapshot->arena, "%.*s%s", (int)prefix.length, prefix.data, name), model};
+    if (alias.name && alias.name[0])
+        td_buffer_append(&snapshot->alias_list, &alias, sizeof alias);
+}
+
+static int added_order(const void *left, const void *right)
+{
+    const added_model *a = left, *b = right;
+    int order = strcmp(a->model->id, b->model->id);
+    return order ? order : (a->order > b->order) - (a->order < b->order);
+}
+
+static int alias_name_order(const void *left, const void *right)
+{
+    const td_alias *a = left, *b = right;
+    int order = strcmp(a->name, b->name);
+    return order ? order : strcmp(a->model->id, b->model->id);
+}
+
+static int alias_owner_order(const void *left, const void *right)
+{
+    const td_alias *a = left, *b = right;
+    int order = strcmp(a->model->id, b->model->id);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+static void seal_models(td_snapshot *snapshot)
+{
+    td_buffer_sort(&snapshot->model_list, sizeof(added_model), added_order);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->model_list, added_model); i++) {
+        td_model *model = TD_ITEMS(&snapshot->model_list, added_model)[i].model;
+        if (i && strcmp(snapshot->models[snapshot->model_count - 1]->id, model->id) == 0) {
+            td_log("two models have the id %s, and only the first is served; give their "
+                   "directories different names, as NAME=DIR",
+                   model->id);
+            continue;
+        }
+        snapshot->models[snapshot->model_count++] = model;
+        snapshot->broken_count += model->code != TD_OK;
+    }
+}
+
+/* Drops repeats, the aliases of unlisted models, and those that an id outranks. */
+static void seal_aliases(td_snapshot *snapshot)
+{
+    td_buffer_sort(&snapshot->alias_list, sizeof(td_alias), alias_name_order);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->alias_list, td_alias); i++) {
+        td_alias alias = TD_ITEMS(&snapshot->alias_list, td_alias)[i];
+        size_t kept = snapshot->alias_count;
+        if (td_snapshot_model(snapshot, td_text_of(alias.model->id)) == alias.model &&
+            !td_snapshot_model(snapshot, td_text_of(alias.name)) &&
+            (!kept || alias_name_order(&snapshot->aliases[kept - 1], &alias) != 0))
+            snapshot->aliases[snapshot->alias_count++] = snapshot->aliases_by_model[kept] = alias;
+    }
+    qsort(snapshot->aliases_by_model, snapshot->alias_count, sizeof(td_alias), alias_owner_order);
+}
+
+td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err)
+{
+    size_t models = TD_ITEM_COUNT(&snapshot->model_list, added_model);
+    snapshot->models = td_arena_alloc(&snapshot->arena, models * sizeof(td_model *));
+    snapshot->aliases = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
+    snapshot->aliases_by_model = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
+    if (snapshot->arena.failed || snapshot->alias_list.failed)
+        return td_fail_memory(err);
+    seal_models(snapshot);
+    seal_aliases(snapshot);
+    td_buffer_free(&snapshot->alias_list);
+    return TD_OK;
+}

@@ -1,0 +1,56 @@
+/* The catalog at one moment. Immutable and reference-counted. */
+#pragma once
+
+#include "core/catalog/model.h"
+
+typedef struct td_alias {
+    const char *name;
+    td_model *model;
+} td_alias;
+
+/* A file that a scan has read. */
+typedef struct td_known_file {
+    const char *path;
+    td_table *table;
+    bool claimed; /* by a model of several files, and so not a model of its own */
+} td_known_file;
+
+typedef struct td_snapshot {
+    atomic_uint references;
+    td_model **models; /* by id */
+    size_t model_count, broken_count;
+    td_alias *aliases, *aliases_by_model;
+    size_t alias_count;
+    void *known_files; /* a tsearch tree, by path */
+    td_buffer model_list, alias_list;
+    td_arena arena;
+} td_snapshot;
+
+td_snapshot *td_snapshot_ref(td_snapshot *snapshot);
+void td_snapshot_unref(td_snapshot *snapshot);
+
+/* The position of the first model whose id is not before `id`. */
+size_t td_snapshot_seek(const td_snapshot *snapshot, td_text id);
+/* NULL when there is none. Models are borrowed from the snapshot. */
+td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id);
+bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name);
+/* By id, else by alias. A failure lists the candidates, or the nearest names. */
+td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_text name,
+                              td_error *err);
+/* Returns how many there are from *aliases on. */
+size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snapshot,
+                              const td_model *model);
+
+/* ---- For the scan that fills it ---- */
+
+td_snapshot *td_snapshot_new(void);
+td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *path);
+/* These take over the caller's reference, even when they fail. */
+td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
+                               td_error *err);
+td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error *err);
+/* The alias is prefix + name. A failure shows in td_snapshot_seal. */
+void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix,
+                           const char *name);
+/* Sorts it for lookups. Of two models with one id, the first that was added stays. */
+td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err);

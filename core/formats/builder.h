@@ -1,0 +1,24 @@
+/* Collects what an importer reports into a table, and is the one place that validates it. Its
+ * public half is in tensord_plugin.h. */
+#pragma once
+
+#include <jansson.h>
+
+#include "core/formats/table.h"
+
+struct td_builder {
+    td_table *table;
+    td_buffer tensors, externals, placements, warnings, scratch;
+    json_t *external_numbers; /* path -> index into externals */
+    uint64_t data_start;
+    bool overlap_forbidden;
+};
+
+/* For shard indexes: the tensor `name` lies in `file`. */
+td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err);
+
+/* Checks the whole and moves it into the table. */
+td_status td_builder_finish(td_builder *builder, td_error *err);
+void td_builder_free(td_builder *builder);
+
+td_status td_fail_truncated(td_error *err, uint64_t found, uint64_t needed);

@@ -1,0 +1,120 @@
+/* The checks that need a file's whole table: extents, overlaps and duplicate names. */
+#include "core/formats/builder.h"
+
+#include <stdlib.h>
+
+#include "core/base/util.h"
+#include "core/formats/limits.h"
+
+td_status td_fail_truncated(td_error *err, uint64_t found, uint64_t needed)
+{
+    return td_fail(err, TD_INVALID_MODEL,
+                   "the file is truncated: it has %" PRIu64 " bytes and needs %" PRIu64
+                   "; wait for the download to finish, or download it again",
+                   found, needed);
+}
+
+static uint64_t file_bytes(const td_tensor *tensor)
+{
+    return tensor->extra ? tensor->extra->file_bytes : tensor->bytes;
+}
+
+static td_status place_in_file(td_tensor *tensors, size_t count, const td_builder *builder,
+                               td_error *err)
+{
+    uint64_t needed = 0, end, size = builder->table->file.stamp.size;
+    for (td_tensor *t = tensors; t < tensors + count; t++) {
+        if (t->file)
+            continue;
+        if (!td_add_size(&t->offset, t->offset, builder->data_start) ||
+            !td_add_size(&end, t->offset, file_bytes(t)))
+            return td_fail(err, TD_INVALID_MODEL,
+                           "tensor '%.200s': its offset overflows" TD_CORRUPT, t->name);
+        needed = td_max(needed, end);
+    }
+    return needed > size ? td_fail_truncated(err, size, needed) : TD_OK;
+}
+
+static int offset_order(const void *left, const void *right)
+{
+    const td_tensor *a = left, *b = right;
+    if (a->file != b->file)
+        return a->file - b->file;
+    return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+static td_status check_overlap(td_tensor *tensors, size_t count, uint64_t file_size, td_error *err)
+{
+    qsort(tensors, count, sizeof *tensors, offset_order);
+    const td_tensor *next = NULL;
+    for (size_t i = count; i-- > 0;) {
+        td_tensor *t = &tensors[i];
+        if (t->file || (!file_bytes(t) && t->dtype != TD_DTYPE_UNKNOWN))
+            continue;
+        uint64_t room = (next ? next->offset : file_size) - t->offset;
+        if (next && file_bytes(t) > room)
+            return td_fail(err, TD_INVALID_MODEL,
+                           "tensors '%.200s' and '%.200s' overlap" TD_CORRUPT, t->name, next->name);
+        /* The next tensor is all that bounds one whose type, and so whose size, is unknown. */
+        if (t->dtype == TD_DTYPE_UNKNOWN && t->flags & TD_TENSOR_UNSIZED)
+            t->bytes = room;
+        if (t->bytes)
+            next = t;
+    }
+    return TD_OK;
+}
+
+static void warn_of_unknown_types(td_builder *builder, const td_tensor *tensors, size_t count)
+{
+    const td_tensor *first = NULL;
+    size_t unknown = 0;
+    for (const td_tensor *t = tensors; t < tensors + count; t++)
+        if (t->dtype == TD_DTYPE_UNKNOWN && !(t->flags & TD_TENSOR_PACKED) && unknown++ == 0)
+            first = t;
+    if (first)
+        td_builder_warn(builder,
+                        "%zu of its tensors cannot be served, such as '%.200s', whose "
+                        "type %s%s is not supported",
+                        unknown, first->name, td_tensor_dtype_name(first),
+                        first->flags & TD_TENSOR_BIG_ENDIAN ? " (big-endian)" : "");
+}
+
+static td_status check_tensors(td_builder *builder, td_error *err)
+{
+    td_tensor *tensors = TD_ITEMS(&builder->tensors, td_tensor);
+    size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
+    if (!count)
+        return TD_OK;
+    TD_TRY(place_in_file(tensors, count, builder, err));
+    if (builder->overlap_forbidden)
+        TD_TRY(check_overlap(tensors, count, builder->table->file.stamp.size, err));
+
+    qsort(tensors, count, sizeof *tensors, td_tensor_order);
+    for (size_t i = 1; i < count; i++)
+        if (td_tensor_order(&tensors[i - 1], &tensors[i]) == 0)
+            return td_fail(err, TD_INVALID_MODEL,
+                           "two tensors are named '%.200s' (a duplicate name)" TD_CORRUPT,
+                           tensors[i].name);
+    warn_of_unknown_types(builder, tensors, count);
+    return TD_OK;
+}
+
+td_status td_builder_finish(td_builder *builder, td_error *err)
+{
+    TD_TRY(check_tensors(builder, err));
+    TD_TRY(td_buffer_check(&builder->warnings, err));
+    td_buffer_sort(&builder->placements, sizeof(td_placement), td_placement_order);
+
+    td_table *table = builder->table;
+    td_arena *arena = &table->arena;
+    table->tensors = td_arena_copy(arena, builder->tensors.data, builder->tensors.length);
+    table->externals = td_arena_copy(arena, builder->externals.data, builder->externals.length);
+    table->placements = td_arena_copy(arena, builder->placements.data, builder->placements.length);
+    table->warnings = td_arena_copy(arena, builder->warnings.data, builder->warnings.length);
+    TD_TRY(td_arena_check(arena, err));
+    table->tensor_count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
+    table->external_count = TD_ITEM_COUNT(&builder->externals, td_external);
+    table->placement_count = TD_ITEM_COUNT(&builder->placements, td_placement);
+    table->warning_count = TD_ITEM_COUNT(&builder->warnings, const char *);
+    return TD_OK;
+}

@@ -1,0 +1,26 @@
+/* The one bounds-checked, buffered reader that importers use. Its public half is in
+ * tensord_plugin.h. */
+#pragma once
+
+#include "core/base/file.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+
+struct td_cursor {
+    const td_file *file;
+    int fd; /* borrowed */
+    bool big_endian;
+    uint64_t position;
+    uint8_t *window; /* holds the file's bytes [window_start, window_start + window_length) */
+    uint64_t window_start;
+    size_t window_length, capacity, read_ahead;
+    td_hash *hash; /* if set, takes in every byte that is read from the file */
+    td_error fault;
+};
+
+void td_cursor_init(td_cursor *in, const td_file *file, int fd);
+void td_cursor_free(td_cursor *in);
+
+/* At least min(wanted, td_remaining) bytes at the position, which does not move; fewer only after
+ * a failure. Valid until the next call on the cursor. */
+td_text td_cursor_peek(td_cursor *in, size_t wanted);

@@ -1,0 +1,80 @@
+#include "core/formats/registry.h"
+
+#include <fnmatch.h>
+#include <strings.h>
+
+#include "core/base/util.h"
+
+/* Formats with a magic number come first. */
+static const td_format *const formats[] = {
+    &td_format_gguf,
+    &td_format_safetensors,
+};
+
+/* What lies where a model should, when fetching it went wrong. */
+static const struct {
+    const char *start, *explanation;
+} impostors[] = {
+#define WEB_PAGE "an HTML page, not a model: a login or error page was saved; download it again"
+#define OLD_GGML "in a ggml format from before GGUF; convert it to GGUF with llama.cpp"
+    {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
+    {"<!doctype html", WEB_PAGE},
+    {"<html", WEB_PAGE},
+    {"<?xml", "an XML error page, not a model; download it again"},
+    {"{\"error\"", "a server's JSON error message, not a model; download it again"},
+    {"/annex/objects/", "a git-annex pointer, not the weights; run `git annex get`"},
+    {"lmgg", OLD_GGML},
+    {"fmgg", OLD_GGML},
+    {"tjgg", OLD_GGML},
+};
+
+const td_importer *td_importer_by_name(const char *name)
+{
+    for (size_t f = 0; f < TD_COUNT(formats); f++)
+        for (const char *const *glob = formats[f]->names; *glob; glob++)
+            if (fnmatch(*glob, td_base_name(name), FNM_CASEFOLD) == 0)
+                return &formats[f]->importer;
+    return NULL;
+}
+
+static td_status refuse_impostor(td_text head, td_error *err)
+{
+    if (!head.length)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "the file is empty (0 bytes); wait for the download, or download it again");
+    if (head.length >= 3 && memcmp(head.data, "\xEF\xBB\xBF", 3) == 0)
+        head = (td_text){head.data + 3, head.length - 3};
+    head = td_text_trim(head);
+    for (size_t i = 0; i < TD_COUNT(impostors); i++) {
+        size_t length = strlen(impostors[i].start);
+        if (head.length >= length && strncasecmp(head.data, impostors[i].start, length) == 0)
+            return td_fail(err, TD_INVALID_MODEL, "the file is %s", impostors[i].explanation);
+    }
+    return TD_OK;
+}
+
+td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err)
+{
+    td_text head = td_cursor_peek(in, TD_HEAD_BYTES);
+    head.length = td_min(head.length, TD_HEAD_BYTES);
+    for (size_t f = 0; !*importer && f < TD_COUNT(formats); f++)
+        if (formats[f]->recognises(head)) {
+            *importer = &formats[f]->importer;
+            return TD_OK;
+        }
+    if (!*importer)
+        *importer = td_importer_by_name(td_cursor_name(in));
+    TD_TRY(td_cursor_check(in, err));
+    return *importer ? refuse_impostor(head, err) : TD_OK;
+}
+
+td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)
+{
+    TD_TRY(td_cursor_check(in, err));
+    if (returned == TD_OK)
+        return TD_OK;
+    if (returned != err->code || returned < TD_INVALID_MODEL || returned > TD_IO_ERROR)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "its importer failed with status %d and gave no reason", returned);
+    return returned;
+}

@@ -1,0 +1,28 @@
+/* Which importer reads a file. Content decides; the name only says what a file that nothing
+ * recognises was meant to be, so that its error can be listed. */
+#pragma once
+
+#include "core/formats/cursor.h"
+
+/* How many of a file's first bytes `recognises` is shown, if it has that many. */
+enum { TD_HEAD_BYTES = 512 };
+
+typedef struct td_format {
+    td_importer importer;
+    bool (*recognises)(td_text head);
+    const char *const *names; /* globs of the file names that it claims; ends with NULL */
+} td_format;
+
+extern const td_format td_format_safetensors, td_format_gguf;
+
+/* These read lists of other files into placements. The catalog knows where to expect them. */
+extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;
+
+/* Sets *importer, unless it is set already; it stays NULL for a file that is no model. Fails for
+ * the things that stand in for a failed download. */
+td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err);
+/* By name alone; NULL if no format claims it. */
+const td_importer *td_importer_by_name(const char *name);
+
+/* What an importer's call came to. A failed read outranks whatever it made of the zeros. */
+td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err);

@@ -1,0 +1,182 @@
+/* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
+#include "core/base/util.h"
+#include "core/formats/builder.h"
+#include "core/formats/json_reader.h"
+#include "core/formats/limits.h"
+#include "core/formats/registry.h"
+#include "kernels/number.h"
+
+enum { LENGTH_BYTES = 8 };
+
+static const char metadata_key[] = "__metadata__";
+
+typedef struct entry {
+    char name[TD_MAX_NAME_BYTES], dtype[64];
+    uint64_t shape[TD_MAX_RANK], offsets[2];
+    size_t rank;
+} entry;
+
+static bool opens_object(td_text head)
+{
+    if (head.length <= LENGTH_BYTES)
+        return false;
+    td_text json = td_text_trim((td_text){head.data + LENGTH_BYTES, head.length - LENGTH_BYTES});
+    return json.length && json.data[0] == '{';
+}
+
+static bool recognises(td_text head)
+{
+    return opens_object(head) && td_load_u64(head.data) >= 2 &&
+           td_load_u64(head.data) <= TD_MAX_HEADER_BYTES &&
+           memchr(head.data + LENGTH_BYTES, '"', head.length - LENGTH_BYTES);
+}
+
+static td_status open_header(td_json_reader *json, td_cursor *in, td_error *err)
+{
+    uint64_t size = td_cursor_size(in);
+    if (size <= LENGTH_BYTES)
+        return td_fail_truncated(err, size, LENGTH_BYTES + 2);
+    if (!opens_object(td_cursor_peek(in, TD_HEAD_BYTES)))
+        return td_fail(err, TD_INVALID_MODEL,
+                       "this is not a safetensors file: no JSON header starts at byte 8; wait for "
+                       "the download to finish, or download it again");
+    uint64_t length = td_take_u64(in);
+    if (length > TD_MAX_HEADER_BYTES)
+        return td_fail_limit(err, "bytes of header", TD_MAX_HEADER_BYTES);
+    if (length > td_remaining(in))
+        return td_fail_truncated(err, size, LENGTH_BYTES + length);
+    td_json_reader_init(json, in, length);
+    td_json_enter(json, '{');
+    return TD_OK;
+}
+
+/* Returns how many there were, which may be more than were kept. */
+static size_t read_sizes(uint64_t *sizes, size_t room, td_json_reader *json)
+{
+    size_t count = 0;
+    for (td_json_enter(json, '['); td_json_next_item(json); count++) {
+        uint64_t size = td_json_read_size(json);
+        if (count < room)
+            sizes[count] = size;
+    }
+    return count;
+}
+
+static td_status read_fields(entry *e, td_json_reader *json, td_error *err)
+{
+    unsigned dtypes = 0, shapes = 0, ranges = 0;
+    size_t ends = 0;
+    for (td_json_enter(json, '{'); td_json_next_key(json);) {
+        td_text key = td_text_in(&json->text);
+        if (td_text_is(key, "dtype")) {
+            td_text dtype = td_json_read_string(json);
+            size_t length = td_min(dtype.length, sizeof e->dtype - 1);
+            memcpy(e->dtype, dtype.data, length);
+            e->dtype[length] = '\0';
+            dtypes += length && strlen(dtype.data) == dtype.length;
+        } else if (td_text_is(key, "shape")) {
+            e->rank = read_sizes(e->shape, TD_MAX_RANK, json);
+            shapes++;
+        } else if (td_text_is(key, "data_offsets")) {
+            ends = read_sizes(e->offsets, 2, json);
+            ranges++;
+        } else {
+            td_json_read_value(json, NULL);
+        }
+    }
+    if (dtypes != 1 || shapes != 1 || ranges != 1 || ends != 2)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "it needs one dtype, one shape and a pair of data_offsets" TD_CORRUPT);
+    if (e->offsets[0] > e->offsets[1])
+        return td_fail(err, TD_INVALID_MODEL, "its data_offsets run backwards" TD_CORRUPT);
+    return TD_OK;
+}
+
+static td_status add_entry(td_builder *table, const entry *e, size_t name_length, td_error *err)
+{
+    td_tensor_spec spec = {.struct_size = sizeof spec,
+                           .name = e->name,
+                           .name_length = name_length,
+                           .dtype = e->dtype,
+                           .rank = e->rank,
+                           .shape = e->shape,
+                           .offset = e->offsets[0],
+                           .bytes = e->offsets[1] - e->offsets[0]};
+    TD_TRY(td_builder_add(table, &spec, err));
+
+    uint64_t elements = 1;
+    for (size_t axis = 0; axis < e->rank; axis++)
+        elements *= e->shape[axis];
+    if (elements % td_dtypes[td_dtype_by_name(e->dtype)].block_elements != 0)
+        return td_fail(err, TD_INVALID_MODEL, "tensor '%.*s' does not fill whole bytes" TD_CORRUPT,
+                       TD_SHOW(((td_text){e->name, name_length})));
+    return TD_OK;
+}
+
+static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t data_bytes,
+                              td_error *err)
+{
+    uint64_t used = 0, end = 0;
+    entry e;
+    while (td_json_next_key(json)) {
+        td_text name = td_text_in(&json->text);
+        if (td_text_is(name, metadata_key)) {
+            td_json_read_value(json, NULL);
+            continue;
+        }
+        if (name.length > sizeof e.name)
+            return td_fail_limit(err, "bytes in a tensor name", TD_MAX_NAME_BYTES);
+        name.data = memcpy(e.name, name.data, name.length);
+        if (read_fields(&e, json, err) != TD_OK)
+            return td_error_context(err, "tensor '%.*s'", TD_SHOW(name));
+        TD_TRY(add_entry(table, &e, name.length, err));
+        used += e.offsets[1] - e.offsets[0];
+        end = td_max(end, e.offsets[1]);
+    }
+    if (!table->tensors.length && data_bytes)
+        return td_fail(err, TD_INVALID_MODEL, "it has data but lists no tensor" TD_CORRUPT);
+    if (used < end)
+        td_builder_warn(table, "%" PRIu64 " bytes between its tensors belong to none", end - used);
+    if (end < data_bytes)
+        td_builder_warn(table, "%" PRIu64 " trailing bytes follow its last tensor",
+                        data_bytes - end);
+    return TD_OK;
+}
+
+static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
+{
+    td_json_reader json;
+    TD_TRY(open_header(&json, in, err));
+    uint64_t data_start = td_tell(in) + json.unfetched;
+    td_builder_set_data_start(table, data_start);
+    td_builder_forbid_overlap(table);
+    td_status status = read_entries(table, &json, td_cursor_size(in) - data_start, err);
+    return td_json_reader_end(&json, status, err);
+}
+
+static td_status read_metadata(td_meta *out, td_cursor *in, td_error *err)
+{
+    td_json_reader json;
+    TD_TRY(open_header(&json, in, err));
+    while (td_json_next_key(&json)) {
+        if (!td_text_is(td_text_in(&json.text), metadata_key) || td_json_peek(&json) != '{') {
+            td_json_read_value(&json, NULL);
+            continue;
+        }
+        for (td_json_enter(&json, '{'); td_json_next_key(&json);) {
+            td_meta_key(out, td_buffer_text(&json.text), json.text.length);
+            td_json_read_value(&json, out);
+        }
+    }
+    return td_json_reader_end(&json, TD_OK, err);
+}
+
+const td_format td_format_safetensors = {
+    .importer = {.abi = TD_PLUGIN_ABI,
+                 .struct_size = sizeof(td_importer),
+                 .format = "safetensors",
+                 .read_table = read_table,
+                 .read_metadata = read_metadata},
+    .recognises = recognises,
+    .names = (const char *const[]){"*.safetensors", "*.sft", NULL},
+};

@@ -1,0 +1,98 @@
+/* A table is all that indexing learns from one file. It is immutable and reference-counted, and is
+ * kept across rescans while the file's stamp holds. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "core/base/arena.h"
+#include "core/base/file.h"
+#include "core/base/hash.h"
+#include "core/base/text.h"
+#include "kernels/dtype.h"
+
+/* Leaves room to multiply by the size of any element. */
+#define TD_MAX_ELEMENTS (INT64_MAX / 32)
+
+/* What few tensors have, kept apart so that the others stay small. */
+typedef struct td_tensor_extra {
+    const char *dtype_name;      /* of a type that is not in the dtype table */
+    const uint64_t *strides;     /* NULL for row-major order */
+    const td_importer *importer; /* which reads a staged or packed tensor */
+    const void *detail;
+    size_t detail_size;
+    uint64_t file_bytes;    /* how much of the file it takes, from its offset */
+    uint64_t storage_bytes; /* the same once decoded: what the strides can reach */
+    uint64_t param_id;
+    uint64_t serial; /* never used twice in a process: the key of a staged copy */
+} td_tensor_extra;
+
+typedef struct td_tensor {
+    const char *name; /* UTF-8; terminated, but may hold a NUL */
+    const uint64_t *shape;
+    const td_tensor_extra *extra; /* or NULL */
+    uint64_t offset;
+    uint64_t bytes; /* laid out in row-major order */
+    uint16_t name_length;
+    uint16_t file; /* in a table, 0 or 1 + an index into externals; in a model, one into files */
+    uint8_t dtype; /* td_dtype */
+    uint8_t rank;
+    uint8_t flags; /* TD_TENSOR_* */
+} td_tensor;
+
+/* Another file that a table refers to. */
+typedef struct td_external {
+    const char *path;
+    uint64_t bytes_needed;
+} td_external;
+
+/* In a shard index, where one tensor is said to be; in a manifest, one layer. */
+typedef struct td_placement {
+    const char *name;
+    uint16_t name_length, external;
+} td_placement;
+
+typedef struct td_table {
+    atomic_uint references;
+    td_file file;
+    const td_importer *importer; /* NULL when the file is no model */
+    td_status code;
+    const char *message; /* why it cannot be read, unless code is TD_OK */
+    uint8_t header_digest[TD_HASH_BYTES];
+
+    td_tensor *tensors; /* by name */
+    size_t tensor_count;
+    td_external *externals;
+    size_t external_count;
+    td_placement *placements; /* by name */
+    size_t placement_count;
+    const char **warnings;
+    size_t warning_count;
+
+    uint32_t version, alignment; /* 0 where the format has none */
+    uint32_t split_index, split_count;
+    uint64_t split_tensors;
+    td_arena arena;
+} td_table;
+
+/* Reads the file with this importer or, given NULL, with the one that its content calls for. What
+ * is wrong with the file goes into the table; only a shortage of memory or descriptors fails. */
+td_status td_table_read(td_table **table, const td_file *file, const td_importer *importer,
+                        td_error *err);
+td_table *td_table_ref(td_table *table);
+void td_table_unref(td_table *table);
+
+static inline td_text td_tensor_name(const td_tensor *tensor)
+{
+    return (td_text){tensor->name, tensor->name_length};
+}
+
+/* For qsort and bsearch. */
+int td_tensor_order(const void *a, const void *b);
+int td_placement_order(const void *a, const void *b);
+
+uint64_t td_tensor_elements(const td_tensor *tensor);
+const char *td_tensor_dtype_name(const td_tensor *tensor);
+/* What its importer reported of a tensor that has an `extra`. */
+td_tensor_spec td_tensor_spec_of(const td_tensor *tensor);
+/* Whether the file holds exactly the tensor's bytes at its offset. */
+bool td_tensor_is_extent(const td_tensor *tensor);

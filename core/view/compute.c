@@ -1,0 +1,128 @@
+#include "core/view/compute.h"
+
+#include <stdlib.h>
+
+#include "core/base/util.h"
+
+enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double) };
+
+/* Fills dst with whole units: items of a walk, or blocks of the storage. */
+typedef td_status fill_fn(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                          td_error *err);
+
+/* Fills a byte range that may begin and end inside a unit. */
+static td_status fill_bytes(uint8_t *dst, td_computer *c, fill_fn *fill, size_t unit_bytes,
+                            uint64_t at, size_t length, td_error *err)
+{
+    for (size_t taken; length; dst += taken, at += taken, length -= taken) {
+        size_t skip = at % unit_bytes;
+        if (skip || length < unit_bytes) {
+            uint8_t unit[LARGEST_UNIT];
+            taken = td_min(length, unit_bytes - skip);
+            TD_TRY(fill(c, unit, at / unit_bytes, 1, err));
+            memcpy(dst, unit + skip, taken);
+        } else {
+            taken = length / unit_bytes * unit_bytes;
+            TD_TRY(fill(c, dst, at / unit_bytes, length / unit_bytes, err));
+        }
+    }
+    return TD_OK;
+}
+
+static size_t stored_block_bytes(const td_output *output)
+{
+    return td_dtypes[output->source].block_bytes;
+}
+
+static size_t element_bytes(const td_output *output)
+{
+    return td_dtypes[output->dtype].block_bytes;
+}
+
+static size_t converted_block_bytes(const td_output *output)
+{
+    return td_dtypes[output->source].block_elements * element_bytes(output);
+}
+
+static td_status read_blocks(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                             td_error *err)
+{
+    return td_source_read(&((td_computer *)computer)->source, dst, first, count, err);
+}
+
+static td_status gather_blocks(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                               td_error *err)
+{
+    td_computer *c = computer;
+    td_items blocks = {read_blocks, c, stored_block_bytes(c->output), &c->window};
+    return td_walk_gather(dst, &c->output->selection.walk, &blocks, first, count, err);
+}
+
+/* Fetches on this thread, so that a slow disk holds no worker, and then converts on the pool. */
+static td_status fetch_and_convert(td_computer *c, fill_fn *fetch, uint8_t *dst, uint64_t first,
+                                   size_t count, td_error *err)
+{
+    td_conversion conversion = c->output->conversion;
+    size_t in_bytes = stored_block_bytes(c->output), out_bytes = converted_block_bytes(c->output);
+    size_t most = td_pool_chunk_bytes(c->pool, conversion.device) / td_max(in_bytes, out_bytes);
+    for (size_t done = 0, step; done < count; done += step) {
+        step = td_min(count - done, most);
+        TD_TRY(td_scratch_reserve(&c->stored, step * in_bytes, err));
+        TD_TRY(fetch(c, c->stored.data, first + done, step, err));
+        td_pool_convert(c->pool, conversion, dst + done * out_bytes, c->stored.data, step);
+    }
+    return TD_OK;
+}
+
+static td_status gather_and_convert(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                                    td_error *err)
+{
+    return fetch_and_convert(computer, gather_blocks, dst, first, count, err);
+}
+
+static td_status read_and_convert(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                                  td_error *err)
+{
+    return fetch_and_convert(computer, read_blocks, dst, first, count, err);
+}
+
+static td_status read_elements(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                               td_error *err)
+{
+    td_computer *c = computer;
+    size_t size = element_bytes(c->output);
+    return fill_bytes(dst, c, read_and_convert, converted_block_bytes(c->output), first * size,
+                      count * size, err);
+}
+
+/* For a selection that cuts blocks, the order is reversed: convert, then gather. */
+static td_status convert_and_gather(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                                    td_error *err)
+{
+    td_computer *c = computer;
+    td_items elements = {read_elements, c, element_bytes(c->output), &c->window};
+    return td_walk_gather(dst, &c->output->selection.walk, &elements, first, count, err);
+}
+
+td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
+                     const td_output *output, uint64_t at, size_t length, td_error *err)
+{
+    const td_file *file = td_model_file_of(model, output->tensor);
+    TD_TRY(td_source_open_tensor(&computer->source, file, output->tensor, err));
+    computer->output = output;
+    if (output->dtype == output->source)
+        return fill_bytes(dst, computer, gather_blocks, stored_block_bytes(output), at, length,
+                          err);
+    if (output->cuts_blocks)
+        return fill_bytes(dst, computer, convert_and_gather, element_bytes(output), at, length,
+                          err);
+    return fill_bytes(dst, computer, gather_and_convert, converted_block_bytes(output), at, length,
+                      err);
+}
+
+void td_computer_free(td_computer *computer)
+{
+    td_source_close(&computer->source);
+    free(computer->stored.data);
+    free(computer->window.data);
+}

@@ -1,0 +1,18 @@
+/* Produces any byte range of an output: the range maps to items, the items to reads, and what was
+ * read to the pool's jobs. Nothing outside the range's own blocks is converted. */
+#pragma once
+
+#include "core/view/output.h"
+#include "core/view/source.h"
+
+/* One reader's state. Its memory is a chunk or two, whatever the tensor's size. */
+typedef struct td_computer {
+    td_pool *pool;
+    td_source source;
+    td_scratch stored, window;
+    const td_output *output;
+} td_computer;
+
+td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
+                     const td_output *output, uint64_t at, size_t length, td_error *err);
+void td_computer_free(td_computer *computer);

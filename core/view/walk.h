@@ -1,0 +1,47 @@
+/* A walk says where the items of a result lie in a flat array: for each start in turn, every
+ * combination of the axes, last axis fastest. Slices, rows, shards and stored strides all become
+ * one. An item is an element, or a block once td_walk_in_blocks has been applied. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "core/base/error.h"
+
+typedef struct td_axis {
+    uint64_t count, stride;
+} td_axis;
+
+typedef struct td_walk {
+    uint64_t *starts;
+    size_t start_count;
+    td_axis *axes;
+    size_t rank;
+} td_walk;
+
+/* Drops axes of one item and joins neighbours that run on, so that equal walks look equal. */
+void td_walk_simplify(td_walk *walk);
+/* Whether a simplified walk is one run of the array. */
+bool td_walk_is_run(const td_walk *walk);
+/* Makes a simplified walk count in blocks. False, and no change, if it takes part of a block. */
+bool td_walk_in_blocks(td_walk *walk, uint64_t block_elements);
+
+/* Memory that is kept from one call to the next. Zeroed means empty. */
+typedef struct td_scratch {
+    uint8_t *data;
+    size_t size;
+} td_scratch;
+
+/* The contents are not kept when it grows. */
+td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err);
+
+/* The flat array. */
+typedef struct td_items {
+    td_status (*read)(void *context, uint8_t *dst, uint64_t first, size_t count, td_error *err);
+    void *context;
+    size_t item_bytes;
+    td_scratch *window; /* for reads that span several runs */
+} td_items;
+
+/* Copies items [first, first + count) of the walk's result to dst, reading in storage order. */
+td_status td_walk_gather(uint8_t *dst, const td_walk *walk, const td_items *items, uint64_t first,
+                         size_t count, td_error *err);
