@@ -1,0 +1,15 @@
+/* The subcommands. Each returns the program's exit status. */
+#pragma once
+
+#include "config/settings.h"
+#include "core/catalog/roots.h"
+
+enum { TD_EXIT_DONE, TD_EXIT_FAILED, TD_EXIT_USAGE };
+
+int td_serve(const td_config *config);
+int td_inspect(const td_config *config);
+
+/* Logs a failure, and gives the exit status for it. */
+int td_exit_status(td_status status, const td_error *err);
+/* The directories and link targets that the config names. */
+td_status td_roots_from_config(td_roots *roots, const td_config *config, td_error *err);

@@ -1,0 +1,102 @@
+/* tensord inspect: one scan, printed. */
+#include <errno.h>
+
+#include "core/base/log.h"
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+#include "server/commands/commands.h"
+#include "server/routes/describe.h"
+
+enum { WIDEST_ID_COLUMN = 72 };
+
+static void append_quantity(td_buffer *line, uint64_t value, double base, const char *const *units)
+{
+    double scaled = (double)value;
+    size_t unit = 0;
+    for (; scaled >= 999.95 && units[unit + 1]; unit++)
+        scaled /= base;
+    td_buffer_printf(line, "  %5.*f%s", unit ? 1 : 0, scaled, units[unit]);
+}
+
+static void append_model(td_buffer *out, const td_model *model, size_t id_width)
+{
+    static const char *const counts[] = {" ", "K", "M", "B", "T", NULL};
+    static const char *const sizes[] = {" B  ", " KiB", " MiB", " GiB", " TiB", NULL};
+    size_t start = out->length;
+    td_append_printable(out, td_text_of(model->id));
+    size_t padding = id_width - td_min(out->length - start, id_width);
+    td_buffer_printf(out, "%*s  %-11s", (int)padding, "", model->format ? model->format : "-");
+    if (model->code != TD_OK) {
+        td_buffer_puts(out, "  error: ");
+        td_append_printable(out, td_text_of(model->message));
+    } else {
+        td_buffer_printf(out, "  %5zu tensors", model->tensor_count);
+        append_quantity(out, model->parameters, 1000, counts);
+        td_buffer_puts(out, " parameters");
+        append_quantity(out, model->bytes, 1024, sizes);
+        for (size_t i = 0; i < model->dtype_count; i++)
+            td_buffer_printf(out, "%s%s", i ? " " : "  ", model->dtypes[i].name);
+    }
+    td_buffer_puts(out, "\n");
+}
+
+static td_buffer describe_as_lines(const td_snapshot *snapshot)
+{
+    td_buffer text = {0};
+    size_t id_width = 0;
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        id_width = td_min(td_max(id_width, strlen(snapshot->models[i]->id)), WIDEST_ID_COLUMN);
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        append_model(&text, snapshot->models[i], id_width);
+    return text;
+}
+
+static td_buffer describe_as_json(const td_snapshot *snapshot)
+{
+    td_page page = {0};
+    td_describe_catalog(&page, snapshot, NULL);
+    td_buffer_puts(&page.text, "\n");
+    return page.text;
+}
+
+static td_status print(const td_snapshot *snapshot, bool json, td_error *err)
+{
+    td_buffer text = json ? describe_as_json(snapshot) : describe_as_lines(snapshot);
+    td_status status = td_buffer_check(&text, err);
+    if (status == TD_OK && (fputs(td_buffer_text(&text), stdout) < 0 || fflush(stdout) != 0))
+        status = td_fail_errno(err, errno, "cannot write the list");
+    td_buffer_free(&text);
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        for (size_t w = 0; w < snapshot->models[i]->warning_count; w++)
+            td_log("warning: %s: %s", snapshot->models[i]->id, snapshot->models[i]->warnings[w]);
+    return status;
+}
+
+static td_status inspect(td_roots *roots, td_snapshot **snapshot, const td_config *config,
+                         td_error *err)
+{
+    if (!config->dirs.length)
+        return td_fail(err, TD_BAD_SETTING, "name a model or a directory: tensord inspect PATH...");
+    TD_TRY(td_roots_from_config(roots, config, err));
+    td_scan_options options = {.roots = roots, .portable_revisions = config->portable_etags};
+    TD_TRY(td_scan_roots(snapshot, &options, err));
+    TD_TRY(print(*snapshot, config->json, err));
+
+    if ((*snapshot)->broken_count)
+        return td_fail(err, TD_INVALID_MODEL, "%zu of %zu models cannot be read",
+                       (*snapshot)->broken_count, (*snapshot)->model_count);
+    if (!(*snapshot)->model_count)
+        td_log("found no file that holds tensors in a format that tensord reads");
+    return TD_OK;
+}
+
+int td_inspect(const td_config *config)
+{
+    td_roots roots = {0};
+    td_snapshot *snapshot = NULL;
+    td_error err;
+    td_status status = inspect(&roots, &snapshot, config, &err);
+    td_snapshot_unref(snapshot);
+    td_roots_free(&roots);
+    return td_exit_status(status, &err);
+}

@@ -1,0 +1,116 @@
+#include "server/http/body.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "core/base/clock.h"
+#include "core/base/log.h"
+#include "core/base/util.h"
+#include "server/http/reply.h"
+
+enum {
+    /* Up to here, one read and one send beat sendfile and its guard. */
+    LARGEST_BUFFERED = 64 * 1024,
+    /* Reads start small and grow while they are quick. So a scattered selection on a slow disk
+     * still sends within the idle timeout, and stops soon after its client leaves. */
+    FIRST_STEP = 128 * 1024,
+    LEAST_STEP = 4 * 1024,
+    SLOW_READ_MS = 250,
+};
+
+typedef struct stream {
+    td_view *view;
+    size_t step;
+} stream;
+
+static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
+{
+    stream *s = context;
+    size_t length = td_min(td_min(room, s->step), td_view_length(s->view) - at);
+    uint64_t start = td_now_ms();
+    td_error err;
+    if (td_view_read(s->view, dst, at, length, &err) != TD_OK) {
+        td_log("cut an answer short: %s", err.message);
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    }
+    s->step = td_now_ms() - start > SLOW_READ_MS
+                  ? td_max(s->step / 2, LEAST_STEP)
+                  : td_min(s->step * 2, td_view_chunk_bytes(s->view));
+    return (ssize_t)length;
+}
+
+static void free_stream(void *context)
+{
+    td_view_free(((stream *)context)->view);
+    free(context);
+}
+
+static td_status reply_streamed(td_request *request, unsigned status, td_view *view, size_t room,
+                                td_error *err)
+{
+    stream *s = malloc(sizeof *s);
+    if (!s) {
+        td_view_free(view);
+        return td_fail_memory(err);
+    }
+    *s = (stream){view, FIRST_STEP};
+    struct MHD_Response *response =
+        MHD_create_response_from_callback(td_view_length(view), room, read_stream, s, free_stream);
+    if (!response)
+        free_stream(s);
+    return td_reply(request, status, response, err);
+}
+
+static td_status reply_buffered(td_request *request, unsigned status, td_view *view, td_error *err)
+{
+    size_t length = td_view_length(view);
+    void *bytes = malloc(length + 1);
+    td_status result = bytes ? td_view_read(view, bytes, 0, length, err) : td_fail_memory(err);
+    struct MHD_Response *response =
+        result == TD_OK ? MHD_create_response_from_buffer(length, bytes, MHD_RESPMEM_MUST_FREE)
+                        : NULL;
+    if (!response)
+        free(bytes);
+    return result == TD_OK ? td_reply(request, status, response, err) : result;
+}
+
+static td_status reply_sendfile(td_request *request, unsigned status, const td_extent *extent,
+                                uint64_t length, td_error *err)
+{
+    int fd = fcntl(extent->fd, F_DUPFD_CLOEXEC, 0); /* the response closes it */
+    if (fd < 0)
+        return td_fail_errno(err, errno, "cannot open %s", extent->file->name);
+    struct MHD_Response *response =
+        MHD_create_response_from_fd_at_offset64(length, fd, extent->offset);
+    if (!response)
+        close(fd);
+    TD_TRY(td_reply(request, status, response, err));
+
+    const union MHD_ConnectionInfo *info =
+        MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_CONNECTION_FD);
+    request->transfer = (td_transfer){.file = extent->file, .fd = fd, .socket = info->connect_fd};
+    td_guard_add(request->service->guard, &request->transfer);
+    return TD_OK;
+}
+
+td_status td_reply_view(td_request *request, unsigned status, td_view *view, bool with_bytes,
+                        td_error *err)
+{
+    if (!with_bytes)
+        return reply_streamed(request, status, view, 1, err);
+
+    uint64_t length = td_view_length(view);
+    td_status result = td_view_prepare(view, err);
+    td_extent extent;
+    if (result == TD_OK && length <= LARGEST_BUFFERED)
+        result = reply_buffered(request, status, view, err);
+    else if (result == TD_OK && td_view_is_extent(&extent, view))
+        result = reply_sendfile(request, status, &extent, length, err);
+    else if (result == TD_OK)
+        return reply_streamed(request, status, view, td_min(length, td_view_chunk_bytes(view)),
+                              err);
+    td_view_free(view);
+    return result;
+}

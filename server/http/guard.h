@@ -1,0 +1,24 @@
+/* Watches the files that are being sent by sendfile, which bypasses the view's own checks. When one
+ * is written to, the guard shuts the socket, and the answer ends short. Without this a client could
+ * get a mix of two files, and after a truncation libmicrohttpd would spin for good. */
+#pragma once
+
+#include "core/base/file.h"
+
+typedef struct td_guard td_guard;
+
+/* Owned by the caller, as are the things that it points to. */
+typedef struct td_transfer {
+    const td_file *file; /* NULL while it is not guarded */
+    int fd, socket;
+    int watch;
+    bool cut;
+    struct td_transfer *next, **link;
+} td_transfer;
+
+td_status td_guard_new(td_guard **guard, td_error *err);
+void td_guard_free(td_guard *guard);
+
+void td_guard_add(td_guard *guard, td_transfer *transfer);
+/* Must come before the file or the socket is closed. Does nothing if it is not guarded. */
+void td_guard_remove(td_guard *guard, td_transfer *transfer);

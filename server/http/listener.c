@@ -1,0 +1,90 @@
+#include "server/http/listener.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "core/base/text.h"
+
+static bool is_loopback_v4(const struct in_addr *address)
+{
+    return ntohl(address->s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
+static bool is_loopback_v6(const struct in6_addr *address)
+{
+    return IN6_IS_ADDR_LOOPBACK(address) ||
+           (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool td_is_loopback_literal(const char *host)
+{
+    struct in_addr v4;
+    struct in6_addr v6;
+    return (inet_pton(AF_INET, host, &v4) == 1 && is_loopback_v4(&v4)) ||
+           (inet_pton(AF_INET6, host, &v6) == 1 && is_loopback_v6(&v6));
+}
+
+td_status td_address_parse(td_address *address, const char *text, td_error *err)
+{
+    *address = (td_address){0};
+    const char *colon = strrchr(text, ':');
+    td_text host = {text, colon ? (size_t)(colon - text) : 0};
+    if (host.length >= 2 && text[0] == '[' && colon[-1] == ']')
+        host = (td_text){text + 1, host.length - 2};
+    uint64_t port;
+    if (!colon || !td_parse_u64(&port, td_text_of(colon + 1)) || port > UINT16_MAX ||
+        host.length >= sizeof address->host)
+        return td_fail(err, TD_BAD_SETTING,
+                       "--listen: '%.100s' is not HOST:PORT, such as 127.0.0.1:8470 or [::1]:8470",
+                       text);
+    memcpy(address->host, host.data, host.length);
+
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
+    int code = getaddrinfo(host.length ? address->host : "0.0.0.0", colon + 1, &hints, &found);
+    if (code != 0)
+        return td_fail(err, TD_BAD_SETTING, "--listen: cannot find the host '%s': %s",
+                       address->host, gai_strerror(code));
+    /* Of a name's addresses, IPv4 is the one that every client tries. */
+    const struct addrinfo *chosen = found;
+    for (const struct addrinfo *at = found; at && chosen->ai_family != AF_INET; at = at->ai_next)
+        if (at->ai_family == AF_INET)
+            chosen = at;
+    memcpy(&address->socket, chosen->ai_addr, address->length = chosen->ai_addrlen);
+    freeaddrinfo(found);
+
+    address->is_loopback =
+        address->socket.ss_family == AF_INET
+            ? is_loopback_v4(&((const struct sockaddr_in *)&address->socket)->sin_addr)
+            : is_loopback_v6(&((const struct sockaddr_in6 *)&address->socket)->sin6_addr);
+    return TD_OK;
+}
+
+static void write_url(char url[TD_URL_BYTES], const td_address *address)
+{
+    char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
+    getnameinfo((const struct sockaddr *)&address->socket, address->length, host, sizeof host, port,
+                sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
+    bool v6 = address->socket.ss_family == AF_INET6;
+    snprintf(url, TD_URL_BYTES, "http://%s%s%s:%s", v6 ? "[" : "", host, v6 ? "]" : "", port);
+}
+
+td_status td_listen(int *fd, char url[TD_URL_BYTES], const td_address *address, td_error *err)
+{
+    td_address bound = *address;
+    struct sockaddr *name = (struct sockaddr *)&bound.socket;
+    *fd = socket(bound.socket.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool listening = *fd >= 0 &&
+                     setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+                     bind(*fd, name, bound.length) == 0 && listen(*fd, SOMAXCONN) == 0 &&
+                     getsockname(*fd, name, &bound.length) == 0;
+    int errnum = errno;
+    write_url(url, &bound);
+    if (listening)
+        return TD_OK;
+    if (*fd >= 0)
+        close(*fd);
+    td_fail_errno(err, errnum, "cannot listen on %s", url);
+    return td_fail(err, TD_IO_ERROR, "%s; choose another address with --listen", err->message);
+}

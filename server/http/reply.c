@@ -1,0 +1,121 @@
+#include "server/http/reply.h"
+
+#include "core/base/json.h"
+
+static const struct {
+    unsigned http;
+    const char *code;
+} statuses[TD_STATUS_COUNT] = {
+    [TD_INVALID_PARAMETER] = {400, "invalid_parameter"},
+    [TD_UNKNOWN_PARAMETER] = {400, "unknown_parameter"},
+    [TD_BAD_REQUEST] = {400, "bad_request"},
+    [TD_UNAUTHORIZED] = {401, "unauthorized"},
+    [TD_FORBIDDEN_HOST] = {403, "forbidden_host"},
+    [TD_ROUTE_NOT_FOUND] = {404, "route_not_found"},
+    [TD_MODEL_NOT_FOUND] = {404, "model_not_found"},
+    [TD_TENSOR_NOT_FOUND] = {404, "tensor_not_found"},
+    [TD_FILE_NOT_FOUND] = {404, "file_not_found"},
+    [TD_KEY_NOT_FOUND] = {404, "key_not_found"},
+    [TD_METHOD_NOT_ALLOWED] = {405, "method_not_allowed"},
+    [TD_AMBIGUOUS_ALIAS] = {409, "ambiguous_alias"},
+    [TD_MODEL_CHANGED] = {409, "model_changed"},
+    [TD_STALE_FILE] = {409, "model_changed"},
+    [TD_PRECONDITION_FAILED] = {412, "precondition_failed"},
+    [TD_BODY_TOO_LARGE] = {413, "body_too_large"},
+    [TD_RANGE_NOT_SATISFIABLE] = {416, "range_not_satisfiable"},
+    [TD_INVALID_MODEL] = {422, "invalid_model"},
+    [TD_UNSUPPORTED_DTYPE] = {422, "unsupported_dtype"},
+    [TD_UNSUPPORTED_CONVERSION] = {422, "unsupported_conversion"},
+    [TD_NEEDS_SCALES] = {422, "needs_scales"},
+    [TD_DTYPE_REQUIRED] = {422, "dtype_required"},
+    [TD_EXPECTATION_FAILED] = {422, "expectation_failed"},
+    [TD_DEVICE_UNAVAILABLE] = {422, "device_unavailable"},
+    [TD_OUT_OF_BOUNDS] = {422, "out_of_bounds"},
+    [TD_UNEVEN_SHARD] = {422, "uneven_shard"},
+    [TD_RESULT_TOO_LARGE] = {422, "result_too_large"},
+    [TD_IO_ERROR] = {500, "io_error"},
+    [TD_BAD_SETTING] = {500, "bad_setting"},
+    [TD_NO_MEMORY] = {503, "overloaded"},
+    [TD_NOT_READY] = {503, "not_ready"},
+};
+
+void td_reply_header(td_request *request, const char *name, const char *value)
+{
+    td_buffer_append(&request->headers, name, strlen(name) + 1);
+    td_buffer_append(&request->headers, value, strlen(value) + 1);
+}
+
+td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
+                   td_error *err)
+{
+    td_reply_header(request, "X-Content-Type-Options", "nosniff");
+    if (request->model)
+        td_reply_header(request, "X-Model-Revision", request->model->revision);
+    if (request->service->draining)
+        td_reply_header(request, MHD_HTTP_HEADER_CONNECTION, "close");
+
+    const td_buffer *headers = &request->headers;
+    bool complete = response && !headers->failed;
+    for (size_t at = 0; complete && at < headers->length;) {
+        const char *name = headers->data + at, *value = name + strlen(name) + 1;
+        complete = MHD_add_response_header(response, name, value) == MHD_YES;
+        at = (size_t)(value - headers->data) + strlen(value) + 1;
+    }
+    td_buffer_free(&request->headers);
+    if (!complete) {
+        if (response)
+            MHD_destroy_response(response);
+        return td_fail_memory(err);
+    }
+    request->status = status;
+    request->response = response;
+    return TD_OK;
+}
+
+static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+{
+    td_buffer_puts(text, "\n");
+    struct MHD_Response *response =
+        text->failed
+            ? NULL
+            : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
+    if (response)
+        text->data = NULL;
+    td_buffer_free(text);
+    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, "application/json");
+    return td_reply(request, status, response, err);
+}
+
+td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err)
+{
+    return reply_json(request, MHD_HTTP_OK, text, err);
+}
+
+td_status td_reply_json(td_request *request, json_t *value, td_error *err)
+{
+    td_buffer text = {0};
+    td_json_append(&text, value);
+    return reply_json(request, MHD_HTTP_OK, &text, err);
+}
+
+json_t *td_error_json(td_status code, const char *message)
+{
+    return json_pack("{ssso}", "code", statuses[code].code, "message", td_json_string(message));
+}
+
+void td_reply_error(td_request *request, const td_error *error)
+{
+    unsigned status = statuses[error->code].http;
+    /* Only these two set a header on purpose; the others may have left some of a success. */
+    if (error->code != TD_RANGE_NOT_SATISFIABLE && error->code != TD_METHOD_NOT_ALLOWED)
+        td_buffer_free(&request->headers);
+    if (status == MHD_HTTP_UNAUTHORIZED)
+        td_reply_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
+    if (status == MHD_HTTP_SERVICE_UNAVAILABLE)
+        td_reply_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
+
+    td_buffer text = {0};
+    td_json_append(&text, json_pack("{so}", "error", td_error_json(error->code, error->message)));
+    td_error unused;
+    reply_json(request, status, &text, &unused);
+}

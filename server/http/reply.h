@@ -1,0 +1,21 @@
+/* Answers that are not views: JSON and errors. */
+#pragma once
+
+#include <jansson.h>
+
+#include "server/http/request.h"
+
+/* For the answer that is made next. A failure shows when the answer is made. */
+void td_reply_header(td_request *request, const char *name, const char *value);
+/* Takes the response, which may be NULL for want of memory, and gives it the headers. */
+td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
+                   td_error *err);
+
+/* These take the text or the value. */
+td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err);
+td_status td_reply_json(td_request *request, json_t *value, td_error *err);
+/* Leaves no response if even this fails, and the connection is then closed. */
+void td_reply_error(td_request *request, const td_error *error);
+
+/* {"code": ..., "message": ...} */
+json_t *td_error_json(td_status code, const char *message);

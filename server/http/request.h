@@ -1,0 +1,57 @@
+/* One request, from its first header to the end of its answer. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "config/settings.h"
+#include "core/catalog/catalog.h"
+#include "core/view/view.h"
+#include "server/http/access.h"
+#include "server/http/guard.h"
+
+typedef struct td_route td_route;
+
+/* What all requests share. */
+typedef struct td_service {
+    const td_config *config;
+    const td_route *routes;
+    td_access access;
+    td_catalog *catalog;
+    td_engine engine;
+    td_guard *guard;
+    atomic_bool draining;
+} td_service;
+
+typedef struct td_param {
+    td_text key, value; /* decoded, and terminated */
+} td_param;
+
+typedef struct td_request {
+    td_service *service;
+    struct MHD_Connection *connection;
+    const char *method, *path; /* the path is still percent-encoded */
+    uint64_t body_bytes;
+
+    td_param *params;
+    size_t param_count;
+    td_snapshot *snapshot; /* held while the handler runs */
+    td_model *model;       /* held until the answer ends */
+    td_text name;          /* what the route's {name} stands for */
+
+    unsigned status;
+    struct MHD_Response *response;
+    td_buffer headers; /* names and values in turn, each with its NUL */
+    td_transfer transfer;
+    td_arena arena;
+} td_request;
+
+/* NULL when it is absent. */
+const char *td_request_header(const td_request *request, const char *name);
+
+/* Decodes the query, and refuses a parameter that is repeated or not in the NULL-ended list. */
+td_status td_request_read_params(td_request *request, const char *const *known, td_error *err);
+/* `data` is NULL when it is absent. */
+td_text td_request_param(const td_request *request, const char *key);
+
+/* The result is terminated. Fails on a '%' that two hexadecimal digits do not follow. */
+td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err);

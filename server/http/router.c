@@ -1,0 +1,189 @@
+#include "server/http/router.h"
+
+#include "core/base/log.h"
+#include "server/http/path.h"
+#include "server/http/reply.h"
+
+/* A request that comes during the first scan waits for it, rather than see a part of the catalog.
+ */
+enum { FIRST_SCAN_WAIT_MS = 30 * 1000 };
+
+static const char models_prefix[] = "/models/", model_pattern[] = "/models/{id}";
+
+/* For "/models/{id}/word/{name}", gives "word" and whether a name follows. */
+static bool parse_pattern(td_text *word, bool *has_name, const td_route *route)
+{
+    if (!td_starts_with(route->path, model_pattern))
+        return false;
+    const char *rest = route->path + strlen(model_pattern);
+    *word = (td_text){rest + (*rest == '/'), *rest ? strcspn(rest + 1, "/") : 0};
+    *has_name = word->data[word->length] == '/';
+    return true;
+}
+
+static bool is_route_word(const void *routes, td_text text)
+{
+    td_text word;
+    bool has_name;
+    for (const td_route *route = routes; route->method; route++)
+        if (parse_pattern(&word, &has_name, route) && word.length && !td_text_compare(word, text))
+            return true;
+    return false;
+}
+
+/* `split` is NULL for a path that is not under a model. */
+static bool path_matches(const td_route *route, const char *path, const td_model_path *split)
+{
+    td_text word;
+    bool has_name;
+    if (!parse_pattern(&word, &has_name, route))
+        return !split && strcmp(route->path, path) == 0;
+    if (!split || has_name != (split->name.data != NULL))
+        return false;
+    return word.length ? split->word.data && !td_text_compare(word, split->word)
+                       : !split->word.length;
+}
+
+static td_status fail_no_route(const td_request *request, const td_model_path *split, td_error *err)
+{
+    td_buffer paths = {0};
+    for (const td_route *route = request->service->routes; route->method; route++)
+        if (!split || td_starts_with(route->path, model_pattern))
+            td_buffer_printf(&paths, "%s%s", paths.length ? ", " : "", route->path);
+    td_status status = td_fail(err, TD_ROUTE_NOT_FOUND, "nothing is at %.200s; the routes are %s",
+                               request->path, td_buffer_text(&paths));
+    td_buffer_free(&paths);
+    return status;
+}
+
+static const td_route *find_route(td_request *request, const td_model_path *split, td_error *err)
+{
+    const char *method = strcmp(request->method, "HEAD") == 0 ? "GET" : request->method;
+    const td_route *other = NULL;
+    for (const td_route *route = request->service->routes; route->method; route++) {
+        if (!path_matches(route, request->path, split))
+            continue;
+        if (strcmp(route->method, method) == 0)
+            return route;
+        other = route;
+    }
+    if (!other) {
+        fail_no_route(request, split, err);
+        return NULL;
+    }
+    const char *allowed = strcmp(other->method, "GET") == 0 ? "GET, HEAD" : other->method;
+    td_reply_header(request, MHD_HTTP_HEADER_ALLOW, allowed);
+    err->code = td_fail(err, TD_METHOD_NOT_ALLOWED, "%s does not take %.20s; use %s", other->path,
+                        request->method, other->method);
+    return NULL;
+}
+
+static td_status check_token(const td_request *request, td_error *err)
+{
+    return td_access_check_token(&request->service->access,
+                                 td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION), err);
+}
+
+static td_status take_snapshot(td_request *request, td_error *err)
+{
+    td_snapshot_unref(request->snapshot);
+    return td_catalog_snapshot(&request->snapshot, request->service->catalog, FIRST_SCAN_WAIT_MS,
+                               err);
+}
+
+static td_status run_fixed_route(td_request *request, td_error *err)
+{
+    const td_route *route = find_route(request, NULL, err);
+    if (!route || !(route->flags & TD_ROUTE_PUBLIC))
+        TD_TRY(check_token(request, err));
+    if (!route)
+        return err->code;
+    TD_TRY(td_request_read_params(request, route->params, err));
+    if (route->flags & TD_ROUTE_CATALOG)
+        TD_TRY(take_snapshot(request, err));
+    return route->handle(request, err);
+}
+
+static td_status run_on_model(td_request *request, const td_route *route, td_error *err)
+{
+    const td_model *model = request->model;
+    td_text revision = td_request_param(request, "revision");
+    if (revision.data && !td_text_is(revision, model->revision))
+        return td_fail(err, TD_MODEL_CHANGED,
+                       "its revision is now %s, not '%.*s'; start over with the new one",
+                       model->revision, TD_SHOW(revision));
+    if (model->code != TD_OK && !(route->flags & TD_ROUTE_BROKEN_OK))
+        return td_fail(err, model->code, "%s", model->message);
+    return route->handle(request, err);
+}
+
+static td_status fail_if_changed(const td_model *model, td_error *err)
+{
+    td_error cause;
+    return td_model_verify(model, &cause) == TD_STALE_FILE ? (*err = cause).code : TD_OK;
+}
+
+/* Neither an answer nor an error may describe files that have changed. But a broken model that is
+ * still changing after a rescan is a download under way, and its error says more than a 409. */
+static td_status run_on_current_model(td_request *request, const td_route *route, bool rescanned,
+                                      td_error *err)
+{
+    const td_model *model = request->model;
+    bool lazy = route->flags & TD_ROUTE_CHECKS_FILES && model->code == TD_OK &&
+                !td_request_param(request, "revision").data;
+    if (!lazy && !(rescanned && model->code != TD_OK))
+        TD_TRY(fail_if_changed(model, err));
+    td_status status = run_on_model(request, route, err);
+    if (lazy && status != TD_OK)
+        TD_TRY(fail_if_changed(model, err));
+    return status;
+}
+
+static td_status try_model_route(td_request *request, bool rescanned, td_error *err)
+{
+    td_model_unref(request->model);
+    request->model = NULL;
+    td_buffer_free(&request->headers);
+    TD_TRY(take_snapshot(request, err));
+
+    td_model_path split;
+    TD_TRY(td_split_model_path(&split, request->path + strlen(models_prefix), request->snapshot,
+                               is_route_word, request->service->routes, &request->arena, err));
+    const td_route *route = find_route(request, &split, err);
+    if (!route)
+        return err->code;
+    TD_TRY(td_request_read_params(request, route->params, err));
+    request->model = td_model_ref(split.model);
+    request->name = split.name;
+    if (run_on_current_model(request, route, rescanned, err) != TD_OK)
+        return td_error_context(err, "model '%.300s'", request->model->id);
+    return TD_OK;
+}
+
+static td_status run_model_route(td_request *request, td_error *err)
+{
+    TD_TRY(check_token(request, err));
+    td_status status = try_model_route(request, false, err);
+    if (status != TD_STALE_FILE)
+        return status;
+    TD_TRY(td_catalog_rescan(request->service->catalog, err));
+    return try_model_route(request, true, err);
+}
+
+void td_route_request(td_request *request)
+{
+    td_error err = {0};
+    td_status status = td_access_check_host(&request->service->access,
+                                            td_request_header(request, MHD_HTTP_HEADER_HOST), &err);
+    if (status == TD_OK && strcmp(request->path, models_prefix) == 0)
+        request->path = "/models";
+    if (status == TD_OK)
+        status = td_starts_with(request->path, models_prefix) ? run_model_route(request, &err)
+                                                              : run_fixed_route(request, &err);
+    if (status == TD_IO_ERROR)
+        td_log("%s", err.message);
+    if (status != TD_OK)
+        td_reply_error(request, &err);
+    td_snapshot_unref(request->snapshot);
+    request->snapshot = NULL;
+}

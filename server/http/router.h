@@ -1,0 +1,24 @@
+/* From a request to its route's handler. One row of the route table holds all that is known of a
+ * route. */
+#pragma once
+
+#include "server/http/request.h"
+
+enum {
+    TD_ROUTE_PUBLIC = 1 << 0,       /* needs no token */
+    TD_ROUTE_CATALOG = 1 << 1,      /* needs the snapshot, as every route under a model does */
+    TD_ROUTE_BROKEN_OK = 1 << 2,    /* also answers for a model that cannot be read */
+    TD_ROUTE_CHECKS_FILES = 1 << 3, /* notices a changed file by itself, when it opens one */
+};
+
+struct td_route {
+    const char *method; /* GET brings HEAD with it; NULL ends the table */
+    const char *path;   /* fixed, or "/models/{id}[/word[/{name}]]" */
+    /* Makes the request's answer, or fails. It may be run again after a rescan. */
+    td_status (*handle)(td_request *request, td_error *err);
+    const char *const *params; /* ends with NULL */
+    unsigned flags;
+};
+
+/* Leaves the request with an answer, if at all possible. */
+void td_route_request(td_request *request);

@@ -1,0 +1,147 @@
+#include "server/http/send.h"
+
+#include <inttypes.h>
+#include <openssl/rand.h>
+
+#include "server/http/body.h"
+#include "server/http/range.h"
+#include "server/http/reply.h"
+
+typedef struct answer {
+    td_view *view;
+    const char *content_type;
+    char etag[TD_TAG_DIGITS + 3];
+    unsigned status;
+} answer;
+
+static td_status apply_range_param(td_view *view, td_hash *identity, const td_request *request,
+                                   td_error *err)
+{
+    td_range range;
+    TD_TRY(td_parse_range_param(&range, td_request_param(request, "range"), td_view_length(view),
+                                err));
+    td_hash_bytes(identity, &range, sizeof range);
+    if (range.length == td_view_length(view))
+        return TD_OK;
+    return td_view_splice(view, &(td_piece){.first = range.first, .length = range.length}, 1, err);
+}
+
+static td_status plan_answer(answer *a, td_request *request, td_plan_fn *plan, td_error *err)
+{
+    td_hash identity = td_hash_begin();
+    td_hash_bytes(&identity, request->model->revision, TD_TAG_DIGITS);
+    td_status status = plan(a->view, &identity, &a->content_type, request, err);
+    if (status == TD_OK)
+        status = apply_range_param(a->view, &identity, request, err);
+
+    td_error unused;
+    if (td_hash_end_tag(a->etag + 1, &identity, &unused) != TD_OK)
+        return td_fail_memory(err);
+    a->etag[0] = a->etag[TD_TAG_DIGITS + 1] = '"';
+    return status;
+}
+
+static const char *content_range(td_request *request, td_range range, uint64_t length)
+{
+    return td_arena_printf(&request->arena, "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, range.first,
+                           range.first + range.length - 1, length);
+}
+
+static td_status splice_one(answer *a, td_request *request, td_range range, td_error *err)
+{
+    const char *header = content_range(request, range, td_view_length(a->view));
+    if (!header)
+        return td_fail_memory(err);
+    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, header);
+    return td_view_splice(a->view, &(td_piece){.first = range.first, .length = range.length}, 1,
+                          err);
+}
+
+static td_status splice_multipart(answer *a, td_request *request, const td_range *ranges,
+                                  size_t count, td_error *err)
+{
+    uint8_t random[12];
+    char boundary[2 * sizeof random + 1];
+    td_arena *arena = &request->arena;
+    td_piece *pieces = td_arena_alloc(arena, (count + 1) * sizeof *pieces);
+    if (!pieces || RAND_bytes(random, sizeof random) != 1)
+        return td_fail_memory(err);
+    td_hex_encode(boundary, random, sizeof random);
+
+    for (size_t i = 0; i < count; i++) {
+        const char *range = content_range(request, ranges[i], td_view_length(a->view));
+        const char *head =
+            range
+                ? td_arena_printf(arena, "%s--%s\r\nContent-Type: %s\r\nContent-Range: %s\r\n\r\n",
+                                  i ? "\r\n" : "", boundary, a->content_type, range)
+                : NULL;
+        if (!head)
+            return td_fail_memory(err);
+        pieces[i] = (td_piece){td_text_of(head), ranges[i].first, ranges[i].length};
+    }
+    const char *tail = td_arena_printf(arena, "\r\n--%s--\r\n", boundary);
+    a->content_type = td_arena_printf(arena, "multipart/byteranges; boundary=%s", boundary);
+    if (!tail || !a->content_type)
+        return td_fail_memory(err);
+    pieces[count].prefix = td_text_of(tail);
+    return td_view_splice(a->view, pieces, count + 1, err);
+}
+
+static td_status apply_range_header(answer *a, td_request *request, td_error *err)
+{
+    const char *header = td_request_header(request, MHD_HTTP_HEADER_RANGE);
+    const char *if_range = td_request_header(request, MHD_HTTP_HEADER_IF_RANGE);
+    if (!header || (if_range && !td_text_is(td_text_trim(td_text_of(if_range)), a->etag)))
+        return TD_OK;
+
+    td_buffer list = {0};
+    td_status status = td_parse_range_header(&list, header, td_view_length(a->view), err);
+    const td_range *ranges = TD_ITEMS(&list, td_range);
+    size_t count = TD_ITEM_COUNT(&list, td_range);
+    if (status == TD_RANGE_NOT_SATISFIABLE) {
+        char whole[32];
+        snprintf(whole, sizeof whole, "bytes */%" PRIu64, td_view_length(a->view));
+        td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, whole);
+    } else if (status == TD_OK && count) {
+        a->status = MHD_HTTP_PARTIAL_CONTENT;
+        status = count == 1 ? splice_one(a, request, *ranges, err)
+                            : splice_multipart(a, request, ranges, count, err);
+    }
+    td_buffer_free(&list);
+    return status;
+}
+
+/* In the order of RFC 9110, section 13.2.2. */
+static td_status apply_conditions(answer *a, td_request *request, bool is_get, td_error *err)
+{
+    const char *if_match = td_request_header(request, MHD_HTTP_HEADER_IF_MATCH);
+    const char *if_none_match = td_request_header(request, MHD_HTTP_HEADER_IF_NONE_MATCH);
+    if (if_match && !td_etag_listed(if_match, a->etag, false))
+        return td_fail(err, TD_PRECONDITION_FAILED,
+                       "If-Match does not name the current ETag, %s; fetch the new content",
+                       a->etag);
+    if (if_none_match && td_etag_listed(if_none_match, a->etag, true)) {
+        a->status = MHD_HTTP_NOT_MODIFIED;
+        return TD_OK;
+    }
+    return is_get ? apply_range_header(a, request, err) : TD_OK;
+}
+
+td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err)
+{
+    answer a = {.status = MHD_HTTP_OK, .content_type = "application/octet-stream"};
+    bool is_get = strcmp(request->method, MHD_HTTP_METHOD_HEAD) != 0;
+    TD_TRY(td_view_new(&a.view, request->model, &request->service->engine, err));
+    td_status status = plan_answer(&a, request, plan, err);
+    if (status == TD_OK)
+        status = apply_conditions(&a, request, is_get, err);
+    if (status != TD_OK) {
+        td_view_free(a.view);
+        return status;
+    }
+    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, a.content_type);
+    td_reply_header(request, MHD_HTTP_HEADER_ETAG, a.etag);
+    td_reply_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
+    return td_reply_view(request, a.status, a.view, is_get && a.status != MHD_HTTP_NOT_MODIFIED,
+                         err);
+}

@@ -1,0 +1,15 @@
+/* The query parameters that say what is wanted of a tensor. */
+#pragma once
+
+#include "core/view/writers.h"
+#include "server/http/request.h"
+
+/* The selection, dtype= and device=. */
+td_status td_read_ask(td_ask *ask, const td_request *request, const td_tensor *tensor,
+                      td_error *err);
+td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err);
+/* expect_shape=, expect_elements= and expect_dtype=, which are about the stored tensor. */
+td_status td_check_expectations(const td_request *request, const td_tensor *tensor, td_error *err);
+
+/* What dtype=compute means for this model or, given NULL, for those that no rule names. */
+td_dtype td_compute_dtype(const td_service *service, const td_model *model);

@@ -1,0 +1,72 @@
+#include "server/routes/page.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+
+/* A cursor is this letter and the last name in hex: never empty, and safe in a URL as it is. */
+enum { CURSOR_MARK = 'c' };
+
+static td_status parse_cursor(td_text *name, td_arena *arena, td_text cursor, td_error *err)
+{
+    char *bytes = td_arena_alloc(arena, cursor.length / 2 + 1);
+    if (!bytes)
+        return td_fail_memory(err);
+    bool valid = cursor.data[0] == CURSOR_MARK && cursor.length % 2 == 1;
+    for (size_t i = 0; valid && i < cursor.length / 2; i++) {
+        int high = td_hex_digit(cursor.data[2 * i + 1]), low = td_hex_digit(cursor.data[2 * i + 2]);
+        valid = high >= 0 && low >= 0;
+        bytes[i] = (char)(high * 16 + low);
+    }
+    if (!valid)
+        return td_fail(err, TD_INVALID_PARAMETER,
+                       "after: '%.*s' is not a cursor; pass the `next` of the previous page",
+                       TD_SHOW(cursor));
+    *name = (td_text){bytes, cursor.length / 2};
+    return TD_OK;
+}
+
+td_status td_page_read_params(td_page *page, td_request *request, td_error *err)
+{
+    td_text glob = td_request_param(request, "match"), limit = td_request_param(request, "limit");
+    td_text after = td_request_param(request, "after");
+    *page = (td_page){.glob = glob.length ? glob.data : NULL};
+    if (limit.data && (!td_parse_u64(&page->limit, limit) || page->limit == 0))
+        return td_fail(err, TD_INVALID_PARAMETER, "limit: '%.*s' is not a whole number above 0",
+                       TD_SHOW(limit));
+    return after.length ? parse_cursor(&page->after, &request->arena, after, err) : TD_OK;
+}
+
+void td_page_begin(td_page *page, const char *key)
+{
+    td_buffer_printf(&page->text, "{\"%s\":[", key);
+}
+
+bool td_page_admits(td_page *page, td_text name)
+{
+    if (page->glob && fnmatch(page->glob, name.data, 0) != 0)
+        return false;
+    page->total++;
+    if (page->after.data && td_text_compare(name, page->after) <= 0)
+        return false;
+    if (page->limit && page->shown == page->limit) {
+        page->has_more = true;
+        return false;
+    }
+    td_buffer_puts(&page->text, page->shown++ ? ",\n" : "\n");
+    page->last_shown = name;
+    return true;
+}
+
+void td_page_end(td_page *page)
+{
+    td_buffer_printf(&page->text, "\n],\"total\":%" PRIu64 ",\"next\":", page->total);
+    if (!page->has_more) {
+        td_buffer_puts(&page->text, "null}");
+        return;
+    }
+    td_buffer_printf(&page->text, "\"%c", CURSOR_MARK);
+    char *digits = td_buffer_extend(&page->text, 2 * page->last_shown.length);
+    if (digits)
+        td_hex_encode(digits, page->last_shown.data, page->last_shown.length);
+    td_buffer_puts(&page->text, "\"}");
+}

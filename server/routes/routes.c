@@ -1,0 +1,24 @@
+#include "server/routes/routes.h"
+
+#define PARAMS(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define PAGING "match", "limit", "after"
+#define SELECTION "slice", "rows", "shard", "axis"
+#define EXPECTATIONS "expect_shape", "expect_elements", "expect_dtype"
+
+const td_route td_routes[] = {
+    {"GET", "/models", td_route_models, PARAMS(PAGING, "kind"), TD_ROUTE_CATALOG},
+    {"GET", "/models/{id}", td_route_model, PARAMS("revision"), TD_ROUTE_BROKEN_OK},
+    {"GET", "/models/{id}/metadata", td_route_metadata, PARAMS("key", "revision"), 0},
+    {"GET", "/models/{id}/tensors", td_route_tensors, PARAMS(PAGING, "revision"), 0},
+    {"GET", "/models/{id}/tensors/{name}", td_route_tensor_bytes,
+     PARAMS(SELECTION, "dtype", "format", "range", "device", EXPECTATIONS, "revision"),
+     TD_ROUTE_CHECKS_FILES},
+    {"GET", "/models/{id}/info/{name}", td_route_tensor_info, PARAMS(EXPECTATIONS, "revision"), 0},
+    {"GET", "/models/{id}/files/{path}", td_route_file, PARAMS("range", "revision"),
+     TD_ROUTE_CHECKS_FILES},
+    {"GET", "/healthz", td_route_health, NULL, TD_ROUTE_PUBLIC},
+    {"GET", "/readyz", td_route_ready, NULL, TD_ROUTE_PUBLIC},
+    {"GET", "/info", td_route_info, NULL, 0},
+    {"POST", "/rescan", td_route_rescan, NULL, 0},
+    {0},
+};

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "server/http/router.h"
+
+extern const td_route td_routes[];
+
+td_status td_route_health(td_request *request, td_error *err);
+td_status td_route_ready(td_request *request, td_error *err);
+td_status td_route_info(td_request *request, td_error *err);
+td_status td_route_rescan(td_request *request, td_error *err);
+td_status td_route_models(td_request *request, td_error *err);
+td_status td_route_model(td_request *request, td_error *err);
+td_status td_route_metadata(td_request *request, td_error *err);
+td_status td_route_tensors(td_request *request, td_error *err);
+td_status td_route_tensor_info(td_request *request, td_error *err);
+td_status td_route_tensor_bytes(td_request *request, td_error *err);
+td_status td_route_file(td_request *request, td_error *err);

@@ -1,0 +1,50 @@
+/* The routes about the daemon itself. */
+#include "server/http/reply.h"
+#include "server/routes/ask.h"
+#include "server/routes/routes.h"
+
+td_status td_route_health(td_request *request, td_error *err)
+{
+    return td_reply_json(request, json_pack("{ss}", "status", "ok"), err);
+}
+
+td_status td_route_ready(td_request *request, td_error *err)
+{
+    if (request->service->draining)
+        return td_fail(err, TD_NOT_READY, "tensord is shutting down");
+    TD_TRY(td_catalog_snapshot(&request->snapshot, request->service->catalog, 0, err));
+    return td_route_health(request, err);
+}
+
+td_status td_route_rescan(td_request *request, td_error *err)
+{
+    TD_TRY(td_catalog_rescan(request->service->catalog, err));
+    TD_TRY(td_catalog_snapshot(&request->snapshot, request->service->catalog, 0, err));
+    return td_reply_json(request,
+                         json_pack("{sIsI}", "models", (json_int_t)request->snapshot->model_count,
+                                   "broken", (json_int_t)request->snapshot->broken_count),
+                         err);
+}
+
+static json_t *describe_devices(const td_pool *pool)
+{
+    return json_pack("[{sssssi}]", "device", td_device_names[TD_DEVICE_CPU], "isa",
+                     td_isa_names[td_pool_kernels(pool)->isa], "workers",
+                     (int)td_pool_workers(pool));
+}
+
+td_status td_route_info(td_request *request, td_error *err)
+{
+    const td_service *service = request->service;
+    td_staging_usage staging = td_staging_usage_of(service->engine.staging);
+    // clang-format off
+    json_t *info = json_pack("{ss ss ss ss so s{sIsI}}",
+        "name", "tensord",
+        "version", TD_VERSION,
+        "isa", td_isa_names[td_pool_kernels(service->engine.pool)->isa],
+        "compute_dtype", td_dtypes[td_compute_dtype(service, NULL)].name,
+        "devices", describe_devices(service->engine.pool),
+        "staging", "bytes", (json_int_t)staging.bytes, "capacity", (json_int_t)staging.capacity);
+    // clang-format on
+    return td_reply_json(request, info, err);
+}
