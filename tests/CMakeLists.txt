@@ -7,6 +7,7 @@ foreach(source IN LISTS unit_tests)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE td_server td_core PkgConfig::cmocka)
   add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
 # A directory with programs of another kind brings its own CMakeLists.txt.

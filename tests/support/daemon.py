@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from email.message import Message
 from pathlib import Path
@@ -75,10 +75,14 @@ class Daemon:
     """`tensord serve` on a free loopback port. Leaving the `with` checks that it exits cleanly."""
 
     def __init__(
-        self, *args: object, env: Mapping[str, str] | None = None, binary: Path = BINARY
+        self,
+        *args: object,
+        env: Mapping[str, str] | None = None,
+        binary: Path = BINARY,
+        wrapper: Sequence[str] = (),
     ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop()
-        command = [str(binary), "serve", "--listen", "127.0.0.1:0", *map(str, args)]
+        command = [*wrapper, str(binary), "serve", "--listen", "127.0.0.1:0", *map(str, args)]
         self.process = subprocess.Popen(
             command, env=environment(env), stdout=self._log, stderr=self._log
         )

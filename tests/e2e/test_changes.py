@@ -1,0 +1,180 @@
+"""Files that change under the daemon, clients that misbehave, and stopping."""
+
+import http.client
+import os
+import signal
+import socket
+
+import pytest
+
+from support.daemon import wait_until
+from support.files import Raw, write_safetensors
+
+SIZE = 48 << 20  # far more than the sockets hold
+QUERIES = {"sendfile": "", "callback": "?format=npy", "converted": "?dtype=f32"}
+every_path = pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+
+
+def small(path, value=b"a", name="w"):
+    return write_safetensors(path, {name: Raw("U8", (len(value),), value)})
+
+
+def large(path):
+    return write_safetensors(path, {"w": Raw("F16", (SIZE // 2,), SIZE)})
+
+
+def status_of(daemon, id):
+    return daemon.models().get(id, {}).get("status")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--rescan-interval", 0), ("--watch", "false", "--rescan-interval", 1)],
+    ids=["inotify", "periodic"],
+)
+def test_changes_show_by_themselves(serve, tmp_path, flags):
+    daemon = serve(tmp_path, *flags)
+    assert daemon.models() == {}
+    id = "new/deep/m.safetensors"
+    whole = small(tmp_path / ".whole").read_bytes()
+    (tmp_path / id).parent.mkdir(parents=True)
+    with (tmp_path / id).open("wb", buffering=0) as download:
+        download.write(whole[:-1])
+        wait_until(lambda: status_of(daemon, id) == "error")
+        download.write(whole[-1:])
+        wait_until(lambda: status_of(daemon, id) == "ok")
+    (tmp_path / id).unlink()
+    wait_until(lambda: not daemon.models())
+
+
+def test_a_change_behind_a_link_shows_by_itself(serve, tmp_path):
+    target = small(tmp_path / "store/blob")
+    (tmp_path / "served").mkdir()
+    (tmp_path / "served/m.safetensors").symlink_to(target)
+    daemon = serve(tmp_path / "served", "--allow-links-to", target.parent, "--rescan-interval", 0)
+    assert status_of(daemon, "m.safetensors") == "ok"
+    os.truncate(target, 20)
+    wait_until(lambda: status_of(daemon, "m.safetensors") == "error")
+
+
+def test_a_rescan_reads_only_what_changed(serve, tmp_path):
+    tensors = {f"layer.{i}.weight": Raw("U8", (1,), b"x") for i in range(2000)}
+    paths = [write_safetensors(tmp_path / f"{n}.safetensors", tensors) for n in range(5)]
+    daemon = serve(tmp_path, "--watch", "false")
+    daemon.models()
+    before = daemon.bytes_read()
+    os.utime(paths[0], (1, 1))
+    daemon.rescan()
+    assert 0.9 < (daemon.bytes_read() - before) / paths[0].stat().st_size < 1.1
+
+
+def test_a_request_notices_a_change_that_no_scan_has(serve, tmp_path):
+    path = small(tmp_path / "m.safetensors")
+    daemon = serve(tmp_path, "--watch", "false", "--rescan-interval", 0)
+    old = daemon.tensor("m", "w")
+    small(path, b"longer")
+    assert daemon.tensor("m", "w", {"If-None-Match": old.headers["ETag"]}).ok() == b"longer"
+    daemon.tensor("m", "w", revision=old.headers["X-Model-Revision"]).error(409, "model_changed")
+    small(tmp_path / ".new", b"rename").rename(path)
+    assert daemon.tensor("m", "w").ok() == b"rename"
+    small(path, name="renamed")
+    assert daemon.tensor("m", "renamed").ok() == b"a"
+    small(path, name="listed")
+    assert list(daemon.tensors("m")) == ["listed"]
+    os.truncate(path, 20)
+    assert "truncated" in daemon.tensor("m", "listed").error(422, "invalid_model")
+    small(path)
+    assert daemon.tensor("m", "w").ok() == b"a"
+    path.unlink()
+    daemon.tensor("m", "w").error(404, "model_not_found")
+
+
+def truncate(path):
+    os.truncate(path, 1000)
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-1000, os.SEEK_END)
+        file.write(b"\1" * 1000)
+
+
+@every_path
+@pytest.mark.parametrize("damage", [truncate, overwrite])
+def test_writing_to_a_file_ends_its_answer_short_and_nothing_else(serve, tmp_path, query, damage):
+    path = large(tmp_path / "m.safetensors")
+    large(tmp_path / "other.safetensors")
+    daemon = serve(tmp_path)
+    daemon.models()
+    threads = daemon.threads()
+    with (
+        daemon.begin(f"/models/m/tensors/w{query}") as victim,
+        daemon.begin(f"/models/other/tensors/w{query}") as bystander,
+    ):
+        damage(path)
+        assert len(bystander.read()) == int(bystander.headers["Content-Length"])
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            victim.read()
+    wait_until(lambda: daemon.threads() == threads)  # one that spun would never end
+
+
+@every_path
+def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, query):
+    path = large(tmp_path / "m.safetensors")
+    daemon = serve(tmp_path)
+    with daemon.begin(f"/models/m/tensors/w{query}") as response:
+        small(tmp_path / ".new").rename(path)
+        daemon.rescan()
+        assert daemon.tensor("m", "w").ok() == b"a"
+        assert response.read().endswith(bytes(SIZE))
+
+
+@every_path
+def test_clients_that_leave_cost_nothing(serve, tmp_path, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--workers", 1)
+    daemon.models()
+    idle = (daemon.descriptors(), daemon.threads())
+    stalled = [daemon.begin(f"/models/m/tensors/w{query}") for _ in range(8)]
+    assert daemon.tensor("m", "w", dtype="f32", range="0-2999999").ok() == bytes(3000000)
+    for response in stalled:
+        response.close()
+    wait_until(lambda: (daemon.descriptors(), daemon.threads()) == idle)
+
+
+def test_memory_does_not_grow_with_the_tensor(serve, tmp_path):
+    tensor = Raw("BF16", (1 << 27,), 1 << 28)
+    daemon = serve(write_safetensors(tmp_path / "m.safetensors", {"w": tensor}), "--device", "cpu")
+    daemon.models()
+    before, total = daemon.peak_resident_bytes(), 0
+    with daemon.begin("/models/m/tensors/w?dtype=f16") as response:
+        while chunk := response.read(1 << 20):
+            total += len(chunk)
+    assert total == 1 << 28
+    assert daemon.peak_resident_bytes() - before < 16 << 20
+
+
+@every_path
+def test_sigterm_refuses_new_clients_and_lets_transfers_finish(serve, tmp_path, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 60)
+    with daemon.begin(f"/models/m/tensors/w{query}") as response:
+        daemon.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "stopping" in daemon.log)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((daemon.host, daemon.port))
+        assert response.read().endswith(bytes(SIZE))
+    assert daemon.process.wait(20) == 0
+
+
+@every_path
+def test_a_stalled_client_does_not_hold_up_shutdown(serve, tmp_path, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 0)
+    with daemon.begin(f"/models/m/tensors/w{query}"):
+        daemon.stop()
+    assert daemon.process.returncode == 0
+
+
+def test_a_name_cannot_forge_a_log_line(serve, tmp_path):
+    (tmp_path / "x\ntensord: forged\x1b[2J.gguf").write_bytes(b"")
+    daemon = serve(tmp_path)
+    daemon.models()
+    assert "x\\x0atensord: forged\\x1b[2J.gguf" in daemon.log and "\x1b" not in daemon.log
