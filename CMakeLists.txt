@@ -10,6 +10,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden) # plugins see only what tensord_plugin.h declares
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64 TD_VERSION="${PROJECT_VERSION}")
 
@@ -35,6 +36,10 @@ add_subdirectory(kernels)
 add_subdirectory(core)
 add_subdirectory(config)
 add_subdirectory(server)
+
+include(GNUInstallDirs)
+install(TARGETS tensord)
+install(FILES core/formats/tensord_plugin.h TYPE INCLUDE)
 
 if(TENSORD_TESTS)
   enable_testing()

@@ -140,6 +140,8 @@ const td_setting td_settings[] = {
      .help = "Listen beyond loopback without a token."},
     {"allow-links-to", "DIR", parse_text, FIELD(allow_links_to), .commands = ALL, .is_list = true,
      .help = "Follow symbolic links that lead into this directory."},
+    {"plugin-dir", "DIR", parse_text, FIELD(plugin_dirs), .commands = ALL, .is_list = true,
+     .help = "Read the manifests of importer plugins in this directory."},
     {"etag", "local|portable", parse_etag, FIELD(portable_etags), "local", ALL,
      .help = "portable leaves out ctime and fractions of seconds, so that replicas agree."},
     {"watch", "true|false", parse_switch, FIELD(watch), "true", TD_SERVE,

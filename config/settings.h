@@ -22,8 +22,8 @@ typedef struct td_device_choice {
 } td_device_choice;
 
 typedef struct td_config {
-    td_buffer dirs, allow_links_to; /* const char * */
-    td_buffer compute_dtype_for;    /* td_dtype_rule */
+    td_buffer dirs, allow_links_to, plugin_dirs; /* const char * */
+    td_buffer compute_dtype_for;                 /* td_dtype_rule */
     const char *listen, *token_file;
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */

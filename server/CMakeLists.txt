@@ -4,4 +4,4 @@ target_link_libraries(td_server PUBLIC td_config td_core PkgConfig::microhttpd P
 
 add_executable(tensord main.c)
 target_link_libraries(tensord PRIVATE td_server td_core td_warnings)
-set_target_properties(tensord PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(tensord PROPERTIES ENABLE_EXPORTS ON RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -20,14 +20,27 @@ json_t *td_json_string(const char *string)
     return string ? td_json_text(td_text_of(string)) : json_null();
 }
 
+json_t *td_json_with(json_t *object, const char *key, json_t *value)
+{
+    if (json_object_set_new(object, key, value) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+json_t *td_json_push(json_t *list, json_t *value)
+{
+    if (json_array_append_new(list, value) == 0)
+        return list;
+    json_decref(list);
+    return NULL;
+}
+
 json_t *td_json_shape(const uint64_t *shape, size_t rank)
 {
     json_t *list = json_array();
     for (size_t axis = 0; axis < rank; axis++)
-        if (json_array_append_new(list, json_integer((json_int_t)shape[axis])) != 0) {
-            json_decref(list);
-            return NULL;
-        }
+        list = td_json_push(list, json_integer((json_int_t)shape[axis]));
     return list;
 }
 

@@ -32,6 +32,12 @@ td_text td_text_trim(td_text text)
     return text;
 }
 
+td_text td_text_skip_bom(td_text text)
+{
+    bool marked = text.length >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0;
+    return marked ? (td_text){text.data + 3, text.length - 3} : text;
+}
+
 bool td_parse_u64(uint64_t *value, td_text text)
 {
     *value = 0;

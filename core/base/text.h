@@ -48,6 +48,8 @@ bool td_ends_with(const char *string, const char *suffix);
  * and this returns false; so "" has one field, and "a," two. */
 bool td_text_next(td_text *field, td_text *rest, char separator);
 td_text td_text_trim(td_text text);
+/* Without the byte order mark that Windows puts before UTF-8. */
+td_text td_text_skip_bom(td_text text);
 
 /* Decimal digits only (td_parse_i64: after an optional sign). False on overflow. */
 bool td_parse_u64(uint64_t *value, td_text text);

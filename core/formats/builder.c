@@ -214,7 +214,7 @@ static td_status describe(td_tensor *tensor, td_builder *builder, const td_tenso
     return td_arena_check(arena, err);
 }
 
-td_status td_builder_add(td_builder *table, const td_tensor_spec *tensor, td_error *err)
+static td_status add_tensor(td_builder *table, const td_tensor_spec *tensor, td_error *err)
 {
     if (!tensor || tensor->struct_size < FIRST_SPEC_SIZE || !tensor->name)
         return td_fail(err, TD_INVALID_MODEL,
@@ -231,6 +231,14 @@ td_status td_builder_add(td_builder *table, const td_tensor_spec *tensor, td_err
         return td_error_context(err, "tensor '%.*s'", TD_SHOW(name));
     td_buffer_append(&table->tensors, &kept, sizeof kept);
     return td_buffer_check(&table->tensors, err);
+}
+
+td_status td_builder_add(td_builder *table, const td_tensor_spec *tensor, td_error *err)
+{
+    td_status status = add_tensor(table, tensor, err);
+    if (status != TD_OK && status != TD_UNSUPPORTED_DTYPE && table->refusal.code == TD_OK)
+        table->refusal = *err;
+    return status;
 }
 
 td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err)

@@ -12,6 +12,7 @@ struct td_builder {
     json_t *external_numbers; /* path -> index into externals */
     uint64_t data_start;
     bool overlap_forbidden;
+    td_error refusal; /* of the first impossible tensor, in case the importer goes on regardless */
 };
 
 /* For shard indexes: the tensor `name` lies in `file`. */

@@ -101,6 +101,8 @@ static td_status check_tensors(td_builder *builder, td_error *err)
 
 td_status td_builder_finish(td_builder *builder, td_error *err)
 {
+    if (builder->refusal.code != TD_OK)
+        return (*err = builder->refusal).code;
     TD_TRY(check_tensors(builder, err));
     TD_TRY(td_buffer_check(&builder->warnings, err));
     td_buffer_sort(&builder->placements, sizeof(td_placement), td_placement_order);

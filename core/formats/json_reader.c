@@ -17,11 +17,10 @@ td_status td_json_reader_open_file(td_json_reader *json, td_cursor *in, td_error
     if (td_cursor_size(in) > TD_MAX_HEADER_BYTES)
         return td_fail_limit(err, "bytes of JSON", TD_MAX_HEADER_BYTES);
     td_text head = td_cursor_peek(in, 3);
-    if (head.length >= 3 && memcmp(head.data, "\xEF\xBB\xBF", 3) == 0)
-        td_skip(in, 3);
-    else if (head.length >= 2 && (!head.data[0] || !head.data[1] || (uint8_t)head.data[0] >= 0xFE))
+    if (head.length >= 2 && (!head.data[0] || !head.data[1] || (uint8_t)head.data[0] >= 0xFE))
         return td_fail(err, TD_INVALID_MODEL,
                        "its text is UTF-16 or binary; save it as UTF-8 JSON");
+    td_skip(in, head.length - td_text_skip_bom(head).length);
     td_json_reader_init(json, in, td_remaining(in));
     return TD_OK;
 }

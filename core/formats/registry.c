@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "core/base/util.h"
+#include "core/formats/plugins.h"
 
 /* Formats with a magic number come first. */
 static const td_format *const formats[] = {
@@ -42,9 +43,7 @@ static td_status refuse_impostor(td_text head, td_error *err)
     if (!head.length)
         return td_fail(err, TD_INVALID_MODEL,
                        "the file is empty (0 bytes); wait for the download, or download it again");
-    if (head.length >= 3 && memcmp(head.data, "\xEF\xBB\xBF", 3) == 0)
-        head = (td_text){head.data + 3, head.length - 3};
-    head = td_text_trim(head);
+    head = td_text_trim(td_text_skip_bom(head));
     for (size_t i = 0; i < TD_COUNT(impostors); i++) {
         size_t length = strlen(impostors[i].start);
         if (head.length >= length && strncasecmp(head.data, impostors[i].start, length) == 0)
@@ -53,15 +52,34 @@ static td_status refuse_impostor(td_text head, td_error *err)
     return TD_OK;
 }
 
+static const td_importer *recognise(td_text head)
+{
+    for (size_t f = 0; f < TD_COUNT(formats); f++)
+        if (formats[f]->recognises(head))
+            return &formats[f]->importer;
+    return NULL;
+}
+
+static td_status identify_by_content(const td_importer **importer, td_cursor *in, td_text head,
+                                     td_error *err)
+{
+    /* A plugin that knows both the name and the content outranks a built-in container format. */
+    TD_TRY(td_plugins_find(importer, in, TD_BY_SIGNATURE | TD_BY_EXTENSION, err));
+    if (!*importer)
+        *importer = recognise(head);
+    return td_plugins_find(importer, in, TD_BY_SIGNATURE, err);
+}
+
 td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err)
 {
     td_text head = td_cursor_peek(in, TD_HEAD_BYTES);
     head.length = td_min(head.length, TD_HEAD_BYTES);
-    for (size_t f = 0; !*importer && f < TD_COUNT(formats); f++)
-        if (formats[f]->recognises(head)) {
-            *importer = &formats[f]->importer;
+    if (!*importer) {
+        TD_TRY(identify_by_content(importer, in, head, err));
+        if (*importer)
             return TD_OK;
-        }
+        TD_TRY(td_plugins_find(importer, in, TD_BY_EXTENSION, err));
+    }
     if (!*importer)
         *importer = td_importer_by_name(td_cursor_name(in));
     TD_TRY(td_cursor_check(in, err));

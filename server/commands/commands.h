@@ -11,5 +11,5 @@ int td_inspect(const td_config *config);
 
 /* Logs a failure, and gives the exit status for it. */
 int td_exit_status(td_status status, const td_error *err);
-/* The directories and link targets that the config names. */
-td_status td_roots_from_config(td_roots *roots, const td_config *config, td_error *err);
+/* Takes in what the config says of finding models: directories, link targets and plugins. */
+td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err);

@@ -77,7 +77,7 @@ static td_status inspect(td_roots *roots, td_snapshot **snapshot, const td_confi
 {
     if (!config->dirs.length)
         return td_fail(err, TD_BAD_SETTING, "name a model or a directory: tensord inspect PATH...");
-    TD_TRY(td_roots_from_config(roots, config, err));
+    TD_TRY(td_prepare_scan(roots, config, err));
     td_scan_options options = {.roots = roots, .portable_revisions = config->portable_etags};
     TD_TRY(td_scan_roots(snapshot, &options, err));
     TD_TRY(print(*snapshot, config->json, err));

@@ -49,7 +49,7 @@ static td_status gather_roots(daemon_parts *d, const td_config *config, td_error
             err, TD_BAD_SETTING,
             "nothing to serve. Name a directory of models, as in `tensord serve ~/models`, "
             "or try `tensord serve --demo`");
-    TD_TRY(td_roots_from_config(&d->roots, config, err));
+    TD_TRY(td_prepare_scan(&d->roots, config, err));
     if (!config->demo)
         return TD_OK;
     TD_TRY(td_demo_create(&d->demo, err));

@@ -19,11 +19,10 @@ static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_e
 
 static td_status add_tokens(td_access *access, td_text lines, td_error *err)
 {
-    if (lines.length >= 3 && memcmp(lines.data, "\xEF\xBB\xBF", 3) == 0)
-        lines = (td_text){lines.data + 3, lines.length - 3};
     if (lines.length == LARGEST_TOKEN_FILE || memchr(lines.data, '\0', lines.length))
         return td_fail(err, TD_BAD_SETTING,
                        "it is not a short UTF-8 text of tokens, one to a line");
+    lines = td_text_skip_bom(lines);
     for (td_text line; td_text_next(&line, &lines, '\n');) {
         line = td_text_trim(line);
         if (!line.length || line.data[0] == '#')

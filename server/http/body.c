@@ -30,7 +30,7 @@ static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
     stream *s = context;
     size_t length = td_min(td_min(room, s->step), td_view_length(s->view) - at);
     uint64_t start = td_now_ms();
-    td_error err;
+    td_error err = {0};
     if (td_view_read(s->view, dst, at, length, &err) != TD_OK) {
         td_log("cut an answer short: %s", err.message);
         return MHD_CONTENT_READER_END_WITH_ERROR;

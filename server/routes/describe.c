@@ -6,23 +6,6 @@
 #include "core/view/output.h"
 #include "server/http/reply.h"
 
-/* These two pass a failure on: given NULL for either argument, they release the other. */
-static json_t *with(json_t *object, const char *key, json_t *value)
-{
-    if (json_object_set_new(object, key, value) == 0)
-        return object;
-    json_decref(object);
-    return NULL;
-}
-
-static json_t *followed_by(json_t *list, json_t *value)
-{
-    if (json_array_append_new(list, value) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
-}
-
 static json_t *number(uint64_t value)
 {
     return json_integer((json_int_t)value);
@@ -38,24 +21,25 @@ static json_t *shape_2d(const td_tensor *tensor)
 
 json_t *td_describe_tensor(const td_model *model, const td_tensor *tensor)
 {
-    json_t *info = with(json_object(), "name", td_json_text(td_tensor_name(tensor)));
-    info = with(info, "dtype", json_string(td_tensor_dtype_name(tensor)));
-    info = with(info, "shape", td_json_shape(tensor->shape, tensor->rank));
-    info = with(info, "shape_2d", shape_2d(tensor));
-    info = with(info, "elements", number(td_tensor_elements(tensor)));
-    info = with(info, "bytes", number(tensor->bytes));
-    info = with(info, "file", td_json_string(td_model_file_of(model, tensor)->name));
-    info = with(info, "offset", td_tensor_is_extent(tensor) ? number(tensor->offset) : json_null());
-    info = with(info, "in_place", json_boolean(!(tensor->flags & TD_TENSOR_STAGED)));
-    info = with(info, "convertible", json_boolean(td_tensor_is_convertible(model, tensor)));
+    json_t *info = td_json_with(json_object(), "name", td_json_text(td_tensor_name(tensor)));
+    info = td_json_with(info, "dtype", json_string(td_tensor_dtype_name(tensor)));
+    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->rank));
+    info = td_json_with(info, "shape_2d", shape_2d(tensor));
+    info = td_json_with(info, "elements", number(td_tensor_elements(tensor)));
+    info = td_json_with(info, "bytes", number(tensor->bytes));
+    info = td_json_with(info, "file", td_json_string(td_model_file_of(model, tensor)->name));
+    info = td_json_with(info, "offset",
+                        td_tensor_is_extent(tensor) ? number(tensor->offset) : json_null());
+    info = td_json_with(info, "in_place", json_boolean(!(tensor->flags & TD_TENSOR_STAGED)));
+    info = td_json_with(info, "convertible", json_boolean(td_tensor_is_convertible(model, tensor)));
 
     const td_dtype_info *type = &td_dtypes[tensor->dtype];
     if (type->type_class == TD_CLASS_BLOCK)
-        info = with(info, "block",
-                    json_pack("{sisi}", "elements", (int)type->block_elements, "bytes",
-                              (int)type->block_bytes));
+        info = td_json_with(info, "block",
+                            json_pack("{sisi}", "elements", (int)type->block_elements, "bytes",
+                                      (int)type->block_bytes));
     if (tensor->flags & TD_TENSOR_HAS_PARAM_ID)
-        info = with(info, "param_id", json_sprintf("%" PRIu64, tensor->extra->param_id));
+        info = td_json_with(info, "param_id", json_sprintf("%" PRIu64, tensor->extra->param_id));
     return info;
 }
 
@@ -65,24 +49,24 @@ static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
     const td_alias *aliases;
     size_t alias_count = td_snapshot_aliases_of(&aliases, snapshot, model);
     for (size_t i = 0; i < alias_count; i++)
-        names = followed_by(names, td_json_string(aliases[i].name));
+        names = td_json_push(names, td_json_string(aliases[i].name));
     for (size_t i = 0; i < model->dtype_count; i++)
-        dtypes = with(dtypes, model->dtypes[i].name, number(model->dtypes[i].tensors));
+        dtypes = td_json_with(dtypes, model->dtypes[i].name, number(model->dtypes[i].tensors));
 
-    json_t *summary = with(json_object(), "id", td_json_string(model->id));
-    summary = with(summary, "aliases", names);
-    summary = with(summary, "format", td_json_string(model->format));
-    summary = with(summary, "status", json_string(model->code == TD_OK ? "ok" : "error"));
-    summary = with(summary, "tensor_count", number(model->tensor_count));
-    summary = with(summary, "parameters", number(model->parameters));
-    summary = with(summary, "bytes", number(model->bytes));
-    summary = with(summary, "dtypes", dtypes);
-    summary = with(summary, "kind", json_null());
-    summary = with(summary, "why", json_null());
-    summary = with(summary, "kind_source", json_null());
-    summary = with(summary, "revision", json_string(model->revision));
+    json_t *summary = td_json_with(json_object(), "id", td_json_string(model->id));
+    summary = td_json_with(summary, "aliases", names);
+    summary = td_json_with(summary, "format", td_json_string(model->format));
+    summary = td_json_with(summary, "status", json_string(model->code == TD_OK ? "ok" : "error"));
+    summary = td_json_with(summary, "tensor_count", number(model->tensor_count));
+    summary = td_json_with(summary, "parameters", number(model->parameters));
+    summary = td_json_with(summary, "bytes", number(model->bytes));
+    summary = td_json_with(summary, "dtypes", dtypes);
+    summary = td_json_with(summary, "kind", json_null());
+    summary = td_json_with(summary, "why", json_null());
+    summary = td_json_with(summary, "kind_source", json_null());
+    summary = td_json_with(summary, "revision", json_string(model->revision));
     if (model->code != TD_OK)
-        summary = with(summary, "error", td_error_json(model->code, model->message));
+        summary = td_json_with(summary, "error", td_error_json(model->code, model->message));
     return summary;
 }
 
@@ -91,16 +75,18 @@ json_t *td_describe_model(const td_snapshot *snapshot, const td_model *model)
     json_t *files = json_array(), *warnings = json_array();
     for (size_t i = 0; i < model->member_count; i++) {
         const td_file *file = &model->members[i].file;
-        files = followed_by(files, json_pack("{soso}", "path", td_json_string(file->name), "bytes",
-                                             number(file->stamp.size)));
+        files = td_json_push(files, json_pack("{soso}", "path", td_json_string(file->name), "bytes",
+                                              number(file->stamp.size)));
     }
     for (size_t i = 0; i < model->warning_count; i++)
-        warnings = followed_by(warnings, td_json_string(model->warnings[i]));
+        warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
 
-    json_t *detail = with(summarise(snapshot, model), "files", files);
-    detail = with(detail, "warnings", warnings);
-    detail = with(detail, "format_version", model->version ? number(model->version) : json_null());
-    return with(detail, "alignment", model->alignment ? number(model->alignment) : json_null());
+    json_t *detail = td_json_with(summarise(snapshot, model), "files", files);
+    detail = td_json_with(detail, "warnings", warnings);
+    detail = td_json_with(detail, "format_version",
+                          model->version ? number(model->version) : json_null());
+    return td_json_with(detail, "alignment",
+                        model->alignment ? number(model->alignment) : json_null());
 }
 
 void td_describe_catalog(td_page *page, const td_snapshot *snapshot, const char *kind)

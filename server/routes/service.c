@@ -1,4 +1,6 @@
 /* The routes about the daemon itself. */
+#include "core/base/json.h"
+#include "core/formats/plugins.h"
 #include "server/http/reply.h"
 #include "server/routes/ask.h"
 #include "server/routes/routes.h"
@@ -33,17 +35,30 @@ static json_t *describe_devices(const td_pool *pool)
                      (int)td_pool_workers(pool));
 }
 
+static json_t *describe_plugins(void)
+{
+    json_t *list = json_array();
+    td_plugin_state plugin;
+    for (size_t i = 0; td_plugins_state(&plugin, i); i++)
+        list =
+            td_json_push(list, json_pack("{so so sb so}", "format", td_json_string(plugin.format),
+                                         "manifest", td_json_string(plugin.manifest), "loaded",
+                                         plugin.loaded, "error", td_json_string(plugin.error)));
+    return list;
+}
+
 td_status td_route_info(td_request *request, td_error *err)
 {
     const td_service *service = request->service;
     td_staging_usage staging = td_staging_usage_of(service->engine.staging);
     // clang-format off
-    json_t *info = json_pack("{ss ss ss ss so s{sIsI}}",
+    json_t *info = json_pack("{ss ss ss ss so so s{sIsI}}",
         "name", "tensord",
         "version", TD_VERSION,
         "isa", td_isa_names[td_pool_kernels(service->engine.pool)->isa],
         "compute_dtype", td_dtypes[td_compute_dtype(service, NULL)].name,
         "devices", describe_devices(service->engine.pool),
+        "plugins", describe_plugins(),
         "staging", "bytes", (json_int_t)staging.bytes, "capacity", (json_int_t)staging.capacity);
     // clang-format on
     return td_reply_json(request, info, err);
