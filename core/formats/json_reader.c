@@ -259,6 +259,9 @@ static void read_scalar(td_json_reader *json, td_meta *out)
         td_meta_null(out);
     else if (td_text_is(text, "true") || td_text_is(text, "false"))
         td_meta_bool(out, word[0] == 't');
+    else if (td_text_is(text, "NaN") || td_text_is(text, "Infinity") ||
+             td_text_is(text, "-Infinity"))
+        td_meta_float(out, strtod(word, NULL)); /* not JSON, but Python writes and reads them */
     else if (!is_number(word))
         expected(json, "a value");
     else if (td_parse_u64(&natural, text))

@@ -16,7 +16,9 @@ def model(path, *names, write=write_safetensors):
 
 
 def index(path, weight_map, encoding="utf-8"):
-    text = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2).replace("\n", "\r\n")
+    text = json.dumps(
+        {"metadata": {"loss": float("nan")}, "weight_map": weight_map}, indent=2
+    ).replace("\n", "\r\n")
     return write_pieces(path, [text.encode(encoding)])
 
 
