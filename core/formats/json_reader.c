@@ -249,6 +249,12 @@ static bool is_number(const char *c)
     return *c == '\0';
 }
 
+/* Not JSON, but Python writes and reads them. */
+static bool is_python_float(td_text word)
+{
+    return td_text_is(word, "NaN") || td_text_is(word, "Infinity") || td_text_is(word, "-Infinity");
+}
+
 static void read_scalar(td_json_reader *json, td_meta *out)
 {
     char word[LONGEST_WORD + 1];
@@ -259,10 +265,7 @@ static void read_scalar(td_json_reader *json, td_meta *out)
         td_meta_null(out);
     else if (td_text_is(text, "true") || td_text_is(text, "false"))
         td_meta_bool(out, word[0] == 't');
-    else if (td_text_is(text, "NaN") || td_text_is(text, "Infinity") ||
-             td_text_is(text, "-Infinity"))
-        td_meta_float(out, strtod(word, NULL)); /* not JSON, but Python writes and reads them */
-    else if (!is_number(word))
+    else if (!is_number(word) && !is_python_float(text))
         expected(json, "a value");
     else if (td_parse_u64(&natural, text))
         td_meta_uint(out, natural);

@@ -88,7 +88,7 @@ static inline td_text td_tensor_name(const td_tensor *tensor)
 
 /* For qsort and bsearch. */
 int td_tensor_order(const void *a, const void *b);
-int td_placement_order(const void *a, const void *b);
+int td_placement_order(const void *left, const void *right);
 
 uint64_t td_tensor_elements(const td_tensor *tensor);
 const char *td_tensor_dtype_name(const td_tensor *tensor);
