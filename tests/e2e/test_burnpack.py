@@ -56,7 +56,9 @@ def test_every_plain_type_lies_in_place(serve, tmp_path, alignment):
         info = infos[name]
         assert (info["dtype"], info["shape"]) == (dtypes[name], list(t.shape))
         assert info.get("param_id") == (None if t.param_id is None else str(t.param_id))
-        assert daemon.tensor("model", name).ok() == content[info["offset"] :][: len(t.data)] == t.data
+        assert (
+            daemon.tensor("model", name).ok() == content[info["offset"] :][: len(t.data)] == t.data
+        )
 
 
 @pytest.mark.parametrize("cache", ["512M", "1"])
@@ -80,7 +82,9 @@ def test_metadata_and_scalars(serve, tmp_path):
     values += [("Float", x) for x in (0.5, 2.0**-24, 100000.0, 0.1)]  # written in all three widths
     scalars = {f"s{i}": {kind: value} for i, (kind, value) in enumerate(values)}
     scalars["loss"] = {"Float": float("inf")}
-    write_burnpack(tmp_path / "m.bpk", {"w": PLAIN}, metadata=metadata, scalars=scalars, new=[{1: b""}])
+    write_burnpack(
+        tmp_path / "m.bpk", {"w": PLAIN}, metadata=metadata, scalars=scalars, new=[{1: b""}]
+    )
     write_burnpack(tmp_path / "bare.bpk", {"w": PLAIN})
     daemon = serve(tmp_path)
     got = daemon.get("/models/m/metadata").json()
@@ -135,7 +139,9 @@ def test_qfloat_of_each_generation_gives_its_real_values(serve, tmp_path):
     for scale in ("UE4M3", "UE8M0"):  # enough blocks for every scale, NaN included
         cases.append(quantized(rng, Scheme(scale=scale, block=[2]), (64, 128)))
     for shape in [(), (1,), (0, 4), (4, 0)]:
-        cases += [quantized(rng, Scheme("Q4F", block=block), shape) for block in {(), shape[:1] and (2,)}]
+        cases += [
+            quantized(rng, Scheme("Q4F", block=block), shape) for block in {(), shape[:1] and (2,)}
+        ]
     cases.append(quantized(rng, Scheme(burn="0.21"), (3, 5), pad_rows=False))
     tensor, values = quantized(rng, Scheme(), (2, 8))
     cases.append((tensor._replace(dtype=Scheme().dtype(tensor=None)), values))
@@ -155,7 +161,9 @@ def test_qfloat_answers_random_requests(serve, tmp_path):
     shapes = [(5, 7, 131), (3, 9001), (5000, 1), (2, 2, 3, 2, 3, 37), (20011,), (1500, 3)]
     cases = []
     for shape, value in zip(shapes * 3, itertools.cycle([*CODE_BITS][1:-1] + ["E2M1"])):
-        store = rng.choice(["Native", "PackedU32", "PackedNative" if value == "E2M1" else "PackedU32"])
+        store = rng.choice(
+            ["Native", "PackedU32", "PackedNative" if value == "E2M1" else "PackedU32"]
+        )
         block = rng.choice([1, 2, 3, 32, 255], rng.integers(min(len(shape), 5) + 1)).tolist()
         scale = str(rng.choice(list(SCALE_TYPES)))
         two_levels = bool(block) and rng.random() < 0.5
@@ -166,7 +174,12 @@ def test_qfloat_answers_random_requests(serve, tmp_path):
 
     tensor, values = cases[0]
     assert daemon.tensor("m", "0", range="5-40").ok() == tensor.data[5:41]
-    for params in ({"slice": "1"}, {"format": "npy"}, {"format": "safetensors"}, {"format": "json"}):
+    for params in (
+        {"slice": "1"},
+        {"format": "npy"},
+        {"format": "safetensors"},
+        {"format": "json"},
+    ):
         daemon.tensor("m", "0", **params).error(422, "dtype_required")
     assert daemon.tensor("m", "0", dtype="i64").status == 422
     loaded = np.load(io.BytesIO(daemon.tensor("m", "0", dtype="compute", format="npy").ok()))
@@ -253,9 +266,18 @@ def test_the_layouts_are_not_mistaken_for_each_other(serve, tmp_path):
     assert "only its size says where its data starts" in errors(daemon)["unknowable.bpk"]
     del files["unknowable"]
     for name, (tensors, *_, warning) in files.items():
-        assert [warning in text for text in daemon.model(name)["warnings"]] == [True] * bool(warning)
+        assert [warning in text for text in daemon.model(name)["warnings"]] == [True] * bool(
+            warning
+        )
         for tensor, stored in tensors.items():
             assert daemon.tensor(name, tensor).ok() == stored.data, name
+
+
+def test_bytes_appended_to_an_old_file_do_not_pass_for_padding(serve, tmp_path):
+    whole = write_burnpack(tmp_path / "0.bpk", {"v": PLAIN, "w": PLAIN}, 1).read_bytes()
+    padding = -(len(whole) - 2 * W.nbytes) % 256
+    write_pieces(tmp_path / "m.bpk", [whole, padding])
+    assert serve(tmp_path).tensor("m", "v").ok() == W.tobytes()
 
 
 def test_bad_files_name_the_cause(serve, tmp_path):

@@ -1,7 +1,9 @@
 """ONNX models, against what the onnx library reads from the same bytes."""
 
+import contextlib
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import numpy as np
@@ -104,9 +106,10 @@ def test_every_type_in_every_storage_equals_onnx(serve, tmp_path):
                 assert stored == daemon.tensor(model, name).ok()
             else:
                 assert info["offset"] is None
-    assert daemon.tensor("typed", "I4[3, 7]", slice="0:2").ok() == raw_bytes(
-        next(t for t in typed if t.name == "I4[3, 7]")
-    )[:7]
+    assert (
+        daemon.tensor("typed", "I4[3, 7]", slice="0:2").ok()
+        == raw_bytes(next(t for t in typed if t.name == "I4[3, 7]"))[:7]
+    )
     daemon.tensor("typed", "I4[3, 7]", slice="1").error(422, "dtype_required")
 
 
@@ -145,10 +148,27 @@ def test_staged_tensors_answer_random_requests(serve, tmp_path, cache):
         np.testing.assert_array_equal(loaded, values, strict=True)
 
 
+def test_readers_at_once_share_a_cache_that_holds_few_tensors(serve, tmp_path):
+    arrays = [np.arange(i, i + 20_000) * 999 for i in range(6)]
+    tensors = [helper.make_tensor(str(i), T.INT64, a.shape, a) for i, a in enumerate(arrays)]
+    save(tmp_path / "m.onnx", model_of(tensors))
+    daemon = serve(tmp_path, "--staging-cache", "400K")
+
+    def fetch(i):
+        with contextlib.closing(daemon.connect()) as connection:
+            connection.request("GET", f"/models/m/tensors/{i}")
+            assert_same_bytes(connection.getresponse().read(), arrays[i].tobytes(), i)
+
+    with ThreadPoolExecutor(8) as readers:
+        list(readers.map(fetch, np.random.default_rng(4).integers(0, 6, 120)))
+
+
 def test_fields_come_in_any_order_and_the_last_counts(serve, tmp_path):
     shuffled = pb.field(9, bytes(48)) + pb.field(8, "old") + pb.field(9, W.tobytes())
     shuffled += pb.field(2, T.INT8) + pb.field(1, b"\3") + pb.field(1, 4) + pb.field(2, T.FLOAT)
-    graphs = pb.field(7, pb.field(5, shuffled + pb.field(8, "new"))) + pb.field(7, pb.field(5, RAW_W))
+    graphs = pb.field(7, pb.field(5, shuffled + pb.field(8, "new"))) + pb.field(
+        7, pb.field(5, RAW_W)
+    )
     path = save(tmp_path / "m.onnx", pb.field(8, pb.field(2, 9)) + graphs + pb.field(1, 7))
     daemon = serve(tmp_path)
     assert_serves(daemon, "m", {t.name: t for t in onnx.load(path).graph.initializer})
@@ -228,7 +248,9 @@ def test_what_is_not_dense_numbers_is_listed_and_refused(serve, tmp_path):
         constant("sparse_constant", sparse_value=sparse("")),
     ]
     graph = graph_of(
-        [named("w"), named(""), strings, segment, future], nodes, sparse_initializer=[sparse("sparse")]
+        [named("w"), named(""), strings, segment, future],
+        nodes,
+        sparse_initializer=[sparse("sparse")],
     )
     save(tmp_path / "m.onnx", helper.make_model(graph))
     daemon = serve(tmp_path)
@@ -314,12 +336,14 @@ def test_external_data_is_part_of_its_model(serve, tmp_path):
         far("a", location="weights.bin", offset=3, length=48),
         far("b", location="./weights.bin", offset=51),
         far("c", location="sub/c"),
+        far("e", location="sub/e.gguf"),
         RAW_W,
     ]
     graph = b"".join(pb.field(5, tensor) for tensor in tensors)
     graph += pb.node("Constant", "d", "value", pb.field(5, far("", location="sub/c")))
     save(tmp_path / "m.onnx", pb.model(graph))
     write_pieces(tmp_path / "weights.bin", [3, (W + 1).tobytes(), (W + 2).tobytes(), 5])
+    write_pieces(tmp_path / "sub/e.gguf", [W.tobytes()])
     daemon = serve(tmp_path)
     assert "sub/c is missing" in errors(daemon)["m.onnx"]
 
@@ -331,9 +355,10 @@ def test_external_data_is_part_of_its_model(serve, tmp_path):
         write_pieces(tmp_path / "sub/c", [(W + step).tobytes()])
         daemon.rescan()
         assert list(daemon.models()) == ["m.onnx"]
-        want = {"a": W + 1, "b": W + 2, "c": W + step, "d": W + step, "w": W}
+        want = {"a": W + 1, "b": W + 2, "c": W + step, "d": W + step, "e": W, "w": W}
         assert_serves(daemon, "m", {name: named(name, v) for name, v in want.items()})
-    assert [f["path"] for f in daemon.model("m")["files"]] == ["m.onnx", "weights.bin", "sub/c"]
+    paths = [file["path"] for file in daemon.model("m")["files"]]
+    assert paths == ["m.onnx", "weights.bin", "sub/c", "sub/e.gguf"]
     assert daemon.get("/models/m/files/sub/c").ok() == (W + 4).tobytes()
     got = daemon.tensor("m", "b", slice="1:,::2", dtype="f16").ok()
     assert got == converted((W + 2)[1:, ::2], "f16")
@@ -376,7 +401,10 @@ def test_external_data_in_a_hugging_face_cache(serve, tmp_path):
     snapshot = repo / "snapshots/abc/onnx"
     snapshot.mkdir(parents=True)
     write_pieces(repo / "refs/main", [b"abc"])
-    files = {"model.onnx": pb.model_of(far(location="model.onnx_data")), "model.onnx_data": W.tobytes()}
+    files = {
+        "model.onnx": pb.model_of(far(location="model.onnx_data")),
+        "model.onnx_data": W.tobytes(),
+    }
     for blob, (name, content) in enumerate(files.items()):
         save(repo / f"blobs/{blob}", content)
         (snapshot / name).symlink_to(f"../../../blobs/{blob}")
@@ -480,10 +508,14 @@ def test_bad_files_name_the_cause(serve, tmp_path):
     for number, (content, _) in enumerate(cases):
         save(tmp_path / f"{number}.onnx", content)
     save(tmp_path / "deep.onnx", nested(64))
+    start = pb.tensor("w", T.INT64, [2**34], pb.head(7, 2**34))
+    start = pb.head(5, len(start) + 2**34) + start
+    write_pieces(tmp_path / "vast.onnx", [pb.head(7, len(start) + 2**34), start, 2**34])
     daemon = serve(tmp_path)
     found = errors(daemon)
     for number, (_, cause) in enumerate(cases):
         assert cause in found[f"{number}.onnx"], number
+    assert f"limit of {64 << 30} bytes in a tensor" in found["vast.onnx"]
     assert daemon.tensor("deep", "w").ok() == W.tobytes()
 
 

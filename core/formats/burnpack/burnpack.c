@@ -218,9 +218,10 @@ static layout find_layout(td_builder *table, td_cursor *in, const header *h, uin
 {
     uint64_t after_header = td_cursor_size(in) - h->end;
     layout stated = layout_of_writer(td_cbor_get(h->map, "metadata"));
-    if (after_header == padding + seen->end)
+    bool has_padding = are_zeros(in, h->end, h->end + padding);
+    if (after_header == padding + seen->end && (has_padding || !seen->any_unaligned))
         return ALIGNED;
-    if (!padding || !are_zeros(in, h->end, h->end + padding))
+    if (!padding || !has_padding)
         return UNPADDED;
     if (seen->used < seen->end || (stated == ALIGNED && !seen->any_unaligned))
         return ALIGNED;
