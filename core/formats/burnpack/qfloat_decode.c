@@ -12,6 +12,7 @@ typedef struct decoder {
     const td_qfloat *q;
     uint64_t line_length;
     float global_scale;
+    const float *code_values;
 } decoder;
 
 /* Each minifloat is an f16 with its fields moved into place, times a power of two. */
@@ -60,15 +61,31 @@ static uint64_t first_scale_of_line(const decoder *d, uint64_t line)
     return index;
 }
 
-/* The first code is in the lowest bits. */
-static void unpack(float *dst, const td_qfloat *q, const uint8_t *codes, size_t first, size_t count)
+static void tabulate_codes(float *values, const td_qfloat *q)
 {
-    unsigned bits = q->code_bits, mask = (1u << bits) - 1, sign = 1u << (bits - 1);
-    for (size_t i = 0, bit = first * bits; i < count; i++, bit += bits) {
-        unsigned code = (unsigned)codes[bit / 8] >> bit % 8 & mask;
-        dst[i] = q->code == TD_QFLOAT_INTEGER ? (float)((int)(code ^ sign) - (int)sign)
-                                              : small_float(q->code, code);
-    }
+    unsigned sign = 1u << (q->code_bits - 1);
+    for (unsigned code = 0; code < 2 * sign; code++)
+        values[code] = q->code == TD_QFLOAT_INTEGER ? (float)((int)(code ^ sign) - (int)sign)
+                                                    : small_float(q->code, code);
+}
+
+/* The first code is in the lowest bits. */
+static inline void look_up(float *dst, const float *values, const uint8_t *codes, unsigned bits,
+                           size_t first, size_t count)
+{
+    for (size_t i = 0, per_byte = 8 / bits, at = first; i < count; i++, at++)
+        dst[i] =
+            values[(unsigned)codes[at / per_byte] >> at % per_byte * bits & ((1u << bits) - 1)];
+}
+
+static void unpack(float *dst, const decoder *d, const uint8_t *codes, size_t first, size_t count)
+{
+    if (d->q->code_bits == 8) /* a constant width makes each a loop of its own */
+        look_up(dst, d->code_values, codes, 8, first, count);
+    else if (d->q->code_bits == 4)
+        look_up(dst, d->code_values, codes, 4, first, count);
+    else
+        look_up(dst, d->code_values, codes, 2, first, count);
 }
 
 static void scale_line(float *values, const decoder *d, uint64_t line, uint64_t column,
@@ -76,10 +93,11 @@ static void scale_line(float *values, const decoder *d, uint64_t line, uint64_t 
 {
     uint64_t extent = d->q->has_blocks ? d->q->block[0] : d->line_length;
     uint64_t index = first_scale_of_line(d, line) + column / extent;
+    float global_scale = d->global_scale;
     for (size_t at = 0, end = extent - column % extent; at < count; end += extent) {
         float scale = read_scale(d, index++);
-        for (; at < td_min(end, count); at++)
-            values[at] = values[at] * scale * d->global_scale;
+        for (size_t stop = td_min(end, count); at < stop; at++)
+            values[at] = values[at] * scale * global_scale;
     }
 }
 
@@ -104,7 +122,7 @@ static size_t decode_chunk(float *dst, const decoder *d, uint64_t first, size_t 
             break;
         uint64_t line = (first + done) / d->line_length, column = (first + done) % d->line_length;
         step = td_min(td_min(count - done, d->line_length - column), length * per_byte - at);
-        unpack(dst + done, d->q, codes, at, step);
+        unpack(dst + done, d, codes, at, step);
         scale_line(dst + done, d, line, column, step);
     }
     return done;
@@ -113,7 +131,9 @@ static size_t decode_chunk(float *dst, const decoder *d, uint64_t first, size_t 
 td_status td_qfloat_read_values(float *dst, td_cursor *in, const td_tensor_spec *tensor,
                                 uint64_t first, size_t count, td_error *err)
 {
-    decoder d = {in, tensor, tensor->detail, td_qfloat_line_length(tensor), 1};
+    float code_values[UINT8_MAX + 1];
+    tabulate_codes(code_values, tensor->detail);
+    decoder d = {in, tensor, tensor->detail, td_qfloat_line_length(tensor), 1, code_values};
     if (d.q->has_global_scale) {
         td_seek(in, tensor->offset + tensor->bytes - sizeof d.global_scale);
         td_take_into(in, &d.global_scale, sizeof d.global_scale);
