@@ -99,7 +99,9 @@ def test_other_encodings_of_the_index_read_alike(serve, tmp_path):
     descriptor = {"dtype": "F32", "shape": [3, 4], "data_offsets": [0, 48], "param_id": None}
     index = {"tensors": {"w": descriptor | {"later": [1.5]}}}
     blobs = {
-        "indefinite": cbor2.dumps(index, indefinite_containers=True),
+        "indefinite": b"\xbf"
+        + cbor2.dumps(index)[1:].replace(b"\x82\3\4", b"\x9f\3\4\xff")
+        + b"\xff",
         "tagged": b"\xd9\xd9\xf7" + cbor2.dumps(index),
         "long": cbor2.dumps({"metadata": {"note": "x" * 700_000}} | index),
     }

@@ -16,7 +16,7 @@ def _random_selection(rng: np.random.Generator, shape: Sequence[int]) -> tuple[d
         rows = rng.integers(0, shape[0], 4).tolist()
         return {"rows": ",".join(map(str, rows))}, rows
     index: list[int | slice] = []
-    for length in shape[: rng.integers(1, len(shape) + 1)]:
+    for length in shape[: int(rng.integers(1, len(shape) + 1))]:
         start, stop = sorted(rng.integers(0, length, 2).tolist())
         step = int(rng.choice([1, 1, 2, 5]))
         choices: list[int | slice] = [start, slice(0, length, 1), slice(start, stop + 1, step)]
@@ -37,7 +37,7 @@ def check_random_requests(
     """A dtype of None asks for the tensor as stored."""
     for _ in range(count):
         params, index = _random_selection(rng, values.shape)
-        dtype = dtypes[rng.integers(len(dtypes))]
+        dtype = dtypes[int(rng.integers(len(dtypes)))]
         want = converted(values[index], dtype) if dtype else values[index].tobytes()
         if dtype:
             params["dtype"] = dtype
