@@ -3,4 +3,4 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_library(td_core OBJECT ${sources})
 target_link_libraries(td_core
   PUBLIC td_kernels PkgConfig::jansson OpenSSL::Crypto Threads::Threads m ${CMAKE_DL_LIBS}
-  PRIVATE td_warnings)
+  PRIVATE td_warnings PkgConfig::cbor)

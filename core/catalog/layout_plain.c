@@ -236,12 +236,17 @@ static td_status add_external_data(grouping *g, td_draft *draft, const td_table 
         const td_external *external = &table->externals[i];
         td_entry data;
         TD_TRY(td_folder_find_file(&data, g->folder, external->path, err));
-        take(g, external->path);
         if (data.type != TD_ENTRY_FILE) {
+            take(g, external->path);
             td_draft_fail(draft, TD_INVALID_MODEL, "its data file %.400s %s", external->path,
                           data.problem);
             continue;
         }
+        /* Data that is a sound model by itself, such as a safetensors file, stays listed. */
+        td_known_file *known;
+        TD_TRY(td_scan_read(&known, g->scan, &data.file, NULL, err));
+        known->claimed |= !known->table->tensor_count;
+
         td_error cause;
         if (data.file.stamp.size < external->bytes_needed) {
             td_status code =

@@ -11,7 +11,7 @@ enum { MOST_WARNINGS = 16, LONGEST_DTYPE_NAME = 64 };
 
 #define KNOWN_FLAGS                                                                   \
     (TD_TENSOR_UNSIZED | TD_TENSOR_BIG_ENDIAN | TD_TENSOR_STAGED | TD_TENSOR_PACKED | \
-     TD_TENSOR_HAS_PARAM_ID)
+     TD_TENSOR_HAS_PARAM_ID | TD_TENSOR_NEEDS_SCALES)
 
 /* The members that every spec of ABI 1 has. Later ones count as zero when struct_size ends first.
  */

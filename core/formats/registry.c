@@ -9,7 +9,9 @@
 /* Formats with a magic number come first. */
 static const td_format *const formats[] = {
     &td_format_gguf,
+    &td_format_burnpack,
     &td_format_safetensors,
+    &td_format_onnx,
 };
 
 /* What lies where a model should, when fetching it went wrong. */

@@ -13,7 +13,7 @@ typedef struct td_format {
     const char *const *names; /* globs of the file names that it claims; ends with NULL */
 } td_format;
 
-extern const td_format td_format_safetensors, td_format_gguf;
+extern const td_format td_format_safetensors, td_format_gguf, td_format_burnpack, td_format_onnx;
 
 /* These read lists of other files into placements. The catalog knows where to expect them. */
 extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;

@@ -89,6 +89,8 @@ enum {
      * whole as stored; read_values gives the real values. */
     TD_TENSOR_PACKED = 1 << 3,
     TD_TENSOR_HAS_PARAM_ID = 1 << 4,
+    /* The stored numbers mean nothing without scales that lie elsewhere. They are never cast. */
+    TD_TENSOR_NEEDS_SCALES = 1 << 5,
 };
 
 typedef struct td_tensor_spec {

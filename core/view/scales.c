@@ -75,6 +75,10 @@ td_status td_check_self_contained(const td_model *model, const td_tensor *tensor
                            "tensor's scales; fetch both without dtype= and combine them",
                            scales->name);
     }
+    if (tensor->flags & TD_TENSOR_NEEDS_SCALES)
+        return td_fail(err, TD_NEEDS_SCALES,
+                       "it is quantized, and tensord does not apply the scales that the model "
+                       "pairs it with; fetch them and it without dtype= and combine them");
     /* These names mean packed integers even when the companions lie in a file that is not here. */
     if (narrow && (ends_in_word(name, td_text_of("qweight")) ||
                    ends_in_word(name, td_text_of("weight_packed"))))
