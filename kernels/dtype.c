@@ -5,6 +5,8 @@
 
 #define PLAIN(ID, name, type_class, bytes, exact, ggml_id, descr) \
     [TD_##ID] = {#ID, type_class, 1, bytes, ggml_id, descr},
+#define SUBBYTE(ID, name, type_class, elements, exact) \
+    [TD_##ID] = {#ID, type_class, elements, 1, TD_NO_GGML_ID, NULL},
 #define BLOCK(ID, name, elements, bytes, group, offsets, ggml_id) \
     [TD_##ID] = {#ID, TD_CLASS_BLOCK, elements, bytes, ggml_id, NULL},
 #define OPAQUE(ID, type_class, elements, bytes, ggml_id, descr) \
@@ -12,7 +14,7 @@
 
 const td_dtype_info td_dtypes[TD_DTYPE_COUNT] = {
     [TD_DTYPE_UNKNOWN] = {"unknown", TD_CLASS_NONE, 1, 1, TD_NO_GGML_ID, NULL},
-    TD_PLAIN_TYPES(PLAIN) TD_BLOCK_TYPES(BLOCK) TD_OPAQUE_TYPES(OPAQUE)};
+    TD_PLAIN_TYPES(PLAIN) TD_SUBBYTE_TYPES(SUBBYTE) TD_BLOCK_TYPES(BLOCK) TD_OPAQUE_TYPES(OPAQUE)};
 
 static td_dtype find_name(const char *name, int compare(const char *, const char *))
 {

@@ -6,12 +6,15 @@
 #include <stdint.h>
 
 #include "kernels/dtype_list.h"
+#include "kernels/portable.h"
+
+TD_BEGIN_C
 
 #define TD_DTYPE_ENUM(ID, ...) TD_##ID,
 typedef enum td_dtype {
     TD_DTYPE_UNKNOWN,
-    TD_PLAIN_TYPES(TD_DTYPE_ENUM) TD_BLOCK_TYPES(TD_DTYPE_ENUM) TD_OPAQUE_TYPES(TD_DTYPE_ENUM)
-        TD_DTYPE_COUNT
+    TD_PLAIN_TYPES(TD_DTYPE_ENUM) TD_SUBBYTE_TYPES(TD_DTYPE_ENUM) TD_BLOCK_TYPES(TD_DTYPE_ENUM)
+        TD_OPAQUE_TYPES(TD_DTYPE_ENUM) TD_DTYPE_COUNT
 } td_dtype;
 #undef TD_DTYPE_ENUM
 
@@ -50,3 +53,5 @@ static inline bool td_dtype_is_real(td_dtype dtype)
     td_class type_class = td_dtypes[dtype].type_class;
     return type_class == TD_CLASS_FLOAT || type_class == TD_CLASS_BLOCK;
 }
+
+TD_END_C

@@ -26,7 +26,8 @@ td_target td_target_of(td_dtype dtype)
 bool td_can_convert(td_dtype from, td_target to)
 {
 #define DECODES(ID, ...) [TD_##ID] = true,
-    static const bool decodes[TD_DTYPE_COUNT] = {TD_PLAIN_TYPES(DECODES) TD_BLOCK_TYPES(DECODES)};
+    static const bool decodes[TD_DTYPE_COUNT] = {TD_PLAIN_TYPES(DECODES) TD_SUBBYTE_TYPES(DECODES)
+                                                     TD_BLOCK_TYPES(DECODES)};
     if (to == TD_TO_I64 && (td_dtype_is_real(from) || from == TD_U64))
         return false;
     return decodes[from];

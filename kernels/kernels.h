@@ -3,6 +3,8 @@
 
 #include "kernels/dtype.h"
 
+TD_BEGIN_C
+
 /* Part of every ETag. Raise it whenever a conversion's output changes. */
 #define TD_CONVERTER_VERSION 1
 
@@ -44,3 +46,5 @@ unsigned td_isa_up_to(td_isa cap);
 
 /* Plain C fills every slot; each available set in the mask then replaces what it does faster. */
 void td_kernels_init(td_kernels *kernels, unsigned isa_mask);
+
+TD_END_C

@@ -5,15 +5,11 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
+#include "kernels/portable.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "tensord needs a little-endian machine"
 #endif
-
-#define TD_INLINE static inline __attribute__((always_inline, unused))
 
 /* Every NaN that a conversion yields is this one, so that all instruction sets agree. */
 #define TD_NAN_F16 0x7E00u
@@ -47,8 +43,10 @@ TD_INLINE float td_float_of(uint32_t bits)
 
 TD_INLINE float td_f16_to_f32(uint16_t half)
 {
-#ifdef __F16C__
+#if defined(TD_USE_AVX2)
     return _cvtsh_ss(half);
+#elif defined(TD_USE_NEON)
+    return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half))), 0);
 #else
     uint32_t sign = (uint32_t)(half & 0x8000u) << 16, magnitude = half & 0x7FFFu;
     if (magnitude < 0x0400u)
@@ -61,6 +59,14 @@ TD_INLINE float td_f16_to_f32(uint16_t half)
 TD_INLINE float td_load_f16(const void *p)
 {
     return td_f16_to_f32(td_load_u16(p));
+}
+
+/* The magnitude of an FP8 or FP4 code, its sign removed, read as if no code were special. */
+TD_INLINE float td_small_float(uint32_t magnitude, unsigned mantissa_bits, unsigned bias)
+{
+    if (magnitude < 1u << mantissa_bits)
+        return (float)magnitude * td_float_of((128u - bias - mantissa_bits) << 23);
+    return td_float_of((magnitude << (23 - mantissa_bits)) + ((127u - bias) << 23));
 }
 
 /* Drops the low `count` bits, rounding to nearest and ties to even. */

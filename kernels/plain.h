@@ -39,6 +39,65 @@ TD_INLINE float td_read_bf16(const uint8_t *src)
     return td_float_of((uint32_t)td_load_u16(src) << 16);
 }
 
+TD_INLINE float td_f8_to_f32(uint32_t code, unsigned mantissa_bits, unsigned bias, bool is_nan)
+{
+    uint32_t magnitude = td_bits_of(td_small_float(code & 0x7Fu, mantissa_bits, bias));
+    return td_float_of(is_nan ? TD_NAN_F32 : (code & 0x80u) << 24 | magnitude);
+}
+
+TD_INLINE float td_read_e5m2(const uint8_t *src)
+{
+    return td_f16_to_f32((uint16_t)(*src << 8));
+}
+
+TD_INLINE float td_read_e4m3(const uint8_t *src)
+{
+    return td_f8_to_f32(*src, 3, 7, (*src & 0x7F) == 0x7F);
+}
+
+TD_INLINE float td_read_e4m3fnuz(const uint8_t *src)
+{
+    return td_f8_to_f32(*src, 3, 8, *src == 0x80);
+}
+
+TD_INLINE float td_read_e5m2fnuz(const uint8_t *src)
+{
+    return td_f8_to_f32(*src, 2, 16, *src == 0x80);
+}
+
+/* 2^(code - 127), which for code 0 is a subnormal. */
+TD_INLINE float td_read_e8m0(const uint8_t *src)
+{
+    return td_float_of(*src == 0xFF ? TD_NAN_F32 : *src ? (uint32_t)*src << 23 : 0x00400000u);
+}
+
+/* The readers of TD_SUBBYTE_TYPES give element i of the array at src. Low bits come first. */
+TD_INLINE int64_t td_read_u4(const uint8_t *src, size_t i)
+{
+    return src[i / 2] >> 4 * (i % 2) & 15;
+}
+
+TD_INLINE int64_t td_read_u2(const uint8_t *src, size_t i)
+{
+    return src[i / 4] >> 2 * (i % 4) & 3;
+}
+
+TD_INLINE int64_t td_read_i4(const uint8_t *src, size_t i)
+{
+    return (td_read_u4(src, i) ^ 8) - 8;
+}
+
+TD_INLINE int64_t td_read_i2(const uint8_t *src, size_t i)
+{
+    return (td_read_u2(src, i) ^ 2) - 2;
+}
+
+TD_INLINE float td_read_f4(const uint8_t *src, size_t i)
+{
+    uint32_t code = (uint32_t)td_read_u4(src, i);
+    return td_float_of((code & 8u) << 28 | td_bits_of(td_small_float(code & 7u, 1, 1)));
+}
+
 TD_INLINE bool td_target_is_half(td_target to)
 {
     return to == TD_TO_F16 || to == TD_TO_BF16;

@@ -19,7 +19,7 @@ TD_UNPACKER(q2_k)
 TD_UNPACKER(q3_k)
 {
     uint32_t words[4], top = td_load_u32(block + 104);
-#pragma GCC unroll 4
+    TD_UNROLL(4)
     for (int w = 0; w < 4; w++)
         words[w] = (td_load_u32(block + 96 + 4 * (w % 2)) >> 4 * (w / 2) & 0x0F0F0F0Fu) |
                    (top >> 2 * w & 0x03030303u) << 4;
@@ -59,7 +59,7 @@ TD_INLINE void td_unpack_k_head(float *restrict scales, float *restrict offsets,
 TD_UNPACKER(q4_k)
 {
     td_unpack_k_head(scales, offsets, block);
-#pragma GCC unroll 4
+    TD_UNROLL(4)
     for (int run = 0; run < 4; run++)
         td_unpack_nibbles(codes + 64 * run, block + 16 + 32 * run, 32, 0);
 }
@@ -68,7 +68,7 @@ TD_UNPACKER(q4_k)
 TD_UNPACKER(q5_k)
 {
     td_unpack_k_head(scales, offsets, block);
-#pragma GCC unroll 4
+    TD_UNROLL(4)
     for (int run = 0; run < 4; run++)
         td_unpack_nibbles(codes + 64 * run, block + 48 + 32 * run, 32, 0);
     td_add_bit_planes(codes, block + 16, 16);

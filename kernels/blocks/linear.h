@@ -8,7 +8,7 @@ TD_INLINE void td_add_fifth_bits(int8_t *restrict codes, const uint8_t *restrict
 {
     uint64_t spread[4];
     uint8_t bits[32];
-#pragma GCC unroll 4
+    TD_UNROLL(4)
     for (int i = 0; i < 4; i++)
         spread[i] = src[i] * 0x0101010101010101u & 0x8040201008040201u;
     memcpy(bits, spread, sizeof bits);

@@ -12,6 +12,14 @@
                                     float *restrict offsets __attribute__((unused)), \
                                     const uint8_t *restrict block)
 
+#define TD_EACH_BYTE UINT64_C(0x0101010101010101)
+
+/* Stores the bytes of a word as eight codes. */
+TD_INLINE void td_put_codes(int8_t *codes, uint64_t word)
+{
+    memcpy(codes, &word, sizeof word);
+}
+
 /* `width` bytes give their low nibbles, then their high ones. */
 TD_INLINE void td_unpack_nibbles(int8_t *restrict codes, const uint8_t *restrict src, int width,
                                  int bias)
@@ -36,7 +44,7 @@ TD_INLINE void td_unpack_bit_pairs(int8_t *restrict codes, const uint8_t *restri
 /* Adds `weight` to code 32 * g + i where bit g of src[i] is set, for 256 codes. */
 TD_INLINE void td_add_bit_planes(int8_t *restrict codes, const uint8_t *restrict src, int weight)
 {
-#pragma GCC unroll 8
+    TD_UNROLL(8)
     for (int g = 0; g < 8; g++)
         for (int i = 0; i < 32; i++)
             codes[32 * g + i] = (int8_t)(codes[32 * g + i] + (src[i] & 1 << g ? weight : 0));

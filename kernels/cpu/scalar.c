@@ -48,6 +48,18 @@ TD_BLOCK_TYPES(TD_DEFINE_BLOCK_KERNELS)
 
 TD_PLAIN_TYPES(DEFINE_PLAIN_KERNELS)
 
+#define DEFINE_SUBBYTE_KERNELS(ID, name, type_class, elements, exact)                           \
+    TD_INLINE void convert_##name(uint8_t *restrict dst, const uint8_t *restrict src, size_t n, \
+                                  td_target to)                                                 \
+    {                                                                                           \
+        for (size_t i = 0; i < n * (elements); i++)                                             \
+            td_write_##exact(dst + i * TD_TARGET_BYTES(to), td_read_##name(src, i), to);        \
+    }                                                                                           \
+    TD_DEFINE_FLOAT_KERNELS(name)                                                               \
+    TD_DEFINE_KERNEL(name, I64)
+
+TD_SUBBYTE_TYPES(DEFINE_SUBBYTE_KERNELS)
+
 #define USE_PLAIN_KERNELS(ID, name, ...) \
     TD_USE_FLOAT_KERNELS(ID, name, )     \
     kernels->convert[TD_##ID][TD_TO_I64] = name##_to_I64;
@@ -55,5 +67,6 @@ TD_PLAIN_TYPES(DEFINE_PLAIN_KERNELS)
 void td_kernels_use_scalar(td_kernels *kernels)
 {
     TD_PLAIN_TYPES(USE_PLAIN_KERNELS)
+    TD_SUBBYTE_TYPES(USE_PLAIN_KERNELS)
     TD_BLOCK_TYPES(TD_USE_FLOAT_KERNELS)
 }

@@ -1,0 +1,32 @@
+/* What lets number.h, plain.h and blocks/ compile as C, as C++ and as CUDA device code. */
+#pragma once
+
+#ifdef __cplusplus
+#define restrict __restrict__
+#define TD_BEGIN_C extern "C" {
+#define TD_END_C }
+#else
+#define TD_BEGIN_C
+#define TD_END_C
+#endif
+
+#define TD_PRAGMA(text) _Pragma(#text)
+
+#ifdef __CUDACC__
+#define TD_INLINE static __device__ __forceinline__ __attribute__((unused))
+#define TD_TABLE static __device__ const __attribute__((unused))
+#define TD_UNROLL(count) TD_PRAGMA(unroll)
+#else
+#define TD_INLINE static inline __attribute__((always_inline, unused))
+#define TD_TABLE static const __attribute__((unused))
+#define TD_UNROLL(count) TD_PRAGMA(GCC unroll count)
+
+/* Two steps that no compiler finds by itself, widening an f16 and looking bytes up in a table, use
+ * the instructions that the including file is compiled for. */
+#if defined(__AVX2__) && defined(__F16C__)
+#include <immintrin.h>
+#define TD_USE_AVX2
+#elif defined(TD_USE_NEON)
+#include <arm_neon.h>
+#endif
+#endif
