@@ -37,10 +37,18 @@ unsigned td_isa_available(void)
 {
     unsigned mask = 1u << TD_ISA_SCALAR;
 #if defined(__x86_64__)
+    /* __builtin_cpu_supports also asks whether the system saves the wide registers. */
     unsigned eax, ebx, ecx, edx;
-    bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    if (avx2)
         mask |= 1u << TD_ISA_AVX2;
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        mask |= 1u << TD_ISA_AVX512;
+#elif defined(__aarch64__)
+    mask |= 1u << TD_ISA_NEON;
 #endif
     return mask;
 }
@@ -54,9 +62,15 @@ void td_kernels_init(td_kernels *kernels, unsigned isa_mask)
 {
     *kernels = (td_kernels){.isa = TD_ISA_SCALAR};
     td_kernels_use_scalar(kernels);
+    isa_mask &= td_isa_available();
 #if defined(__x86_64__)
-    if (isa_mask & td_isa_available() & 1u << TD_ISA_AVX2)
+    if (isa_mask & 1u << TD_ISA_AVX2)
         td_kernels_use_avx2(kernels);
+    if (isa_mask & 1u << TD_ISA_AVX512)
+        td_kernels_use_avx512(kernels);
+#elif defined(__aarch64__)
+    if (isa_mask & 1u << TD_ISA_NEON)
+        td_kernels_use_neon(kernels);
 #endif
     for (td_dtype from = 0; from < TD_DTYPE_COUNT; from++)
         if (!td_can_convert(from, TD_TO_I64))

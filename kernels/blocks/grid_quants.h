@@ -5,88 +5,120 @@
 #include "kernels/blocks/grids.h"
 #include "kernels/blocks/unpack.h"
 
-/* Negates the bytes that the mask covers. No grid holds a zero, so nothing carries between them. */
-TD_INLINE uint64_t td_with_signs(uint64_t row, uint64_t mask)
+/* 16 codes: two rows, negated where their masks are set. */
+TD_INLINE void td_put_signed(int8_t *codes, const uint64_t rows[2], uint64_t mask0, uint64_t mask1)
 {
-    return (row ^ mask) + (mask & TD_EACH_BYTE);
+    int8_t masks[16];
+    td_put_words(codes, rows[0], rows[1]);
+    td_put_words(masks, mask0, mask1);
+    for (int i = 0; i < 16; i++)
+        codes[i] = (int8_t)((codes[i] ^ masks[i]) - masks[i]);
 }
 
-/* Makes a row of td_grid_iq1 into codes one above it, or one below. */
-TD_INLINE uint64_t td_nudged(uint64_t row, bool down)
+/* Half h of a group whose word holds four sets of 7 signs. */
+TD_INLINE void td_put_evenly_signed(int8_t *codes, const uint64_t rows[2], uint32_t word, int h)
 {
-    return (row + TD_EACH_BYTE - 2 * TD_EACH_BYTE * down) ^ 0x80 * TD_EACH_BYTE;
+    td_put_signed(codes, rows, td_even_masks[word >> 14 * h & 127],
+                  td_even_masks[word >> (14 * h + 7) & 127]);
 }
 
-TD_INLINE float td_odd(uint32_t value)
+TD_TABLE uint64_t td_nudges[2] = {TD_EACH_BYTE, UINT64_MAX};
+
+/* 16 codes: two rows of the IQ1 grid, each moved up by one, or down if its flag is 1. */
+TD_INLINE void td_put_nudged(int8_t *codes, uint32_t index0, uint32_t index1, uint32_t down0,
+                             uint32_t down1)
 {
-    return (float)(int32_t)(2 * value + 1);
+    int8_t nudges[16];
+    td_put_words(codes, td_grid_iq1[index0], td_grid_iq1[index1]);
+    td_put_words(nudges, td_nudges[down0], td_nudges[down1]);
+    for (int i = 0; i < 16; i++)
+        codes[i] = (int8_t)(codes[i] + nudges[i]);
 }
 
-/* Each of `count` nibbles, low one first, stands for an odd multiple of the unit. */
-TD_INLINE void td_unpack_odd_scales(float *restrict scales, const uint8_t *restrict src, int count,
-                                    float unit)
+/* Eight scales: for each byte v of the word, 2v + 1 units. */
+TD_INLINE void td_scale_by_odd(float *scales, float unit, uint64_t bytes)
 {
-    for (int k = 0; k < count; k += 8) {
-        uint32_t nibbles = td_load_u32(src + k / 2);
-        for (int i = 0; i < 8; i++)
-            scales[k + i] = unit * td_odd(nibbles >> 4 * i & 15);
-    }
+    td_scale_by(scales, unit, 2 * bytes + TD_EACH_BYTE);
+}
+
+/* Sixteen scales, from the nibbles of a word. */
+TD_INLINE void td_scale_by_odd_nibbles(float *scales, float unit, uint64_t nibbles)
+{
+    td_scale_by_odd(scales, unit, td_spread_nibbles((uint32_t)nibbles));
+    td_scale_by_odd(scales + 8, unit, td_spread_nibbles(nibbles >> 32));
+}
+
+/* The top nibbles of eight bytes that lie `stride` apart, as the bytes of a word. */
+TD_INLINE uint64_t td_top_nibbles(const uint8_t *src, int stride)
+{
+    uint64_t bytes = 0;
+    TD_UNROLL(8)
+    for (int g = 0; g < 8; g++)
+        bytes |= (uint64_t)src[stride * g] << 8 * g;
+    return bytes >> 4 & 15 * TD_EACH_BYTE;
 }
 
 /* f16 scale; for each group 4 indices, then a word of four 7-bit signs and a 4-bit scale */
 TD_UNPACKER(iq2_xxs)
 {
-    float unit = td_load_f16(block) / 8;
+    td_scale_by_odd(scales, td_leading_f16(block, 0) / 8, td_top_nibbles(block + 9, 8));
     for (int g = 0; g < 8; g++) {
         uint32_t word = td_load_u32(block + 6 + 8 * g);
-        scales[g] = unit * td_odd(word >> 28);
-        TD_UNROLL(4)
-        for (int l = 0; l < 4; l++)
-            td_put_codes(codes + 32 * g + 8 * l,
-                         td_with_signs(td_grid_iq2_xxs[block[2 + 8 * g + l]],
-                                       td_even_masks[word >> 7 * l & 127]));
+        TD_UNROLL(2)
+        for (int h = 0; h < 2; h++) {
+            const uint8_t *index = block + 2 + 8 * g + 2 * h;
+            uint64_t rows[2] = {td_grid_iq2_xxs[index[0]], td_grid_iq2_xxs[index[1]]};
+            td_put_evenly_signed(codes + 32 * g + 16 * h, rows, word, h);
+        }
     }
 }
 
 /* f16 scale, 32 words of a 9-bit index and 7 signs, 16 four-bit scales */
 TD_UNPACKER(iq2_xs)
 {
-    td_unpack_odd_scales(scales, block + 66, 16, td_load_f16(block) / 8);
-    TD_UNROLL(4)
-    for (int t = 0; t < 32; t++) {
-        uint16_t word = td_load_u16(block + 2 + 2 * t);
-        td_put_codes(codes + 8 * t,
-                     td_with_signs(td_grid_iq2_xs[word & 511], td_even_masks[word >> 9]));
+    td_scale_by_odd_nibbles(scales, td_leading_f16(block, 0) / 8, td_load_u64(block + 66));
+    for (int k = 0; k < 16; k++) {
+        uint32_t first = td_load_u16(block + 2 + 4 * k), second = td_load_u16(block + 4 + 4 * k);
+        uint64_t rows[2] = {td_grid_iq2_xs[first & 511], td_grid_iq2_xs[second & 511]};
+        td_put_signed(codes + 16 * k, rows, td_even_masks[first >> 9], td_even_masks[second >> 9]);
     }
 }
 
 /* f16 scale, 32 indices, 32 bytes of signs, the indices' top bit pairs, 16 four-bit scales */
 TD_UNPACKER(iq2_s)
 {
-    td_unpack_odd_scales(scales, block + 74, 16, td_load_f16(block) / 8);
+    td_scale_by_odd_nibbles(scales, td_leading_f16(block, 0) / 8, td_load_u64(block + 74));
     for (int g = 0; g < 8; g++) {
-        TD_UNROLL(4)
-        for (int l = 0; l < 4; l++) {
-            int t = 4 * g + l, index = block[2 + t] | (block[66 + g] << (8 - 2 * l) & 0x300);
-            td_put_codes(codes + 8 * t,
-                         td_with_signs(td_grid_iq2_s[index], td_bit_masks[block[34 + t]]));
+        TD_UNROLL(2)
+        for (int h = 0; h < 2; h++) {
+            const uint8_t *index = block + 2 + 4 * g + 2 * h, *signs = index + 32;
+            uint32_t top = (uint32_t)block[66 + g] << (8 - 4 * h);
+            uint64_t rows[2] = {td_grid_iq2_s[index[0] | (top & 0x300)],
+                                td_grid_iq2_s[index[1] | (top >> 2 & 0x300)]};
+            td_put_signed(codes + 32 * g + 16 * h, rows, td_bit_masks[signs[0]],
+                          td_bit_masks[signs[1]]);
         }
     }
+}
+
+/* Two of IQ3's short rows as one. Bits 0 and 1 of `top` are the ninth bits of their indices. */
+TD_INLINE uint64_t td_iq3_rows(const uint32_t *grid, const uint8_t *index, uint32_t top)
+{
+    return grid[index[0] | (top << 8 & 256)] | (uint64_t)grid[index[1] | (top << 7 & 256)] << 32;
 }
 
 /* f16 scale, 64 indices, for each group a word of four 7-bit signs and a 4-bit scale */
 TD_UNPACKER(iq3_xxs)
 {
-    float unit = td_load_f16(block) / 4;
+    td_scale_by_odd(scales, td_leading_f16(block, 0) / 4, td_top_nibbles(block + 69, 4));
     for (int g = 0; g < 8; g++) {
         uint32_t word = td_load_u32(block + 66 + 4 * g);
-        scales[g] = unit * td_odd(word >> 28);
-        TD_UNROLL(4)
-        for (int l = 0; l < 4; l++) {
-            const uint8_t *pair = block + 2 + 8 * g + 2 * l;
-            uint64_t row = td_grid_iq3_xxs[pair[0]] | (uint64_t)td_grid_iq3_xxs[pair[1]] << 32;
-            td_put_codes(codes + 32 * g + 8 * l,
-                         td_with_signs(row, td_even_masks[word >> 7 * l & 127]));
+        TD_UNROLL(2)
+        for (int h = 0; h < 2; h++) {
+            const uint8_t *index = block + 2 + 8 * g + 4 * h;
+            uint64_t rows[2] = {td_iq3_rows(td_grid_iq3_xxs, index, 0),
+                                td_iq3_rows(td_grid_iq3_xxs, index + 2, 0)};
+            td_put_evenly_signed(codes + 32 * g + 16 * h, rows, word, h);
         }
     }
 }
@@ -94,15 +126,16 @@ TD_UNPACKER(iq3_xxs)
 /* f16 scale, 64 indices, their 64 top bits, 32 bytes of signs, 8 four-bit scales */
 TD_UNPACKER(iq3_s)
 {
-    td_unpack_odd_scales(scales, block + 106, 8, td_load_f16(block));
+    td_scale_by_odd(scales, td_leading_f16(block, 0), td_spread_nibbles(td_load_u32(block + 106)));
     for (int g = 0; g < 8; g++) {
-        TD_UNROLL(4)
-        for (int l = 0; l < 4; l++) {
-            int t = 4 * g + l, top = block[66 + g] << (8 - 2 * l);
-            uint64_t first = td_grid_iq3_s[block[2 + 2 * t] | (top & 256)];
-            uint64_t second = td_grid_iq3_s[block[3 + 2 * t] | (top >> 1 & 256)];
-            td_put_codes(codes + 8 * t,
-                         td_with_signs(first | second << 32, td_bit_masks[block[74 + t]]));
+        TD_UNROLL(2)
+        for (int h = 0; h < 2; h++) {
+            const uint8_t *index = block + 2 + 8 * g + 4 * h, *signs = block + 74 + 4 * g + 2 * h;
+            uint32_t top = (uint32_t)block[66 + g] >> 4 * h;
+            uint64_t rows[2] = {td_iq3_rows(td_grid_iq3_s, index, top),
+                                td_iq3_rows(td_grid_iq3_s, index + 2, top >> 2)};
+            td_put_signed(codes + 32 * g + 16 * h, rows, td_bit_masks[signs[0]],
+                          td_bit_masks[signs[1]]);
         }
     }
 }
@@ -110,14 +143,16 @@ TD_UNPACKER(iq3_s)
 /* f16 scale, 32 indices; for each group a word of 4 x 3 more index bits, a 3-bit scale, a nudge */
 TD_UNPACKER(iq1_s)
 {
-    float unit = td_load_f16(block) / 8;
+    td_scale_by_odd(scales, td_leading_f16(block, 0) / 8,
+                    td_top_nibbles(block + 35, 2) & 7 * TD_EACH_BYTE);
     for (int g = 0; g < 8; g++) {
         uint32_t word = td_load_u16(block + 34 + 2 * g);
-        scales[g] = unit * td_odd(word >> 12 & 7);
-        TD_UNROLL(4)
-        for (int l = 0; l < 4; l++) {
-            uint32_t index = block[2 + 4 * g + l] | (word >> 3 * l & 7) << 8;
-            td_put_codes(codes + 32 * g + 8 * l, td_nudged(td_grid_iq1[index], word >> 15));
+        TD_UNROLL(2)
+        for (int h = 0; h < 2; h++) {
+            const uint8_t *index = block + 2 + 4 * g + 2 * h;
+            uint32_t top = word << (8 - 6 * h);
+            td_put_nudged(codes + 32 * g + 16 * h, index[0] | (top & 0x700),
+                          index[1] | (top >> 3 & 0x700), word >> 15, word >> 15);
         }
     }
 }
@@ -127,16 +162,15 @@ TD_UNPACKER(iq1_s)
 TD_UNPACKER(iq1_m)
 {
     uint64_t words = td_load_u64(block + 48);
-    float unit = td_f16_to_f32((uint16_t)((words >> 12 & 0x000F) | (words >> 24 & 0x00F0) |
-                                          (words >> 36 & 0x0F00) | (words >> 48 & 0xF000))) /
-                 8;
+    uint64_t half = (words >> 12 & 0x000F) | (words >> 24 & 0x00F0) | (words >> 36 & 0x0F00) |
+                    (words >> 48 & 0xF000);
+    /* Each 3-bit scale goes into a nibble of its own. */
+    uint64_t nibbles = (words & 0x003F003F003F003Fu) | (words << 2 & 0x3F003F003F003F00u);
+    nibbles = (nibbles & 0x07 * TD_EACH_BYTE) | (nibbles << 1 & 0x70 * TD_EACH_BYTE);
+    td_scale_by_odd_nibbles(scales, td_f16_to_f32((uint16_t)half) / 8, nibbles);
     for (int k = 0; k < 16; k++) {
-        scales[k] = unit * td_odd(words >> (16 * (k / 4) + 3 * (k % 4)) & 7);
-        TD_UNROLL(2)
-        for (int half = 0; half < 2; half++) {
-            int t = 2 * k + half, nibble = block[32 + k] >> 4 * half;
-            td_put_codes(codes + 8 * t,
-                         td_nudged(td_grid_iq1[block[t] | (nibble & 7) << 8], nibble & 8));
-        }
+        uint32_t top = block[32 + k];
+        td_put_nudged(codes + 16 * k, block[2 * k] | (top << 8 & 0x700),
+                      block[2 * k + 1] | (top << 4 & 0x700), top >> 3 & 1, top >> 7);
     }
 }

@@ -7,9 +7,11 @@
 TD_UNPACKER(q2_k)
 {
     float scale = td_load_f16(block + 80), minimum = td_load_f16(block + 82);
-    for (int k = 0; k < 16; k++) {
-        scales[k] = scale * (float)(block[k] & 15);
-        offsets[k] = minimum * (float)(block[k] >> 4);
+    TD_UNROLL(2)
+    for (int k = 0; k < 16; k += 8) {
+        uint64_t factors = td_load_u64(block + k);
+        td_scale_by(scales + k, scale, factors & 15 * TD_EACH_BYTE);
+        td_scale_by(offsets + k, minimum, factors >> 4 & 15 * TD_EACH_BYTE);
     }
     td_unpack_bit_pairs(codes, block + 16, 0);
     td_unpack_bit_pairs(codes + 128, block + 48, 0);
@@ -18,17 +20,14 @@ TD_UNPACKER(q2_k)
 /* 32 bytes of third bits, 64 bytes of bit pairs, 16 six-bit scales in 12 bytes, f16 scale */
 TD_UNPACKER(q3_k)
 {
-    uint32_t words[4], top = td_load_u32(block + 104);
-    TD_UNROLL(4)
-    for (int w = 0; w < 4; w++)
-        words[w] = (td_load_u32(block + 96 + 4 * (w % 2)) >> 4 * (w / 2) & 0x0F0F0F0Fu) |
-                   (top >> 2 * w & 0x03030303u) << 4;
-    uint8_t small[16];
-    memcpy(small, words, sizeof small);
-
-    float scale = td_load_f16(block + 108);
-    for (int k = 0; k < 16; k++)
-        scales[k] = scale * (float)(small[k] - 32);
+    uint64_t low = td_load_u64(block + 96), top = td_load_u32(block + 104);
+    top |= top >> 2 << 32;
+    TD_UNROLL(2)
+    for (int half = 0; half < 2; half++) {
+        uint64_t factors =
+            (low >> 4 * half & 15 * TD_EACH_BYTE) | (top >> 4 * half & 3 * TD_EACH_BYTE) << 4;
+        td_scale_by(scales + 8 * half, td_load_f16(block + 108), td_unbias(factors, 32));
+    }
     td_unpack_bit_pairs(codes, block + 32, 4);
     td_unpack_bit_pairs(codes + 128, block + 64, 4);
     td_add_bit_planes(codes, block, 4);
@@ -39,20 +38,11 @@ TD_UNPACKER(q3_k)
 TD_INLINE void td_unpack_k_head(float *restrict scales, float *restrict offsets,
                                 const uint8_t *restrict block)
 {
-    uint32_t a = td_load_u32(block + 4), b = td_load_u32(block + 8), c = td_load_u32(block + 12);
-    uint32_t words[4] = {a & 0x3F3F3F3Fu, (c & 0x0F0F0F0Fu) | (a >> 2 & 0x30303030u),
-                         b & 0x3F3F3F3Fu, (c >> 4 & 0x0F0F0F0Fu) | (b >> 2 & 0x30303030u)};
-    uint8_t small[16];
-    float factors[16];
-    memcpy(small, words, sizeof small);
-    for (int i = 0; i < 16; i++)
-        factors[i] = (float)small[i];
-
-    float scale = td_load_f16(block), minimum = td_load_f16(block + 2);
-    for (int g = 0; g < 8; g++) {
-        scales[g] = scale * factors[g];
-        offsets[g] = minimum * factors[8 + g];
-    }
+    uint64_t a = td_load_u32(block + 4), b = td_load_u32(block + 8), c = td_load_u32(block + 12);
+    td_scale_by(scales, td_leading_f16(block, 0),
+                (a & 0x3F3F3F3Fu) | ((c & 0x0F0F0F0Fu) | (a >> 2 & 0x30303030u)) << 32);
+    td_scale_by(offsets, td_leading_f16(block, 1),
+                (b & 0x3F3F3F3Fu) | ((c >> 4 & 0x0F0F0F0Fu) | (b >> 2 & 0x30303030u)) << 32);
 }
 
 /* 16 bytes of head, 128 bytes of nibbles */
@@ -74,21 +64,29 @@ TD_UNPACKER(q5_k)
     td_add_bit_planes(codes, block + 16, 16);
 }
 
+/* 16 times the low or the high bit pair of a nibble, less 32. */
+TD_TABLE int8_t td_q6_k_tops[2][16] = {
+    {-32, -16, 0, 16, -32, -16, 0, 16, -32, -16, 0, 16, -32, -16, 0, 16},
+    {-32, -32, -32, -32, -16, -16, -16, -16, 0, 0, 0, 0, 16, 16, 16, 16}};
+
 /* 128 bytes of nibbles, 64 bytes of top bit pairs, 16 int8 scales, f16 scale */
 TD_UNPACKER(q6_k)
 {
     float scale = td_load_f16(block + 208);
-    for (int k = 0; k < 16; k++)
-        scales[k] = scale * (float)(int8_t)block[192 + k];
-
+    TD_UNROLL(2)
     for (int half = 0; half < 2; half++) {
+        td_scale_by(scales + 8 * half, scale, td_load_u64(block + 192 + 8 * half));
         const uint8_t *low = block + 64 * half, *top = block + 128 + 32 * half;
         int8_t *out = codes + 128 * half;
         for (int i = 0; i < 32; i++) {
-            out[i] = (int8_t)(((low[i] & 15) | (top[i] << 4 & 48)) - 32);
-            out[32 + i] = (int8_t)(((low[32 + i] & 15) | (top[i] << 2 & 48)) - 32);
-            out[64 + i] = (int8_t)((low[i] >> 4 | (top[i] & 48)) - 32);
-            out[96 + i] = (int8_t)((low[32 + i] >> 4 | (top[i] >> 2 & 48)) - 32);
+            out[i] = out[32 + i] = (int8_t)(top[i] & 15);
+            out[64 + i] = out[96 + i] = (int8_t)(top[i] >> 4);
+        }
+        TD_UNROLL(4)
+        for (int g = 0; g < 4; g++) {
+            td_look_up(out + 32 * g, 32, td_q6_k_tops[g % 2]);
+            for (int i = 0; i < 32; i++)
+                out[32 * g + i] |= (int8_t)(low[32 * (g % 2) + i] >> 4 * (g / 2) & 15);
         }
     }
 }
@@ -97,5 +95,7 @@ TD_UNPACKER(q6_k)
 TD_UNPACKER(q8_k)
 {
     scales[0] = td_load_f32(block);
-    memcpy(codes, block + 4, 256);
+    TD_UNROLL(16)
+    for (int at = 0; at < 256; at += 16)
+        memcpy(codes + at, block + 4 + at, 16);
 }

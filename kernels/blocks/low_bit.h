@@ -1,27 +1,40 @@
 /* ggml's binary, ternary and 2-bit blocks, with one f16 scale. */
 #pragma once
 
-#include "kernels/blocks/grids.h"
 #include "kernels/blocks/unpack.h"
 
 /* f16 scale, 128 signs */
 TD_UNPACKER(q1_0)
 {
-    scales[0] = td_load_f16(block);
-    TD_UNROLL(16)
-    for (int t = 0; t < 16; t++)
-        td_put_codes(codes + 8 * t, ~td_bit_masks[block[2 + t]] | TD_EACH_BYTE);
+    scales[0] = td_leading_f16(block, 0);
+    TD_UNROLL(8)
+    for (int k = 0; k < 8; k++) {
+        memset(codes + 16 * k, -1, 16);
+        td_add_bits(codes + 16 * k, block + 2, 2 * k, 2);
+    }
 }
+
+TD_TABLE int8_t td_byte_of_pair[16] = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+TD_TABLE uint8_t td_pair_in_byte[16] = {3, 12, 48, 192, 3, 12, 48, 192,
+                                        3, 12, 48, 192, 3, 12, 48, 192};
+/* The code of a bit pair that is alone in either half of a nibble. */
+TD_TABLE int8_t td_pair_codes[16] = {-1, 0, 1, 2, 0, 0, 0, 0, 1, 0, 0, 0, 2};
 
 /* f16 scale, 64 bit pairs in order */
 TD_UNPACKER(q2_0)
 {
-    scales[0] = td_load_f16(block);
-    for (int u = 0; u < 16; u++) {
-        codes[4 * u] = (int8_t)((block[2 + u] & 3) - 1);
-        codes[4 * u + 1] = (int8_t)((block[2 + u] >> 2 & 3) - 1);
-        codes[4 * u + 2] = (int8_t)((block[2 + u] >> 4 & 3) - 1);
-        codes[4 * u + 3] = (int8_t)((block[2 + u] >> 6) - 1);
+    scales[0] = td_leading_f16(block, 0);
+    TD_UNROLL(4)
+    for (int k = 0; k < 4; k++) {
+        int8_t *out = codes + 16 * k;
+        for (int i = 0; i < 16; i++)
+            out[i] = (int8_t)(td_byte_of_pair[i] + 4 * k);
+        td_look_up(out, 16, block + 2);
+        for (int i = 0; i < 16; i++) {
+            uint8_t pair = (uint8_t)out[i] & td_pair_in_byte[i];
+            out[i] = (int8_t)((pair | pair >> 4) & 15);
+        }
+        td_look_up(out, 16, td_pair_codes);
     }
 }
 

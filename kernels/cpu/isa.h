@@ -1,27 +1,45 @@
-/* What each instruction set's file offers to td_kernels_init. */
+/* What each instruction set's file offers to td_kernels_init, and what those files share. */
 #pragma once
 
 #include "kernels/kernels.h"
 
+enum { TD_SMALLEST_GROUP = 16, TD_MOST_GROUPS = TD_MAX_BLOCK_ELEMENTS / TD_SMALLEST_GROUP };
+
+/* What an unpacker makes of one block. */
+typedef struct td_unpacked {
+    _Alignas(64) int8_t codes[TD_MAX_BLOCK_ELEMENTS];
+    float scales[TD_MOST_GROUPS], offsets[TD_MOST_GROUPS];
+} td_unpacked;
+
 void td_kernels_use_scalar(td_kernels *kernels);
 void td_kernels_use_avx2(td_kernels *kernels);
+void td_kernels_use_avx512(td_kernels *kernels);
+void td_kernels_use_neon(td_kernels *kernels);
 
-/* Given an inline convert_<name>(dst, src, count, to), defines its kernel for one target. */
-#define TD_DEFINE_KERNEL(name, TARGET)                                                           \
+/* The reference for a block type, and every set's way with a block that may give a NaN. */
+#define TD_DECLARE_DECODER(ID, name, ...)                                                        \
+    void td_decode_##name##_c(uint8_t *restrict dst, const uint8_t *restrict src, size_t blocks, \
+                              td_target to);
+TD_BLOCK_TYPES(TD_DECLARE_DECODER)
+#undef TD_DECLARE_DECODER
+
+/* Makes convert(dst, src, blocks, to) into the kernel of a type for one target. */
+#define TD_DEFINE_KERNEL(name, convert, TARGET)                                                  \
     static void name##_to_##TARGET(uint8_t *restrict dst, const uint8_t *restrict src, size_t n) \
     {                                                                                            \
-        convert_##name(dst, src, n, TD_TO_##TARGET);                                             \
+        convert(dst, src, n, TD_TO_##TARGET);                                                    \
     }
 
-#define TD_DEFINE_FLOAT_KERNELS(name) \
-    TD_DEFINE_KERNEL(name, F32)       \
-    TD_DEFINE_KERNEL(name, F16)       \
-    TD_DEFINE_KERNEL(name, BF16)      \
-    TD_DEFINE_KERNEL(name, F64)
+/* The targets that models are run in, which are the ones worth vectorising. */
+#define TD_DEFINE_KERNELS(name, convert) \
+    TD_DEFINE_KERNEL(name, convert, F32) \
+    TD_DEFINE_KERNEL(name, convert, F16) \
+    TD_DEFINE_KERNEL(name, convert, BF16)
 
 /* Statements that enter those kernels into the table called `kernels`. */
-#define TD_USE_FLOAT_KERNELS(ID, name, ...)                 \
-    kernels->convert[TD_##ID][TD_TO_F32] = name##_to_F32;   \
-    kernels->convert[TD_##ID][TD_TO_F16] = name##_to_F16;   \
-    kernels->convert[TD_##ID][TD_TO_BF16] = name##_to_BF16; \
-    kernels->convert[TD_##ID][TD_TO_F64] = name##_to_F64;
+#define TD_USE_KERNEL(ID, name, TARGET) \
+    kernels->convert[TD_##ID][TD_TO_##TARGET] = name##_to_##TARGET;
+#define TD_USE_KERNELS(ID, name, ...) \
+    TD_USE_KERNEL(ID, name, F32)      \
+    TD_USE_KERNEL(ID, name, F16)      \
+    TD_USE_KERNEL(ID, name, BF16)

@@ -1,72 +1,75 @@
 /* Plain C: the reference for every other instruction set. */
-#include "kernels/cpu/tile.h"
+#include "kernels/blocks/blocks.h"
+#include "kernels/cpu/isa.h"
+#include "kernels/plain.h"
 
-TD_INLINE void store_groups(uint8_t *restrict dst, const td_tile *restrict tile, size_t count,
-                            size_t group, bool has_offsets, td_target to)
+TD_INLINE void store_groups(uint8_t *restrict dst, const td_unpacked *restrict block, size_t groups,
+                            size_t group, td_target to)
 {
-    for (size_t at = 0; at < count; at += 16) {
-        /* Subtracting zero, unlike adding it, keeps a negative zero. */
-        float scale = tile->scales[at / group],
-              offset = has_offsets ? tile->offsets[at / group] : 0;
-        for (size_t i = 0; i < 16; i++)
-            td_write_float(dst + (at + i) * TD_TARGET_BYTES(to),
-                           scale * (float)tile->codes[at + i] - offset, to);
-    }
+    for (size_t g = 0; g < groups; g++)
+        for (size_t at = g * group; at < (g + 1) * group; at += TD_SMALLEST_GROUP)
+            for (size_t i = 0; i < TD_SMALLEST_GROUP; i++)
+                td_write_float(dst + (at + i) * TD_TARGET_BYTES(to),
+                               block->scales[g] * (float)block->codes[at + i] - block->offsets[g],
+                               to);
 }
 
-void td_store_tile_c(uint8_t *restrict dst, const td_tile *restrict tile, size_t count,
-                     size_t group, bool has_offsets, td_target to)
+static void store_block(uint8_t *restrict dst, const td_unpacked *restrict block, size_t groups,
+                        size_t group, td_target to)
 {
     if (to == TD_TO_F32)
-        store_groups(dst, tile, count, group, has_offsets, TD_TO_F32);
+        store_groups(dst, block, groups, group, TD_TO_F32);
     else if (to == TD_TO_F16)
-        store_groups(dst, tile, count, group, has_offsets, TD_TO_F16);
+        store_groups(dst, block, groups, group, TD_TO_F16);
     else if (to == TD_TO_BF16)
-        store_groups(dst, tile, count, group, has_offsets, TD_TO_BF16);
+        store_groups(dst, block, groups, group, TD_TO_BF16);
     else
-        store_groups(dst, tile, count, group, has_offsets, TD_TO_F64);
+        store_groups(dst, block, groups, group, TD_TO_F64);
 }
 
-TD_INLINE void store_tile(uint8_t *restrict dst, const td_tile *restrict tile, size_t group,
-                          bool has_offsets, td_target to)
-{
-    td_store_tile_c(dst, tile, TD_TILE, group, has_offsets, to);
-}
+/* A type without offsets leaves them zero. Subtracting zero, unlike adding it, keeps a -0. */
+#define DEFINE_BLOCK_KERNELS(ID, name, elements, bytes, group, ...)                              \
+    void td_decode_##name##_c(uint8_t *restrict dst, const uint8_t *restrict src, size_t blocks, \
+                              td_target to)                                                      \
+    {                                                                                            \
+        td_unpacked block = {0};                                                                 \
+        for (; blocks--; src += (bytes), dst += TD_TARGET_BYTES(to) * (elements)) {              \
+            td_unpack_##name(block.codes, block.scales, block.offsets, src);                     \
+            store_block(dst, &block, (elements) / (group), group, to);                           \
+        }                                                                                        \
+    }                                                                                            \
+    TD_DEFINE_KERNELS(name, td_decode_##name##_c)                                                \
+    TD_DEFINE_KERNEL(name, td_decode_##name##_c, F64)
 
-TD_BLOCK_TYPES(TD_DEFINE_BLOCK_KERNELS)
+TD_BLOCK_TYPES(DEFINE_BLOCK_KERNELS)
 
-#define DEFINE_PLAIN_KERNELS(ID, name, type_class, bytes, exact, ...)                           \
+/* `read` is an expression for element i of src. */
+#define DEFINE_ELEMENT_KERNELS(name, per_block, exact, read)                                    \
     TD_INLINE void convert_##name(uint8_t *restrict dst, const uint8_t *restrict src, size_t n, \
                                   td_target to)                                                 \
     {                                                                                           \
-        for (size_t i = 0; i < n; i++)                                                          \
-            td_write_##exact(dst + i * TD_TARGET_BYTES(to), td_read_##name(src + i * (bytes)),  \
-                             to);                                                               \
+        for (size_t i = 0; i < n * (per_block); i++)                                            \
+            td_write_##exact(dst + i * TD_TARGET_BYTES(to), read, to);                          \
     }                                                                                           \
-    TD_DEFINE_FLOAT_KERNELS(name)                                                               \
-    TD_DEFINE_KERNEL(name, I64)
+    TD_DEFINE_KERNELS(name, convert_##name)                                                     \
+    TD_DEFINE_KERNEL(name, convert_##name, F64)                                                 \
+    TD_DEFINE_KERNEL(name, convert_##name, I64)
+
+#define DEFINE_PLAIN_KERNELS(ID, name, type_class, bytes, exact, ...) \
+    DEFINE_ELEMENT_KERNELS(name, 1, exact, td_read_##name(src + i * (bytes)))
+#define DEFINE_SUBBYTE_KERNELS(ID, name, type_class, elements, exact) \
+    DEFINE_ELEMENT_KERNELS(name, elements, exact, td_read_##name(src, i))
 
 TD_PLAIN_TYPES(DEFINE_PLAIN_KERNELS)
-
-#define DEFINE_SUBBYTE_KERNELS(ID, name, type_class, elements, exact)                           \
-    TD_INLINE void convert_##name(uint8_t *restrict dst, const uint8_t *restrict src, size_t n, \
-                                  td_target to)                                                 \
-    {                                                                                           \
-        for (size_t i = 0; i < n * (elements); i++)                                             \
-            td_write_##exact(dst + i * TD_TARGET_BYTES(to), td_read_##name(src, i), to);        \
-    }                                                                                           \
-    TD_DEFINE_FLOAT_KERNELS(name)                                                               \
-    TD_DEFINE_KERNEL(name, I64)
-
 TD_SUBBYTE_TYPES(DEFINE_SUBBYTE_KERNELS)
 
-#define USE_PLAIN_KERNELS(ID, name, ...) \
-    TD_USE_FLOAT_KERNELS(ID, name, )     \
-    kernels->convert[TD_##ID][TD_TO_I64] = name##_to_I64;
+#define USE_BLOCK_KERNELS(ID, name, ...) TD_USE_KERNELS(ID, name, ) TD_USE_KERNEL(ID, name, F64)
+#define USE_ELEMENT_KERNELS(ID, name, ...) \
+    USE_BLOCK_KERNELS(ID, name, ) TD_USE_KERNEL(ID, name, I64)
 
 void td_kernels_use_scalar(td_kernels *kernels)
 {
-    TD_PLAIN_TYPES(USE_PLAIN_KERNELS)
-    TD_SUBBYTE_TYPES(USE_PLAIN_KERNELS)
-    TD_BLOCK_TYPES(TD_USE_FLOAT_KERNELS)
+    TD_PLAIN_TYPES(USE_ELEMENT_KERNELS)
+    TD_SUBBYTE_TYPES(USE_ELEMENT_KERNELS)
+    TD_BLOCK_TYPES(USE_BLOCK_KERNELS)
 }

@@ -41,7 +41,9 @@ def table(name: str, rows: np.ndarray, comment: str = "") -> str:
 def header() -> str:
     names = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
     tables = [table(f"grid_{name.lower()}", grid(name)) for name in names]
-    tables.append(table("grid_iq1", 128 + 8 * grid("IQ1_S"), "-1, 0 or 1, as 128 + 8 times that."))
+    tables.append(
+        table("grid_iq1", 8 * grid("IQ1_S") % 256, "Signed, and 8 times ggml's -1, 0 and 1.")
+    )
 
     bits = np.arange(256)[:, None] >> np.arange(8) & 1
     tables.append(table("bit_masks", 255 * bits, "Byte j is 0xFF where bit j of the index is set."))

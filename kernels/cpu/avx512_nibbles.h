@@ -1,0 +1,52 @@
+/* A shortcut for vector_blocks.h. One AVX-512 register holds all 16 values that a nibble can have
+ * in a group, so those are scaled and narrowed once, and the nibbles then choose among them. */
+#pragma once
+
+static const int8_t plain_levels[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const int8_t centred_levels[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+
+/* Types with groups of 32 whose blocks end in nibbles, laid out as by td_unpack_nibbles. */
+static const struct {
+    size_t width;
+    const int8_t *levels;
+} nibble_types[TD_DTYPE_COUNT] = {
+    [TD_Q4_0] = {16, centred_levels},  [TD_Q4_1] = {16, plain_levels},
+    [TD_Q4_K] = {32, plain_levels},    [TD_IQ4_NL] = {16, td_levels_iq4},
+    [TD_IQ4_XS] = {16, td_levels_iq4}, [TD_MXFP4] = {16, td_levels_fp4},
+};
+
+/* Stores the group that starts at element `at`, or returns false if the type is not listed. */
+TD_INLINE bool store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpacked *early,
+                             size_t at, block_type type, td_target to)
+{
+    size_t width = nibble_types[type.dtype].width;
+    if (!width)
+        return false;
+    const uint8_t *run = block + type.bytes - type.elements / 2 + at / (2 * width) * width;
+    v_f32 values = dequantize(load_codes(nibble_types[type.dtype].levels), early, at, type);
+
+    if (to == TD_TO_F32) {
+        TD_UNROLL(2)
+        for (size_t i = 0; i < STEP; i += LANES) {
+            v_i32 nibbles =
+                load_codes((const int8_t *)run + i % width) >> (int)((at + i) / width % 2 * 4);
+            _mm512_storeu_ps(dst + i * sizeof(float),
+                             _mm512_permutexvar_ps((__m512i)nibbles, values));
+        }
+        return true;
+    }
+
+    /* A permutation of halves reads five bits of each index, so the values are listed twice. */
+    __m512i twice = to == TD_TO_F16
+                        ? _mm512_broadcast_i64x4(narrow_f16(values))
+                        : (__m512i)high_halves(round_to_bf16(values), round_to_bf16(values));
+    __m256i bytes =
+        width == 32 ? load_256(run) : _mm256_broadcastsi128_si256(*(const __m128i_u *)run);
+    v_u32 nibbles = (v_u32)_mm512_cvtepu8_epi16(bytes);
+    if (width == 16)
+        nibbles >>= (v_u32){0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
+    else if (at / width % 2)
+        nibbles >>= 4;
+    _mm512_storeu_si512(dst, _mm512_permutexvar_epi16((__m512i)nibbles, twice));
+    return true;
+}
