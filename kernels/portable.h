@@ -21,8 +21,8 @@
 #define TD_TABLE static const __attribute__((unused))
 #define TD_UNROLL(count) TD_PRAGMA(GCC unroll count)
 
-/* Two steps that no compiler finds by itself, widening an f16 and looking bytes up in a table, use
- * the instructions that the including file is compiled for. */
+/* td_f16_to_f32 and blocks/steps.h use the instructions that the including file is compiled for.
+ * All of AArch64 has NEON, so there the file must ask: the reference stays plain C. */
 #if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
 #define TD_USE_AVX2

@@ -15,15 +15,18 @@ static const struct {
     [TD_IQ4_XS] = {16, td_levels_iq4}, [TD_MXFP4] = {16, td_levels_fp4},
 };
 
-/* Stores the group that starts at element `at`, or returns false if the type is not listed. */
-TD_INLINE bool store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpacked *early,
+TD_INLINE bool reads_nibbles(block_type type)
+{
+    return nibble_types[type.dtype].width;
+}
+
+/* Stores the group that starts at element `at`. */
+TD_INLINE void store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpacked *parts,
                              size_t at, block_type type, td_target to)
 {
     size_t width = nibble_types[type.dtype].width;
-    if (!width)
-        return false;
     const uint8_t *run = block + type.bytes - type.elements / 2 + at / (2 * width) * width;
-    v_f32 values = dequantize(load_codes(nibble_types[type.dtype].levels), early, at, type);
+    v_f32 values = dequantize(nibble_types[type.dtype].levels, parts, at, type);
 
     if (to == TD_TO_F32) {
         TD_UNROLL(2)
@@ -33,7 +36,7 @@ TD_INLINE bool store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpack
             _mm512_storeu_ps(dst + i * sizeof(float),
                              _mm512_permutexvar_ps((__m512i)nibbles, values));
         }
-        return true;
+        return;
     }
 
     /* A permutation of halves reads five bits of each index, so the values are listed twice. */
@@ -48,5 +51,4 @@ TD_INLINE bool store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpack
     else if (at / width % 2)
         nibbles >>= 4;
     _mm512_storeu_si512(dst, _mm512_permutexvar_epi16((__m512i)nibbles, twice));
-    return true;
 }

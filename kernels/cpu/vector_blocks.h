@@ -1,7 +1,6 @@
 /* The vector kernels of the block types. See vector.h.
  *
- * Everything is inlined and unrolled with the type and the target as constants, so that most codes
- * go from the unpacker to the store in registers. */
+ * Everything is inlined and unrolled, with the type and the target as constants. */
 #pragma once
 
 #include "kernels/blocks/blocks.h"
@@ -17,73 +16,62 @@ typedef struct block_type {
                      td_target to);
 } block_type;
 
-/* Lookups in a grid are too slow and too many to keep in registers. */
-TD_INLINE bool uses_grid(td_dtype t)
-{
-    return t == TD_IQ1_S || t == TD_IQ1_M || t == TD_IQ2_XXS || t == TD_IQ2_XS || t == TD_IQ2_S ||
-           t == TD_IQ3_XXS || t == TD_IQ3_S;
-}
-
-/* An unpacker runs twice on a block: early for the scales and offsets, and as the values are stored
- * for the codes. Each time, the compiler drops the work whose result is unused. */
-TD_INLINE void unpack_early(td_unpacked *early, const uint8_t *block, block_type type)
-{
-    td_unpacked unused;
-    type.unpack(uses_grid(type.dtype) ? early->codes : unused.codes, early->scales, early->offsets,
-                block);
-}
-
-TD_INLINE const int8_t *unpack_codes(td_unpacked *late, const td_unpacked *early,
-                                     const uint8_t *block, block_type type)
-{
-    if (uses_grid(type.dtype))
-        return early->codes;
-    type.unpack(late->codes, late->scales, late->offsets, block);
-    return late->codes;
-}
-
 TD_INLINE bool is_finite(float value)
 {
     return td_bits_of(value) << 1 < 0xFF000000u;
 }
 
-TD_INLINE v_f32 dequantize(v_i32 codes, const td_unpacked *early, size_t at, block_type type)
+TD_INLINE v_f32 dequantize(const int8_t *codes, const td_unpacked *parts, size_t at,
+                           block_type type)
 {
     /* The product is exact in every type with offsets, so the compiler may fuse the two steps. */
-    v_f32 product = __builtin_convertvector(codes, v_f32) * early->scales[at / type.group];
-    return type.has_offsets ? product - early->offsets[at / type.group] : product;
+    v_f32 product =
+        __builtin_convertvector(load_codes(codes), v_f32) * parts->scales[at / type.group];
+    return type.has_offsets ? product - parts->offsets[at / type.group] : product;
 }
 
 #if LANES == 16
 #include "kernels/cpu/avx512_nibbles.h"
+#else
+#define reads_nibbles(type) false
+#define store_nibbles(dst, block, parts, at, type, to) (void)0
 #endif
 
-TD_INLINE void convert_block(uint8_t *restrict dst, const uint8_t *restrict block,
-                             const td_unpacked *early, block_type type, td_target to)
+TD_INLINE void unpack(td_unpacked *parts, const uint8_t *block, block_type type)
 {
-    /* Finite scales and offsets cannot give a NaN, so only the reference needs the NaN rule. */
-    if (__builtin_expect(!is_finite(early->scales[0]) ||
-                             (type.has_offsets && !is_finite(early->offsets[0])),
-                         0)) {
-        type.decode_c(dst, block, 1, to);
-        return;
-    }
-    td_unpacked late;
-    const int8_t *codes = unpack_codes(&late, early, block, type);
+    td_unpacked unused; /* the compiler drops the work that fills it */
+    type.unpack(reads_nibbles(type) ? unused.codes : parts->codes, parts->scales, parts->offsets,
+                block);
+}
+
+TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
+                           const td_unpacked *parts, block_type type, td_target to)
+{
     TD_UNROLL(32)
     for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
         /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
         prefetch(block, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
         __asm__ volatile("");
-#if LANES == 16
-        if (store_nibbles(dst, block, early, at, type, to))
-            continue;
-#endif
-        store_step(dst,
-                   (v_pair){dequantize(load_codes(codes + at), early, at, type),
-                            dequantize(load_codes(codes + at + LANES), early, at + LANES, type)},
-                   to);
+        if (reads_nibbles(type))
+            store_nibbles(dst, block, parts, at, type, to);
+        else
+            store_step(dst,
+                       (v_pair){dequantize(parts->codes + at, parts, at, type),
+                                dequantize(parts->codes + at + LANES, parts, at + LANES, type)},
+                       to);
     }
+}
+
+TD_INLINE void convert_block(uint8_t *restrict dst, const uint8_t *restrict block,
+                             const td_unpacked *parts, block_type type, td_target to)
+{
+    /* Finite scales and offsets cannot give a NaN, so only the reference needs the NaN rule. */
+    bool finite =
+        is_finite(parts->scales[0]) && (!type.has_offsets || is_finite(parts->offsets[0]));
+    if (__builtin_expect(finite, true))
+        store_block(dst, block, parts, type, to);
+    else
+        type.decode_c(dst, block, 1, to);
 }
 
 TD_INLINE void convert_blocks(uint8_t *restrict dst, const uint8_t *restrict src, size_t n,
@@ -91,18 +79,20 @@ TD_INLINE void convert_blocks(uint8_t *restrict dst, const uint8_t *restrict src
 {
     size_t dst_bytes = type.elements * TD_TARGET_BYTES(to);
     if (type.group == type.elements) {
+        /* A block with one scale goes from the unpacker to the store in registers. */
         for (; n; n--, src += type.bytes, dst += dst_bytes) {
-            td_unpacked early;
-            unpack_early(&early, src, type);
-            convert_block(dst, src, &early, type, to);
+            td_unpacked parts;
+            unpack(&parts, src, type);
+            convert_block(dst, src, &parts, type, to);
         }
     } else if (n) {
-        /* Many scales take long to work out, so that is done one block ahead, into memory, from
-         * where a load can broadcast each for nothing. */
+        /* The others are unpacked into memory, where loads widen codes and broadcast scales for
+         * nothing, and one block ahead, so that those loads do not wait. */
         td_unpacked turns[2], *now = &turns[0], *next = &turns[1];
-        unpack_early(now, src, type);
+        unpack(now, src, type);
         for (; n; n--, src += type.bytes, dst += dst_bytes) {
-            unpack_early(next, n > 1 ? src + type.bytes : src, type);
+            if (n > 1)
+                unpack(next, src + type.bytes, type);
             convert_block(dst, src, now, type, to);
             td_unpacked *done = now;
             now = next;
