@@ -17,11 +17,10 @@ td_status td_json_reader_open_file(td_json_reader *json, td_cursor *in, td_error
     if (td_cursor_size(in) > TD_MAX_HEADER_BYTES)
         return td_fail_limit(err, "bytes of JSON", TD_MAX_HEADER_BYTES);
     td_text head = td_cursor_peek(in, 3);
-    if (head.length >= 3 && memcmp(head.data, "\xEF\xBB\xBF", 3) == 0)
-        td_skip(in, 3);
-    else if (head.length >= 2 && (!head.data[0] || !head.data[1] || (uint8_t)head.data[0] >= 0xFE))
+    if (head.length >= 2 && (!head.data[0] || !head.data[1] || (uint8_t)head.data[0] >= 0xFE))
         return td_fail(err, TD_INVALID_MODEL,
                        "its text is UTF-16 or binary; save it as UTF-8 JSON");
+    td_skip(in, head.length - td_text_skip_bom(head).length);
     td_json_reader_init(json, in, td_remaining(in));
     return TD_OK;
 }
@@ -250,6 +249,12 @@ static bool is_number(const char *c)
     return *c == '\0';
 }
 
+/* Not JSON, but Python writes and reads them. */
+static bool is_python_float(td_text word)
+{
+    return td_text_is(word, "NaN") || td_text_is(word, "Infinity") || td_text_is(word, "-Infinity");
+}
+
 static void read_scalar(td_json_reader *json, td_meta *out)
 {
     char word[LONGEST_WORD + 1];
@@ -260,7 +265,7 @@ static void read_scalar(td_json_reader *json, td_meta *out)
         td_meta_null(out);
     else if (td_text_is(text, "true") || td_text_is(text, "false"))
         td_meta_bool(out, word[0] == 't');
-    else if (!is_number(word))
+    else if (!is_number(word) && !is_python_float(text))
         expected(json, "a value");
     else if (td_parse_u64(&natural, text))
         td_meta_uint(out, natural);
