@@ -19,7 +19,11 @@
 #else
 #define TD_INLINE static inline __attribute__((always_inline, unused))
 #define TD_TABLE static const __attribute__((unused))
+#ifdef __SANITIZE_ADDRESS__
+#define TD_UNROLL(count) /* unrolled checks take long to compile */
+#else
 #define TD_UNROLL(count) TD_PRAGMA(GCC unroll count)
+#endif
 
 /* td_f16_to_f32 and blocks/steps.h use the instructions that the including file is compiled for.
  * All of AArch64 has NEON, so there the file must ask: the reference stays plain C. */

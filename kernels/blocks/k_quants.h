@@ -84,9 +84,10 @@ TD_UNPACKER(q6_k)
         }
         TD_UNROLL(4)
         for (int g = 0; g < 4; g++) {
-            td_look_up(out + 32 * g, 32, td_q6_k_tops[g % 2]);
+            int8_t *run = out + 32 * g;
+            td_look_up(run, 32, td_q6_k_tops[g % 2]);
             for (int i = 0; i < 32; i++)
-                out[32 * g + i] |= (int8_t)(low[32 * (g % 2) + i] >> 4 * (g / 2) & 15);
+                run[i] = (int8_t)(run[i] | (low[32 * (g % 2) + i] >> 4 * (g / 2) & 15));
         }
     }
 }

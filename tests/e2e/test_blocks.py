@@ -1,5 +1,6 @@
 """Block types through the daemon, on each instruction set, against libggml."""
 
+import hashlib
 import subprocess
 import sys
 
@@ -61,19 +62,24 @@ def random_model(ggml, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def real_model(ggml, hub_file, tmp_path_factory):
+def real_model(ggml, hub_file, tmp_path_factory, pytestconfig):
     path = hub_file("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     with safe_open(path, "numpy") as file:
         weights = file.get_tensor("encoder.layer.0.output.dense.weight")
+    # Setting up libggml's IQ quantizers takes many seconds, so their output is kept between runs.
+    key = hashlib.sha256(weights.tobytes()).hexdigest()[:16]
+    kept = pytestconfig.cache.mkdir(f"quantized-{key}")
     cases = {}
     for dtype in DECODED_BY_GGML:
-        data = ggml.quantize(dtype, weights[: 8 if dtype.startswith("IQ") else 64])
+        if not (kept / dtype).exists():
+            (kept / "partial").write_bytes(ggml.quantize(dtype, weights[:32]))
+            (kept / "partial").rename(kept / dtype)
+        data = (kept / dtype).read_bytes()
         cases[dtype] = data, ggml.dequantize(dtype, data)
-    data = ggml.quantize("Q8_1", weights[:64])
-    cases["Q8_1"] = data, q8_1(np.frombuffer(data, np.uint8).reshape(-1, 36))
-    assert (
-        np.abs(cases["Q8_1"][1].reshape(64, -1) - weights[:64]).max() < np.abs(weights).max() / 200
-    )
+    data = ggml.quantize("Q8_1", weights)
+    values = q8_1(np.frombuffer(data, np.uint8).reshape(-1, 36)).reshape(weights.shape)
+    assert np.abs(values - weights).max() < np.abs(weights).max() / 200  # a check of the formula
+    cases["Q8_1"] = data, values
     return write_model(tmp_path_factory.mktemp("real"), cases)
 
 
