@@ -170,13 +170,25 @@ td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *
         "this server uses no CUDA device; leave device= out, which gives the same bytes");
 }
 
+/* The idle cores that a conversion could keep busy, given that it comes a chunk at a time. */
+static unsigned cores_for(const td_pool *pool, const td_conversion *conversion, uint64_t blocks)
+{
+    size_t blocks_per_job = JOB_BYTES / td_converted_block_bytes(conversion->from, conversion->to);
+    uint64_t jobs =
+        td_min(td_ceil_div(blocks, blocks_per_job), td_ceil_div(CPU_CHUNK_BYTES, JOB_BYTES));
+    return (unsigned)td_min(jobs, idle_cores(pool));
+}
+
 void td_pool_choose_device(td_conversion *conversion, td_pool *pool, uint64_t blocks)
 {
-    if (conversion->device != TD_DEVICE_AUTO)
-        return;
     td_accelerator *gpu = pool->accelerator;
-    bool helps = gpu && gpu->helps(gpu, conversion->from, conversion->to, blocks, idle_cores(pool));
-    conversion->device = helps ? TD_DEVICE_CUDA : TD_DEVICE_CPU;
+    bool on_gpu = false;
+    if (gpu && conversion->device == TD_DEVICE_CUDA)
+        on_gpu = !gpu->usage(gpu).lost;
+    else if (gpu && conversion->device == TD_DEVICE_AUTO)
+        on_gpu = gpu->helps(gpu, conversion->from, conversion->to, blocks,
+                            cores_for(pool, conversion, blocks));
+    conversion->device = on_gpu ? TD_DEVICE_CUDA : TD_DEVICE_CPU;
 }
 
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device)
@@ -207,14 +219,13 @@ void td_pool_convert(td_pool *pool, td_conversion conversion, uint8_t *dst, cons
         gpu->convert(gpu, dst, src, conversion.from, conversion.to, blocks))
         return;
 
-    const td_dtype_info *type = &td_dtypes[conversion.from];
-    size_t out_bytes = type->block_elements * TD_TARGET_BYTES(conversion.to);
+    size_t out_bytes = td_converted_block_bytes(conversion.from, conversion.to);
     convert_jobs jobs = {.kernel = pool->kernels.convert[conversion.from][conversion.to],
                          .dst = dst,
                          .src = src,
                          .blocks = blocks,
                          .blocks_per_job = JOB_BYTES / out_bytes,
-                         .in_bytes = type->block_bytes,
+                         .in_bytes = td_dtypes[conversion.from].block_bytes,
                          .out_bytes = out_bytes};
     td_pool_run(pool, convert_job, &jobs, td_ceil_div(blocks, jobs.blocks_per_job));
 }

@@ -35,7 +35,7 @@ void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count);
 
 /* Fails when the device that a client asked for is not there. */
 td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *err);
-/* Settles TD_DEVICE_AUTO for a conversion of this size. */
+/* Settles TD_DEVICE_AUTO for a conversion of this size. A lost GPU gives way to the CPU. */
 void td_pool_choose_device(td_conversion *conversion, td_pool *pool, uint64_t blocks);
 /* How much output to ask for at a time. */
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device);
