@@ -1,0 +1,10 @@
+# cmake -DPTX=FILE -P check_ptx.cmake: fails unless the kernel's arithmetic is IEEE's.
+file(STRINGS ${PTX} exact REGEX "mul\\.rn\\.f32")
+if(NOT exact)
+  message(FATAL_ERROR "${PTX} has no multiplication that is kept from being fused")
+endif()
+file(STRINGS ${PTX} inexact REGEX "\\.ftz|\\.approx|div\\.full|fma\\.")
+if(inexact)
+  list(GET inexact 0 first)
+  message(FATAL_ERROR "${PTX} flushes subnormals, approximates or fuses: ${first}")
+endif()

@@ -1,0 +1,218 @@
+"""CUDA as a user meets it: with no GPU, with the test double for one, and with a real one."""
+
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
+
+import gguf
+import numpy as np
+import pytest
+
+from support.daemon import BINARY, BUILD, Daemon, environment, tensord
+from support.files import Raw, write_gguf
+from support.numbers import assert_same_bytes, converted
+
+PROGRAMS = BUILD / "tests/cuda"
+DOUBLE = PROGRAMS / "tensord_double"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# The driver maps memory where AddressSanitizer keeps a gap.
+ANY_GPU = {
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
+    "ASAN_OPTIONS": "exitcode=66:protect_shadow_gap=0",
+}
+SHAPES = {"Q4_K": (2500, 1024), "Q6_K": (9, 512), "IQ2_XS": (33, 256), "Q5_1": (301, 96)}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A directory with the model `m`, and its values. Random bytes bring NaNs and infinities."""
+    rng = np.random.default_rng(3)
+    tensors, values = {}, {}
+    for name, shape in SHAPES.items():
+        kind = gguf.GGMLQuantizationType[name]
+        data = rng.integers(0, 256, gguf.quants.quant_shape_to_byte_shape(shape, kind), np.uint8)
+        tensors[name] = Raw(name, shape, data.tobytes())
+        with np.errstate(all="ignore"):
+            values[name] = gguf.quants.dequantize(data, kind)
+    for name, dtype in (("F32", np.float32), ("I16", np.int16)):
+        values[name] = np.frombuffer(rng.bytes(5000 * np.dtype(dtype).itemsize), dtype)
+        tensors[name] = Raw(name, (5000,), values[name].tobytes())
+    return write_gguf(tmp_path_factory.mktemp("cuda") / "m.gguf", tensors).parent, values
+
+
+@pytest.fixture(scope="module", params=["double", "hardware"])
+def gpu(request, model):
+    """A daemon that has a GPU."""
+    options = {"binary": DOUBLE} if request.param == "double" else {"env": ANY_GPU}
+    with Daemon(model[0], "--cuda-memory", "6M", **options) as daemon:
+        # A GPU that opened has its name in the message, and must not be refused.
+        absent = re.search(r"cannot use cuda:0: (.*)", daemon.log)
+        if absent and request.param == "hardware":
+            pytest.skip(f"no GPU: {absent[1]}")
+        assert "passed the self-check" in daemon.log
+        yield daemon
+
+
+@pytest.fixture
+def faults(tmp_path):
+    """The double's environment. A file in tmp_path makes the call of that name fail."""
+    return {"TD_DOUBLE_FAULTS": str(tmp_path)}
+
+
+def run(*command, env=None):
+    return subprocess.run(
+        command, env=environment(env), capture_output=True, text=True, timeout=600
+    )
+
+
+def cuda_info(daemon):
+    cpu, cuda = daemon.get("/info").json()["devices"]
+    assert (cpu["device"], cuda["device"]) == ("cpu", "cuda")
+    return cuda
+
+
+def expect(daemon, model, name, dtype, device, asked="cuda"):
+    answer = daemon.tensor("m", name, dtype=dtype, device=asked)
+    assert_same_bytes(answer.ok(), converted(model[1][name], dtype), (name, dtype))
+    assert answer.headers["X-Tensor-Device"] == device
+    return answer
+
+
+def test_without_a_gpu_auto_says_why_and_serves(serve, model):
+    daemon = serve(model[0], env=NO_GPU)
+    assert re.search(r"converting on the CPU; cannot use cuda:0: \w", daemon.log)
+    info = daemon.get("/info").json()
+    assert (info["compute_dtype"], [d["device"] for d in info["devices"]]) == ("F32", ["cpu"])
+    expect(daemon, model, "Q6_K", "f16", "cpu", asked="auto")
+    daemon.tensor("m", "Q6_K", dtype="f16", device="cuda").error(422, "device_unavailable")
+
+
+@pytest.mark.parametrize(("device", "named"), [("cuda", "cuda:0"), ("cuda:3", "cuda:3")])
+def test_without_a_gpu_device_cuda_fails_and_says_why(model, device, named):
+    result = tensord("serve", model[0], "--listen=127.0.0.1:0", "--device", device, env=NO_GPU)
+    assert result.returncode == 1
+    assert re.search(rf"cannot use {named}: \w.*--device cpu", result.stderr)
+
+
+def test_the_program_needs_no_cuda_library():
+    needed = run("ldd", BINARY).stdout
+    assert "libc.so" in needed
+    assert not re.search(r"libcuda\S*\.so", needed)
+
+
+def test_too_little_memory_is_a_usage_error(model):
+    result = tensord("serve", model[0], "--cuda-memory", "1M")
+    assert result.returncode == 2
+    assert "at least 2097152 bytes" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f64"])
+def test_both_devices_give_the_same_bytes_and_etag(gpu, model, dtype):
+    before = cuda_info(gpu)["conversions"]
+    for name in sorted(model[1].keys() - {dtype.upper()}):
+        on_gpu = expect(gpu, model, name, dtype, "cuda")
+        on_cpu = expect(gpu, model, name, dtype, "cpu", asked="cpu")
+        assert on_gpu.headers["ETag"] == on_cpu.headers["ETag"]
+    info = cuda_info(gpu)
+    assert info["conversions"] >= before + len(SHAPES)
+    assert (info["errors"], info["fallbacks"], info["lost"]) == (0, 0, False)
+
+
+def test_ranges_and_slices_that_cut_blocks(gpu, model):
+    values, ask = model[1]["Q4_K"], {"dtype": "f16", "device": "cuda"}
+    part = gpu.tensor("m", "Q4_K", {"Range": "bytes=1001-3000000"}, **ask)
+    assert_same_bytes(part.body, converted(values, "f16")[1001:3000001])
+    cut = gpu.tensor("m", "Q4_K", slice="5:90:7,3:700", **ask)
+    assert_same_bytes(cut.ok(), converted(values[5:90:7, 3:700], "f16"))
+    assert cut.headers["X-Tensor-Device"] == "cuda"
+
+
+def test_clients_at_once_stay_within_the_cap(gpu, model):
+    def fetch(_):
+        with urlopen(f"{gpu.url}/models/m/tensors/Q4_K?dtype=f32&device=cuda") as response:
+            return response.read()
+
+    want = converted(model[1]["Q4_K"], "f32")
+    with ThreadPoolExecutor(6) as clients:
+        for body in clients.map(fetch, range(6)):
+            assert_same_bytes(body, want)
+    info = cuda_info(gpu)
+    assert info["memory"]["bytes"] <= info["memory"]["capacity"] == 6 << 20
+    assert info["fallbacks"] == 0
+
+
+def test_compute_is_f16_with_a_gpu(gpu, model):
+    assert gpu.get("/info").json()["compute_dtype"] == "F16"
+    answer = gpu.tensor("m", "Q6_K", dtype="compute")
+    assert_same_bytes(answer.ok(), converted(model[1]["Q6_K"], "f16"))
+
+
+def test_settings_choose_the_card_and_override_compute(serve, model):
+    daemon = serve(model[0], "--device=cuda:1", "--compute-dtype-for=m*=bf16", binary=DOUBLE)
+    info = cuda_info(daemon)
+    assert (info["ordinal"], info["name"], info["conversions"]) == (1, "Test double", 0)
+    assert info["memory"] == {"bytes": 0, "capacity": 64 << 20}
+    answer = daemon.tensor("m", "Q6_K", dtype="compute", device="cuda")
+    assert_same_bytes(answer.ok(), converted(model[1]["Q6_K"], "bf16"))
+
+
+def test_device_cpu_leaves_the_gpu_alone(serve, model):
+    daemon = serve(model[0], "--device=cpu", binary=DOUBLE)
+    assert daemon.get("/info").json()["compute_dtype"] == "F32"
+    assert "cuda:0" not in daemon.log
+
+
+def test_a_gpu_that_fails_the_self_check_is_refused(serve, model, faults, tmp_path):
+    (tmp_path / "tamper").touch()
+    result = run(DOUBLE, "serve", model[0], "--listen=127.0.0.1:0", "--device=cuda", env=faults)
+    assert result.returncode == 1
+    assert "Q6_K to F32 differs" in result.stderr
+    daemon = serve(model[0], binary=DOUBLE, env=faults)
+    assert re.search("converting on the CPU.*Q6_K to F32 differs", daemon.log)
+    assert daemon.get("/info").json()["compute_dtype"] == "F32"
+
+
+def test_errors_in_service_are_counted_and_change_no_byte(serve, model, faults, tmp_path):
+    daemon = serve(model[0], binary=DOUBLE, env=faults)
+    (tmp_path / "launch").touch()
+    for _ in range(5):
+        expect(daemon, model, "Q6_K", "f16", "cuda")
+    (tmp_path / "launch").unlink()
+    expect(daemon, model, "Q6_K", "f16", "cuda")
+    info = cuda_info(daemon)
+    assert [info[key] for key in ("errors", "fallbacks", "conversions", "lost")] == [5, 5, 1, False]
+    assert daemon.log.count("a fault was injected") == 1
+
+    (tmp_path / "sticky").touch()
+    (tmp_path / "wait").touch()
+    expect(daemon, model, "Q4_K", "f16", "cuda")
+    expect(daemon, model, "Q4_K", "f16", "cpu")
+    info = cuda_info(daemon)
+    assert (info["errors"], info["lost"]) == (6, True)
+    assert daemon.log.count("cuda:0 is lost") == 1
+    assert daemon.get("/info").json()["compute_dtype"] == "F16"
+
+
+def test_the_parity_program_passes_on_the_double():
+    result = run(PROGRAMS / "cuda_parity_double", "1", "32")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"^IQ1_M +BF16 +same ", result.stdout, re.MULTILINE)
+    assert "PASSED on Test double: 0 of " in result.stdout
+
+
+@pytest.mark.parametrize(("fault", "said"), [("tamper", "DIFFER"), ("download", ": 0 of ")])
+def test_the_parity_program_fails_when_the_gpu_goes_wrong(faults, tmp_path, fault, said):
+    (tmp_path / fault).touch()
+    (tmp_path / "other_threads").touch()  # so the self-check passes
+    result = run(PROGRAMS / "cuda_parity_double", "0", "8", env=faults)
+    assert result.returncode == 1
+    assert said in result.stdout
+    assert "FAILED on Test double" in result.stdout
+
+
+def test_the_parity_program_fails_without_a_gpu():
+    result = run(PROGRAMS / "cuda_parity", env=NO_GPU)
+    assert result.returncode == 1
+    assert "FAILED: cannot use cuda:0" in result.stdout
