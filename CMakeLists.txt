@@ -33,6 +33,7 @@ pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson>=2.13)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.75)
 
 add_subdirectory(kernels)
+add_subdirectory(kernels/cuda)
 add_subdirectory(core)
 add_subdirectory(config)
 add_subdirectory(server)

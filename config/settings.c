@@ -5,6 +5,7 @@
 
 #include "core/base/text.h"
 #include "core/base/util.h"
+#include "core/pool/lanes.h"
 
 static td_status refuse(const td_setting *setting, const char *text, td_error *err)
 {
@@ -150,6 +151,8 @@ const td_setting td_settings[] = {
      .help = "Also rescan this often, for changes that inotify misses; 0 means never."},
     {"device", "auto|cpu|cuda[:N]", parse_device, FIELD(device), "auto", TD_SERVE,
      .help = "Who may convert. cuda refuses to start without a working GPU."},
+    {"cuda-memory", "SIZE", parse_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_LANE_BYTES,
+     .help = "The most GPU memory for conversions, and as much pinned host memory."},
     {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE, .max = 1024,
      .help = "Conversion threads; 0 means one for each usable core."},
     {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE,

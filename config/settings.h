@@ -28,7 +28,7 @@ typedef struct td_config {
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;
-    uint64_t workers, rescan_interval, staging_cache;
+    uint64_t workers, rescan_interval, staging_cache, cuda_memory;
     uint64_t max_connections, idle_timeout, shutdown_timeout;
     bool demo, allow_anonymous, portable_etags, watch, json, help;
     td_arena arena;

@@ -5,6 +5,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/log.h"
+#include "core/pool/cuda.h"
 #include "server/commands/commands.h"
 #include "server/commands/demo.h"
 #include "server/http/server.h"
@@ -59,10 +60,10 @@ static td_status gather_roots(daemon_parts *d, const td_config *config, td_error
 
 static td_status start_engine(td_engine *engine, const td_config *config, td_error *err)
 {
-    if (config->device.device == TD_DEVICE_CUDA)
-        return td_fail(err, TD_DEVICE_UNAVAILABLE,
-                       "--device cuda: this tensord was built without CUDA; use --device cpu");
-    TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, NULL, err));
+    td_accelerator *gpu;
+    TD_TRY(td_cuda_start(&gpu, &td_cuda, config->device.device, config->device.ordinal,
+                         config->cuda_memory, config->isa_mask, err));
+    TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, gpu, err));
     return td_staging_new(&engine->staging, config->staging_cache, err);
 }
 

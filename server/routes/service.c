@@ -1,6 +1,7 @@
 /* The routes about the daemon itself. */
 #include "core/base/json.h"
 #include "core/formats/plugins.h"
+#include "core/pool/describe.h"
 #include "server/http/reply.h"
 #include "server/routes/ask.h"
 #include "server/routes/routes.h"
@@ -28,13 +29,6 @@ td_status td_route_rescan(td_request *request, td_error *err)
                          err);
 }
 
-static json_t *describe_devices(const td_pool *pool)
-{
-    return json_pack("[{sssssi}]", "device", td_device_names[TD_DEVICE_CPU], "isa",
-                     td_isa_names[td_pool_kernels(pool)->isa], "workers",
-                     (int)td_pool_workers(pool));
-}
-
 static json_t *describe_plugins(void)
 {
     json_t *list = json_array();
@@ -57,7 +51,7 @@ td_status td_route_info(td_request *request, td_error *err)
         "version", TD_VERSION,
         "isa", td_isa_names[td_pool_kernels(service->engine.pool)->isa],
         "compute_dtype", td_dtypes[td_compute_dtype(service, NULL)].name,
-        "devices", describe_devices(service->engine.pool),
+        "devices", td_pool_describe(service->engine.pool),
         "plugins", describe_plugins(),
         "staging", "bytes", (json_int_t)staging.bytes, "capacity", (json_int_t)staging.capacity);
     // clang-format on
