@@ -28,6 +28,7 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return inherited | {
         "ASAN_OPTIONS": "exitcode=66",
         "UBSAN_OPTIONS": "exitcode=66",
+        "CUDA_VISIBLE_DEVICES": "",  # tests that want a GPU ask for one
         **(extra or {}),
     }
 
