@@ -1,0 +1,34 @@
+/* A PyTorch file: the object that was saved, and the storages that its tensors look into. */
+#pragma once
+
+#include "core/formats/pytorch/pickle.h"
+#include "core/formats/zip.h"
+
+typedef struct td_checkpoint {
+    td_cursor *in;
+    td_pickles pickles;
+    td_py root;
+    td_py constants; /* of TorchScript code; None in other files */
+    /* The storages of a legacy file are entered here too, as stored members named by their keys. */
+    td_zip zip;
+    td_text directory; /* of the archive's members, with its slash */
+    bool is_zip, big_endian, fails_crc;
+    td_buffer scratch;
+} td_checkpoint;
+
+bool td_checkpoint_recognises(td_text head);
+bool td_checkpoint_recognises_zip(const td_zip *zip);
+
+/* A file that is no checkpoint, and was not meant as one, has the root None. The checkpoint must be
+ * freed even after a failure. */
+td_status td_checkpoint_read(td_checkpoint *checkpoint, td_cursor *in, td_error *err);
+void td_checkpoint_free(td_checkpoint *checkpoint);
+
+/* Finds and locates the storage of this key. In a zip it lies in `folder`, such as "data/". */
+td_status td_checkpoint_storage(const td_zip_member **storage, td_checkpoint *checkpoint,
+                                const char *folder, td_text key, td_error *err);
+
+/* ---- What the other files of this directory do with one ---- */
+
+td_status td_checkpoint_report_tensors(td_builder *table, td_checkpoint *checkpoint, td_error *err);
+td_status td_checkpoint_report_metadata(td_meta *out, td_checkpoint *checkpoint, td_error *err);

@@ -1,0 +1,23 @@
+/* PyTorch's element types, and how a pickle refers to a storage. */
+#pragma once
+
+#include "core/formats/pytorch/pickle.h"
+
+typedef struct td_torch_type {
+    const char *name, *storage_class; /* without their module; newer types have no class */
+    const char *dtype;                /* not in the dtype table, for types that are not served */
+    unsigned bytes;
+} td_torch_type;
+
+/* The type that a global such as torch.float32 or torch.FloatStorage names; NULL if unknown. */
+const td_torch_type *td_torch_type_of(td_py global);
+
+/* The items of a storage's persistent id. Only legacy files have the last: None, or a tuple of a
+ * key, an offset and a count. */
+enum { TD_ID_TAG, TD_ID_CLASS, TD_ID_KEY, TD_ID_DEVICE, TD_ID_COUNT, TD_ID_VIEW };
+
+static inline bool td_is_storage(td_py value)
+{
+    return value.kind == TD_PY_PERSISTENT &&
+           td_text_is(td_py_text(td_py_item(value, TD_ID_TAG)), "storage");
+}
