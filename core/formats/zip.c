@@ -22,7 +22,7 @@ enum { BEST_DEFLATE_RATIO = 1032 };
 
 bool td_is_zip(td_text head)
 {
-    return head.length >= 4 && td_load_u32(head.data) == LOCAL_SIGNATURE;
+    return head.length && memcmp(head.data, "PK\3\4", td_min(head.length, 4)) == 0;
 }
 
 static td_status fail_directory(td_error *err)

@@ -23,6 +23,7 @@ typedef struct td_zip {
     td_arena arena;
 } td_zip;
 
+/* True of a file that is cut off within the signature, too. */
 bool td_is_zip(td_text head);
 /* Reads the central directory. The zip must be freed even after a failure. */
 td_status td_zip_read(td_zip *zip, td_cursor *in, td_error *err);

@@ -1,4 +1,4 @@
-"""PyTorch checkpoints written without PyTorch, for what it will not write and where it is absent."""
+"""Checkpoints written without PyTorch, for what it will not write and where it is absent."""
 
 import io
 import pickle

@@ -222,7 +222,7 @@ static bool is_path_file(const char *name, td_text head)
     td_text line, word, rest = td_text_trim(head);
     td_text_next(&line, &rest, '\n');
     td_text_next(&word, &line, ' ');
-    return td_ends_with(name, ".pth") && td_is_utf8(word) && !td_text_is(word, "PK") &&
+    return td_ends_with(name, ".pth") && td_is_utf8(word) &&
            (!line.data || td_text_is(word, "import") || memchr(word.data, '#', word.length) ||
             memchr(word.data, '/', word.length) || memchr(word.data, '\\', word.length));
 }

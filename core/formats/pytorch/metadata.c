@@ -25,7 +25,8 @@ static size_t read_scalar_bytes(uint8_t dst[LONGEST_SCALAR], td_py value)
         if (count == LONGEST_SCALAR)
             return 0;
         uint8_t byte = (uint8_t)text.data[i];
-        dst[count++] = spelled && byte >= 0x80 ? (uint8_t)(byte << 6 | (text.data[++i] & 0x3F)) : byte;
+        dst[count++] =
+            spelled && byte >= 0x80 ? (uint8_t)(byte << 6 | (text.data[++i] & 0x3F)) : byte;
     }
     return count;
 }

@@ -1,4 +1,5 @@
-/* The pickle machine: a stack, marks into it, and a memo. Opcodes are as in Python's pickletools. */
+/* The pickle machine: a stack, marks into it, and a memo. Opcodes are as in Python's pickletools.
+ */
 #include "core/formats/pytorch/pickle.h"
 
 #include <math.h>
@@ -20,7 +21,7 @@ typedef struct machine {
     td_error fault;
 } machine;
 
-static const td_py none = {TD_PY_NONE};
+static const td_py none = {.kind = TD_PY_NONE};
 
 static void fail(machine *m, const char *what)
 {

@@ -79,7 +79,7 @@ static inline size_t td_py_count(td_py list)
 
 static inline td_py td_py_item(td_py list, size_t index)
 {
-    return index < td_py_count(list) ? list.node->items.values[index] : (td_py){TD_PY_NONE};
+    return index < td_py_count(list) ? list.node->items.values[index] : (td_py){.kind = TD_PY_NONE};
 }
 
 static inline td_py_run td_py_pairs(td_py dict)
@@ -95,6 +95,6 @@ static inline const char *td_py_maker(td_py object)
 
 static inline td_py td_py_argument(td_py object, size_t index)
 {
-    return td_py_item(object.kind == TD_PY_OBJECT ? object.node->arguments : (td_py){TD_PY_NONE},
-                      index);
+    return td_py_item(
+        object.kind == TD_PY_OBJECT ? object.node->arguments : (td_py){.kind = TD_PY_NONE}, index);
 }

@@ -148,10 +148,11 @@ static td_status describe_strided(tensor *t, reporter *r, td_py arguments, bool 
 /* Tensors that have no dense bytes. Where the call does not tell a shape, they get none. */
 static td_status describe_other(tensor *t, td_rebuild call, td_error *err)
 {
-    td_py shape = {TD_PY_NONE};
+    td_py shape = {.kind = TD_PY_NONE};
     if (strcmp(call.function, "sparse_tensor") == 0) {
         td_py parts = td_py_item(call.arguments, 1), third = td_py_item(parts, 2);
-        bool compressed = third.kind == TD_PY_OBJECT && strcmp(td_py_maker(third), "torch.Size") != 0;
+        bool compressed =
+            third.kind == TD_PY_OBJECT && strcmp(td_py_maker(third), "torch.Size") != 0;
         shape = td_py_item(parts, compressed ? 3 : 2);
     } else if (strcmp(call.function, "meta_tensor_no_storage") == 0) {
         shape = td_py_item(call.arguments, 1);
@@ -207,8 +208,8 @@ static td_status report(td_tree *tree, td_text name, td_rebuild call, td_error *
 {
     reporter *r = tree->context;
     bool is_repeat = false;
-    TD_TRY(claim_name(&is_repeat, r, name.data ? name : td_cursor_stem(r->checkpoint->in), call,
-                      err));
+    TD_TRY(
+        claim_name(&is_repeat, r, name.data ? name : td_cursor_stem(r->checkpoint->in), call, err));
     if (is_repeat)
         return TD_OK;
 

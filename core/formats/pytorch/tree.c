@@ -7,7 +7,7 @@
 /* A state_dict takes some 25 opcodes a tensor, so this allows it to be held 50 times over. */
 enum { FREE_STEPS = 1 << 16, STEPS_PER_OPCODE = 8, MOST_STEPS = 1 << 25 };
 
-static const td_py none = {TD_PY_NONE};
+static const td_py none = {.kind = TD_PY_NONE};
 static const char rebuild_prefix[] = "torch._utils._rebuild_";
 
 /* Calls whose result is, for our purposes, their first argument. */
@@ -78,8 +78,8 @@ static td_status visit_child(td_tree *t, td_py key, size_t position, td_py value
 static td_status visit_items(td_tree *t, td_py list, td_error *err)
 {
     for (size_t i = 0; i < td_py_count(list); i++)
-        TD_TRY(visit_child(t, (td_py){TD_PY_INT, .integer = (int64_t)i}, i, td_py_item(list, i),
-                           err));
+        TD_TRY(
+            visit_child(t, (td_py){TD_PY_INT, .integer = (int64_t)i}, i, td_py_item(list, i), err));
     return TD_OK;
 }
 
@@ -127,8 +127,9 @@ static td_status visit_call(td_tree *t, td_py callable, td_py arguments, td_erro
     if (td_starts_with(function.data, rebuild_prefix))
         return found_tensor(t, (td_rebuild){function.data + strlen(rebuild_prefix), arguments},
                             err);
-    t->numpy_arrays += td_starts_with(function.data, "numpy.") &&
-                       (strstr(function.data, "._reconstruct") || strstr(function.data, "._frombuffer"));
+    t->numpy_arrays +=
+        td_starts_with(function.data, "numpy.") &&
+        (strstr(function.data, "._reconstruct") || strstr(function.data, "._frombuffer"));
     return visit_parts(t, arguments, none, err);
 }
 
