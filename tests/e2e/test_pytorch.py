@@ -359,7 +359,8 @@ def test_archives_as_archivers_rewrite_them(tmp_path, serve):
 def test_a_legacy_file_from_python_2(tmp_path, serve):
     view = Storage("0", 6, view=("1", 2, 4))
     old = Call("torch._utils._rebuild_tensor", (view, 1, (3,), (1,)))
-    header = c.legacy_header(Call("collections.OrderedDict", ([["w", old]],)), ["0"])
+    parameter = Call("torch.nn.parameter.Parameter", (old, True))
+    header = c.legacy_header(Call("collections.OrderedDict", ([["w", parameter]],)), ["0"])
     header = header.replace(b"X\1\0\0\0w", b"U\1w")
     write_pieces(tmp_path / "m.pth", [header, c.legacy_storage(6, DATA)])
     assert serve(tmp_path).tensor("m.pth", "w").ok() == DATA[12:]

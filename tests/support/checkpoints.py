@@ -63,7 +63,7 @@ class _Pickler(pickle._Pickler):
                 self.save(obj.state)
                 self.write(pickle.BUILD)
         else:
-            super().save(obj, save_persistent_id)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
 
 
 def pickled(root: object, protocol: int = 2, legacy: bool = False) -> bytes:

@@ -12,6 +12,7 @@ static const char rebuild_prefix[] = "torch._utils._rebuild_";
 
 /* Calls whose result is, for our purposes, their first argument. */
 static const char *const wrappers[] = {
+    "torch.nn.parameter.Parameter", /* in PyTorch 0.4 */
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_parameter_with_state",
     "torch._utils._rebuild_device_tensor_from_cpu_tensor",
