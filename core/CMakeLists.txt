@@ -2,5 +2,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_library(td_core OBJECT ${sources})
 target_link_libraries(td_core
-  PUBLIC td_kernels PkgConfig::jansson OpenSSL::Crypto Threads::Threads m ${CMAKE_DL_LIBS}
+  PUBLIC td_kernels PkgConfig::jansson OpenSSL::Crypto ZLIB::ZLIB Threads::Threads m ${CMAKE_DL_LIBS}
   PRIVATE td_warnings)

@@ -188,6 +188,12 @@ const char *td_cursor_name(const td_cursor *in)
     return td_base_name(in->file->name);
 }
 
+td_text td_cursor_stem(const td_cursor *in)
+{
+    const char *name = td_cursor_name(in), *dot = strrchr(name, '.');
+    return (td_text){name, dot ? (size_t)(dot - name) : strlen(name)};
+}
+
 td_status td_cursor_check(const td_cursor *in, td_error *err)
 {
     if (in->fault.code != TD_OK)

@@ -24,3 +24,5 @@ void td_cursor_free(td_cursor *in);
 /* At least min(wanted, td_remaining) bytes at the position, which does not move; fewer only after
  * a failure. Valid until the next call on the cursor. */
 td_text td_cursor_peek(td_cursor *in, size_t wanted);
+/* The file's name without its extension: what its one unnamed tensor is called. */
+td_text td_cursor_stem(const td_cursor *in);

@@ -8,8 +8,7 @@
 
 /* Formats with a magic number come first. */
 static const td_format *const formats[] = {
-    &td_format_gguf,
-    &td_format_safetensors,
+    &td_format_gguf, &td_format_pytorch, &td_format_npy, &td_format_npz, &td_format_safetensors,
 };
 
 /* What lies where a model should, when fetching it went wrong. */
@@ -55,9 +54,24 @@ static td_status refuse_impostor(td_text head, td_error *err)
 static const td_importer *recognise(td_text head)
 {
     for (size_t f = 0; f < TD_COUNT(formats); f++)
-        if (formats[f]->recognises(head))
+        if (formats[f]->recognises && formats[f]->recognises(head))
             return &formats[f]->importer;
     return NULL;
+}
+
+/* On a cursor of its own, so that a broken archive leaves no mark on the caller's. */
+static td_status recognise_zip(const td_importer **importer, const td_cursor *file, td_error *err)
+{
+    td_cursor in;
+    td_cursor_init(&in, file->file, file->fd);
+    td_zip zip = {0};
+    td_status status = td_importer_result(td_zip_read(&zip, &in, err), &in, err);
+    for (size_t f = 0; status == TD_OK && !*importer && f < TD_COUNT(formats); f++)
+        if (formats[f]->recognises_zip && formats[f]->recognises_zip(&zip))
+            *importer = &formats[f]->importer;
+    td_zip_free(&zip);
+    td_cursor_free(&in);
+    return status == TD_INVALID_MODEL ? TD_OK : status;
 }
 
 static td_status identify_by_content(const td_importer **importer, td_cursor *in, td_text head,
@@ -67,6 +81,8 @@ static td_status identify_by_content(const td_importer **importer, td_cursor *in
     TD_TRY(td_plugins_find(importer, in, TD_BY_SIGNATURE | TD_BY_EXTENSION, err));
     if (!*importer)
         *importer = recognise(head);
+    if (!*importer && td_is_zip(head))
+        TD_TRY(recognise_zip(importer, in, err));
     return td_plugins_find(importer, in, TD_BY_SIGNATURE, err);
 }
 

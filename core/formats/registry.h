@@ -3,17 +3,21 @@
 #pragma once
 
 #include "core/formats/cursor.h"
+#include "core/formats/zip.h"
 
 /* How many of a file's first bytes `recognises` is shown, if it has that many. */
 enum { TD_HEAD_BYTES = 512 };
 
 typedef struct td_format {
     td_importer importer;
+    /* Either may be NULL. The second is asked about zip archives that nobody knew by their head. */
     bool (*recognises)(td_text head);
+    bool (*recognises_zip)(const td_zip *zip);
     const char *const *names; /* globs of the file names that it claims; ends with NULL */
 } td_format;
 
 extern const td_format td_format_safetensors, td_format_gguf;
+extern const td_format td_format_pytorch, td_format_npy, td_format_npz;
 
 /* These read lists of other files into placements. The catalog knows where to expect them. */
 extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;

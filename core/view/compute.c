@@ -4,7 +4,7 @@
 
 #include "core/base/util.h"
 
-enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double) };
+enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double), STREAMED_PIECE_BYTES = 32 << 20 };
 
 /* Fills dst with whole units: items of a walk, or blocks of the storage. */
 typedef td_status fill_fn(void *computer, uint8_t *dst, uint64_t first, size_t count,
@@ -104,12 +104,10 @@ static td_status convert_and_gather(void *computer, uint8_t *dst, uint64_t first
     return td_walk_gather(dst, &c->output->selection.walk, &elements, first, count, err);
 }
 
-td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
-                     const td_output *output, uint64_t at, size_t length, td_error *err)
+static td_status fill_output(uint8_t *dst, td_computer *computer, uint64_t at, size_t length,
+                             td_error *err)
 {
-    const td_file *file = td_model_file_of(model, output->tensor);
-    TD_TRY(td_source_open_tensor(&computer->source, file, output->tensor, err));
-    computer->output = output;
+    const td_output *output = computer->output;
     if (output->dtype == output->source)
         return fill_bytes(dst, computer, gather_blocks, stored_block_bytes(output), at, length,
                           err);
@@ -120,9 +118,43 @@ td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
                       err);
 }
 
+/* Each piece of a scattered selection may cost a pass over a streamed tensor, so there are few. */
+static td_status fill_from_piece(uint8_t *dst, td_computer *c, uint64_t at, size_t length,
+                                 td_error *err)
+{
+    for (size_t taken; length; dst += taken, at += taken, length -= taken) {
+        if (at < c->piece_start || at - c->piece_start >= c->piece_length) {
+            size_t size = td_min(c->output->bytes - at, STREAMED_PIECE_BYTES);
+            c->piece_length = 0;
+            TD_TRY(td_scratch_reserve(&c->piece, size, err));
+            TD_TRY(fill_output(c->piece.data, c, at, size, err));
+            c->piece_start = at;
+            c->piece_length = size;
+        }
+        taken = td_min(length, c->piece_length - (at - c->piece_start));
+        memcpy(dst, c->piece.data + (at - c->piece_start), taken);
+    }
+    return TD_OK;
+}
+
+td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
+                     const td_output *output, uint64_t at, size_t length, td_error *err)
+{
+    const td_file *file = td_model_file_of(model, output->tensor);
+    TD_TRY(td_source_open_tensor(&computer->source, file, output->tensor, err));
+    if (computer->output != output)
+        computer->piece_length = 0;
+    computer->output = output;
+    bool streamed = output->tensor->flags & TD_TENSOR_STAGED && !computer->source.staged;
+    if (streamed && !td_walk_is_run(&output->selection.walk))
+        return fill_from_piece(dst, computer, at, length, err);
+    return fill_output(dst, computer, at, length, err);
+}
+
 void td_computer_free(td_computer *computer)
 {
     td_source_close(&computer->source);
     free(computer->stored.data);
     free(computer->window.data);
+    free(computer->piece.data);
 }

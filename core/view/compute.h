@@ -11,6 +11,8 @@ typedef struct td_computer {
     td_source source;
     td_scratch stored, window;
     const td_output *output;
+    td_scratch piece; /* of the output, made ahead: only where a staged tensor is streamed */
+    uint64_t piece_start, piece_length;
 } td_computer;
 
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,

@@ -87,6 +87,13 @@ static td_status read_stream(td_source *source, uint8_t *dst, uint64_t at, size_
     return source->streamed == extra->storage_bytes ? pull(source, skipped, 0, err) : TD_OK;
 }
 
+td_status td_source_verify(td_source *source, td_error *err)
+{
+    return source->streaming
+               ? read_stream(source, NULL, source->tensor->extra->storage_bytes, 0, err)
+               : TD_OK;
+}
+
 static td_status stage(void *context, uint8_t *dst, td_error *err)
 {
     td_source *source = context;

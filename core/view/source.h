@@ -29,5 +29,7 @@ void td_source_close(td_source *source);
 /* Blocks of the tensor's storage, little-endian. For a packed tensor, its values as F32. */
 td_status td_source_read(td_source *source, uint8_t *dst, uint64_t first, size_t count,
                          td_error *err);
+/* Decodes the rest of a tensor that is being streamed: damage shows only at its end. */
+td_status td_source_verify(td_source *source, td_error *err);
 /* Fails if what was read may have been written to meanwhile. */
 td_status td_source_check(const td_source *source, td_error *err);

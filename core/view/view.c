@@ -107,17 +107,22 @@ td_status td_view_add_output(td_view *view, const td_output *output, td_error *e
     return append(&view->segments, s, err);
 }
 
-/* The part of the view's range [at, at + length) that lies in the segment holding `at`. */
-static segment part_at(const td_view *view, uint64_t at, uint64_t length)
+static const segment *segment_at(const td_view *view, uint64_t at)
 {
-    assert(length && at < view->segments.length && length <= view->segments.length - at);
     const segment *segments = TD_ITEMS(&view->segments.items, segment);
     size_t low = 0, high = TD_ITEM_COUNT(&view->segments.items, segment);
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
         *(segments[middle].start <= at ? &low : &high) = middle;
     }
-    segment part = segments[low];
+    return &segments[low];
+}
+
+/* The part of the view's range [at, at + length) that lies in the segment holding `at`. */
+static segment part_at(const td_view *view, uint64_t at, uint64_t length)
+{
+    assert(length && at < view->segments.length && length <= view->segments.length - at);
+    segment part = *segment_at(view, at);
     part.offset += at - part.start;
     part.length = td_min(length, part.length - (at - part.start));
     return part;
@@ -189,6 +194,8 @@ td_status td_view_read(td_view *view, void *dst, uint64_t at, size_t length, td_
         segment part = part_at(view, at + done, length - done);
         TD_TRY(read_part((uint8_t *)dst + done, view, &part, err));
         done += part.length;
+        if (part.kind == COMPUTED && at + done == part.start + segment_at(view, part.start)->length)
+            TD_TRY(td_source_verify(&view->computer.source, err));
     }
     return td_source_check(&view->computer.source, err);
 }

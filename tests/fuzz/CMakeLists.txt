@@ -13,7 +13,7 @@ function(add_fuzzer name importer)
   add_dependencies(fuzzers fuzz_${name})
 endfunction()
 
-foreach(format safetensors gguf)
+foreach(format safetensors gguf pytorch npy npz)
   add_fuzzer(${format} td_format_${format}.importer)
 endforeach()
 add_fuzzer(shard_index td_shard_index_importer)
