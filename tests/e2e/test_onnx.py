@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from support import protobuf as pb
 from support.files import Raw, write_pieces, write_safetensors
 from support.numbers import assert_same_bytes, converted
-from support.selections import check_random_requests
+from support.selections import check_selections
 
 # fmt: off
 DTYPES = {
@@ -143,7 +143,7 @@ def test_staged_tensors_answer_random_requests(serve, tmp_path, cache):
     assert not any(info["in_place"] for info in daemon.tensors("m").values())
     for tensor in onnx.load(path).graph.initializer:
         values = numpy_helper.to_array(tensor)
-        check_random_requests(rng, daemon, "m", tensor.name, values, [None, "f32", "f64"], 25)
+        check_selections(daemon, "m", tensor.name, values, 25, [None, "f32", "f64"])
         loaded = np.load(io.BytesIO(daemon.tensor("m", tensor.name, format="npy").ok()))
         np.testing.assert_array_equal(loaded, values, strict=True)
 

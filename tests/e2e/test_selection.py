@@ -1,7 +1,6 @@
 """Slices, rows, shards, byte ranges and formats give what NumPy gives."""
 
 import io
-import random
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from safetensors.numpy import save_file
 from support.daemon import Daemon
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES, assert_same_bytes, converted
+from support.selections import FLOATS, check_selections
 
 SHAPES = {
     "scalar": ((), "F32"),
@@ -41,57 +41,9 @@ def daemon(tmp_path_factory):
         yield daemon
 
 
-def random_subscript(rng, size):
-    if size and rng.random() < 0.25:
-        index = rng.randrange(-size, size)
-        return index, str(index)
-    start, stop = (rng.choice([None, rng.randint(-size - 2, size + 2)]) for _ in range(2))
-    step = rng.choice([None, None, 1, 2, 3, 32, 5000])
-    parts = ["" if part is None else str(part) for part in (start, stop, step)]
-    return slice(start, stop, step), ":".join(parts if step else parts[:2])
-
-
-def random_selection(rng, array):
-    """Returns query parameters, and what they select."""
-    kind = rng.random()
-    if array.ndim and kind < 0.15:
-        size = array.shape[0]
-        rows = [rng.randrange(-size, size) for _ in range(rng.randint(1, 6))]
-        return {"rows": ",".join(map(str, rows))}, array[rows]
-    if array.ndim and kind < 0.3:
-        axis = rng.randrange(-array.ndim, array.ndim)
-        parts = rng.choice([n for n in range(1, 13) if array.shape[axis] % n == 0])
-        part = rng.randrange(parts)
-        return {"shard": f"{part}/{parts}", "axis": axis}, np.split(array, parts, axis)[part]
-    items = [random_subscript(rng, size) for size in array.shape]
-    first = rng.randint(0, len(items))
-    if not items or rng.random() < 0.3:
-        items[first : rng.randint(first, len(items))] = [(..., "...")]
-    elif rng.random() < 0.3:
-        items = items[: max(first, 1)]
-    return {"slice": ",".join(text for _, text in items)}, array[tuple(key for key, _ in items)]
-
-
-def check_with_ranges(daemon, rng, model, name, params, values, want):
-    answer = daemon.tensor(model, name, **params)
-    assert_same_bytes(answer.ok(), want, (name, params))
-    assert answer.headers["X-Tensor-Shape"] == f"[{','.join(map(str, np.shape(values)))}]"
-    if want:
-        first = rng.randrange(len(want))
-        last = min(len(want) - 1, first + rng.choice([0, 5, 3000, len(want)]))
-        part = daemon.tensor(model, name, range=f"{first}-{last}", **params)
-        assert_same_bytes(part.ok(), want[first : last + 1], (name, params, first, last))
-
-
 @pytest.mark.parametrize("name", SHAPES)
 def test_random_selections_and_ranges_equal_numpy(daemon, name):
-    rng = random.Random(name)
-    for _ in range(120):
-        params, values = random_selection(rng, ARRAYS[name])
-        dtype = rng.choice([None, "f32", "f16", "bf16", "f64"])
-        want = converted(values, dtype) if dtype else np.asarray(values).tobytes()
-        params |= {"dtype": dtype} if dtype else {}
-        check_with_ranges(daemon, rng, "m", name, params, values, want)
+    check_selections(daemon, "m", name, ARRAYS[name], 120)
 
 
 @pytest.mark.parametrize("dtype", ["Q4_0", "Q6_K"])
@@ -100,11 +52,7 @@ def test_random_selections_of_blocks_equal_libggml(serve, tmp_path, ggml, dtype,
     blocks = ggml.quantize(dtype, np.random.default_rng(2).normal(size=shape))
     array = ggml.dequantize(dtype, blocks).reshape(shape)
     daemon = serve(write_gguf(tmp_path / "q.gguf", {"w": Raw(dtype, shape, blocks)}))
-    rng = random.Random(f"{dtype}{shape}")
-    for _ in range(80):
-        params, values = random_selection(rng, array)
-        params["dtype"] = rng.choice(["f32", "f16", "bf16", "f64"])
-        check_with_ranges(daemon, rng, "q", "w", params, values, converted(values, params["dtype"]))
+    check_selections(daemon, "q", "w", array, 80, FLOATS)
 
 
 def test_whole_blocks_are_served_as_stored_and_cut_ones_need_a_dtype(serve, tmp_path):

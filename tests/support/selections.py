@@ -1,5 +1,6 @@
-"""Random requests for one tensor, checked against NumPy."""
+"""Seeded random requests for parts of a tensor, checked against NumPy."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,39 +10,68 @@ from numpy.typing import NDArray
 from support.daemon import Daemon
 from support.numbers import assert_same_bytes, converted
 
-
-def _random_selection(rng: np.random.Generator, shape: Sequence[int]) -> tuple[dict[str, str], Any]:
-    """Query parameters, and the NumPy index that means the same."""
-    if rng.random() < 0.2:
-        rows = rng.integers(0, shape[0], 4).tolist()
-        return {"rows": ",".join(map(str, rows))}, rows
-    index: list[int | slice] = []
-    for length in shape[: int(rng.integers(1, len(shape) + 1))]:
-        start, stop = sorted(rng.integers(0, length, 2).tolist())
-        step = int(rng.choice([1, 1, 2, 5]))
-        choices: list[int | slice] = [start, slice(0, length, 1), slice(start, stop + 1, step)]
-        index.append(choices[min(int(rng.integers(4)), 2)])
-    parts = [f"{i.start}:{i.stop}:{i.step}" if isinstance(i, slice) else str(i) for i in index]
-    return {"slice": ",".join(parts)}, tuple(index)
+FLOATS = ("f32", "f16", "bf16", "f64")
 
 
-def check_random_requests(
-    rng: np.random.Generator,
+def little_endian(array: NDArray[Any]) -> bytes:
+    return (array.byteswap() if array.dtype.byteorder == ">" else array).tobytes()
+
+
+def _subscript(rng: random.Random, size: int) -> tuple[Any, str]:
+    if size and rng.random() < 0.25:
+        index = rng.randrange(-size, size)
+        return index, str(index)
+    start, stop = (rng.choice([None, rng.randint(-size - 2, size + 2)]) for _ in range(2))
+    step = rng.choice([None, None, 1, 2, 3, 32, 5000])
+    parts = ["" if part is None else str(part) for part in (start, stop, step)]
+    return slice(start, stop, step), ":".join(parts if step else parts[:2])
+
+
+def random_selection(
+    rng: random.Random, array: NDArray[Any]
+) -> tuple[dict[str, Any], NDArray[Any]]:
+    """Query parameters, and what they select."""
+    kind = rng.random()
+    if array.ndim and len(array) and kind < 0.15:
+        rows = [rng.randrange(-len(array), len(array)) for _ in range(rng.randint(1, 6))]
+        return {"rows": ",".join(map(str, rows))}, array[rows]
+    if array.ndim and kind < 0.3:
+        axis = rng.randrange(-array.ndim, array.ndim)
+        parts = rng.choice([n for n in range(1, 13) if array.shape[axis] % n == 0])
+        part = rng.randrange(parts)
+        return {"shard": f"{part}/{parts}", "axis": axis}, np.split(array, parts, axis)[part]
+    items = [_subscript(rng, size) for size in array.shape]
+    first = rng.randint(0, len(items))
+    if not items or rng.random() < 0.3:
+        items[first : rng.randint(first, len(items))] = [(..., "...")]
+    elif rng.random() < 0.3:
+        items = items[: max(first, 1)]
+    values = np.asarray(array[tuple(key for key, _ in items)])
+    return {"slice": ",".join(text for _, text in items)}, values
+
+
+def check_selections(
     daemon: Daemon,
     model: str,
     name: str,
-    values: NDArray[Any],
-    dtypes: Sequence[str | None],
-    count: int,
+    array: NDArray[Any],
+    rounds: int = 40,
+    dtypes: Sequence[str | None] = (None, None, *FLOATS),
 ) -> None:
-    """A dtype of None asks for the tensor as stored."""
-    for _ in range(count):
-        params, index = _random_selection(rng, values.shape)
-        dtype = dtypes[int(rng.integers(len(dtypes)))]
-        want = converted(values[index], dtype) if dtype else values[index].tobytes()
-        if dtype:
-            params["dtype"] = dtype
-        if rng.random() < 0.5:
-            first, last = sorted(rng.integers(0, len(want), 2).tolist())
-            params["range"], want = f"{first}-{last}", want[first : last + 1]
-        assert_same_bytes(daemon.tensor(model, name, None, **params).ok(), want, (name, params))
+    """The whole tensor, then random selections, each with a byte range. None is "as stored"."""
+    rng = random.Random(f"{model}/{name}/{array.shape}")
+    for number in range(rounds + 1):
+        params, values = random_selection(rng, array) if number else ({}, array)
+        dtype = rng.choice(dtypes) if number else dtypes[0]
+        want = little_endian(values)
+        if dtype and array.dtype.kind != "c":
+            params["dtype"], want = dtype, converted(values, dtype)
+        answer = daemon.tensor(model, name, None, **params)
+        assert_same_bytes(answer.ok(), want, (model, name, params))
+        assert answer.headers["X-Tensor-Shape"] == f"[{','.join(map(str, values.shape))}]"
+        if want:
+            first = rng.randrange(len(want))
+            last = min(len(want) - 1, first + rng.choice([0, 5, 3000, len(want)]))
+            params["range"] = f"{first}-{last}"
+            part = daemon.tensor(model, name, None, **params)
+            assert_same_bytes(part.ok(), want[first : last + 1], (model, name, params))
