@@ -7,7 +7,7 @@
 #include "server/commands/commands.h"
 #include "server/routes/describe.h"
 
-enum { WIDEST_ID_COLUMN = 72 };
+enum { WIDEST_ID_COLUMN = 72, WIDEST_DTYPES_COLUMN = 24 };
 
 static void append_quantity(td_buffer *line, uint64_t value, double base, const char *const *units)
 {
@@ -18,24 +18,49 @@ static void append_quantity(td_buffer *line, uint64_t value, double base, const 
     td_buffer_printf(line, "  %5.*f%s", unit ? 1 : 0, scaled, units[unit]);
 }
 
-static void append_model(td_buffer *out, const td_model *model, size_t id_width)
+/* Of the columns whose text varies. */
+typedef struct widths {
+    size_t id, kind, dtypes;
+} widths;
+
+static void pad(td_buffer *out, size_t start, size_t width)
+{
+    td_buffer_printf(out, "%*s  ", (int)(width - td_min(out->length - start, width)), "");
+}
+
+static void append_dtypes(td_buffer *out, const td_model *model)
+{
+    for (size_t i = 0; i < model->dtype_count; i++)
+        td_buffer_printf(out, "%s%s", i ? " " : "", model->dtypes[i].name);
+}
+
+static void append_contents(td_buffer *out, const td_model *model, widths width)
 {
     static const char *const counts[] = {" ", "K", "M", "B", "T", NULL};
     static const char *const sizes[] = {" B  ", " KiB", " MiB", " GiB", " TiB", NULL};
+    td_buffer_printf(out, "%-*s  %5zu tensors", (int)width.kind, model->kind.name,
+                     model->tensor_count);
+    append_quantity(out, model->parameters, 1000, counts);
+    td_buffer_puts(out, " parameters");
+    append_quantity(out, model->bytes, 1024, sizes);
+    td_buffer_puts(out, "  ");
+    size_t start = out->length;
+    append_dtypes(out, model);
+    pad(out, start, width.dtypes);
+    td_append_printable(out, td_text_of(model->kind.why));
+}
+
+static void append_model(td_buffer *out, const td_model *model, widths width)
+{
     size_t start = out->length;
     td_append_printable(out, td_text_of(model->id));
-    size_t padding = id_width - td_min(out->length - start, id_width);
-    td_buffer_printf(out, "%*s  %-11s", (int)padding, "", model->format ? model->format : "-");
-    if (model->code != TD_OK) {
-        td_buffer_puts(out, "  error: ");
-        td_append_printable(out, td_text_of(model->message));
+    pad(out, start, width.id);
+    td_buffer_printf(out, "%-11s  ", model->format ? model->format : "-");
+    if (model->code == TD_OK) {
+        append_contents(out, model, width);
     } else {
-        td_buffer_printf(out, "  %5zu tensors", model->tensor_count);
-        append_quantity(out, model->parameters, 1000, counts);
-        td_buffer_puts(out, " parameters");
-        append_quantity(out, model->bytes, 1024, sizes);
-        for (size_t i = 0; i < model->dtype_count; i++)
-            td_buffer_printf(out, "%s%s", i ? " " : "  ", model->dtypes[i].name);
+        td_buffer_puts(out, "error: ");
+        td_append_printable(out, td_text_of(model->message));
     }
     td_buffer_puts(out, "\n");
 }
@@ -43,11 +68,17 @@ static void append_model(td_buffer *out, const td_model *model, size_t id_width)
 static td_buffer describe_as_lines(const td_snapshot *snapshot)
 {
     td_buffer text = {0};
-    size_t id_width = 0;
+    widths width = {0};
+    for (size_t i = 0; i < snapshot->model_count; i++) {
+        const td_model *model = snapshot->models[i];
+        width.id = td_min(td_max(width.id, strlen(model->id)), WIDEST_ID_COLUMN);
+        width.kind = td_max(width.kind, model->code == TD_OK ? strlen(model->kind.name) : 0);
+        append_dtypes(&text, model);
+        width.dtypes = td_min(td_max(width.dtypes, text.length), WIDEST_DTYPES_COLUMN);
+        td_buffer_truncate(&text, 0);
+    }
     for (size_t i = 0; i < snapshot->model_count; i++)
-        id_width = td_min(td_max(id_width, strlen(snapshot->models[i]->id)), WIDEST_ID_COLUMN);
-    for (size_t i = 0; i < snapshot->model_count; i++)
-        append_model(&text, snapshot->models[i], id_width);
+        append_model(&text, snapshot->models[i], width);
     return text;
 }
 

@@ -1,0 +1,147 @@
+#include "core/arch/compatible.h"
+
+#include "core/arch/attach.h"
+
+/* The first module that came to an outcome, and what the base has in its place. */
+typedef struct example {
+    td_module patch, weight;
+} example;
+
+static bool is_unknown(const td_kind *kind)
+{
+    return strcmp(kind->name, "unknown") == 0 || td_ends_with(kind->name, ":unknown");
+}
+
+static bool same_family(const td_kind *a, const td_kind *b)
+{
+    return a->family && b->family && strcmp(a->family, b->family) == 0;
+}
+
+/* Says why not, if the question has no meaning for these two. */
+static bool can_compare(td_fit *fit, const td_kind *delta, const td_kind *base)
+{
+    if (!delta->is_delta)
+        td_buffer_printf(&fit->why, "this model is %s, not a LoRA or another delta%s", delta->name,
+                         base->is_delta ? "; ask the other way round" : "");
+    else if (base->is_delta)
+        td_buffer_printf(&fit->why, "the base is %s, itself a delta; name a whole model",
+                         base->name);
+    return delta->is_delta && !base->is_delta;
+}
+
+static void compare_kinds(td_fit *fit, const td_kind *delta, const td_kind *base)
+{
+    if (is_unknown(delta) || is_unknown(base)) {
+        td_buffer_printf(&fit->why, "the family of the %s is unknown; compare with the base itself",
+                         is_unknown(delta) ? "delta" : "base");
+        return;
+    }
+    bool fits = same_family(delta, base) && !td_starts_with(base->name, "controlnet:");
+    fit->verdict = fits ? TD_FITS : TD_DOES_NOT_FIT;
+    td_buffer_printf(
+        &fit->why, "%s%s is %s %s%s", delta->name,
+        delta->is_declared ? ", going by its metadata," : "", fits ? "for" : "not for", base->name,
+        fits ? "; a family may have several sizes, which only the base itself shows" : "");
+}
+
+td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, td_error *err)
+{
+    *fit = (td_fit){0};
+    td_kind base;
+    TD_TRY(td_kind_parse(&base, family, err));
+    if (can_compare(fit, &delta->kind, &base))
+        compare_kinds(fit, &delta->kind, &base);
+    return td_buffer_check(&fit->why, err);
+}
+
+static void explain_counts(td_fit *fit, const example *examples)
+{
+    static const char *const phrases[TD_OUTCOME_COUNT] = {
+        [TD_MATCHED_BY_NAME] = "matched by name alone",
+        [TD_WIDENS_INPUT] = "widening the input, as control LoRAs do",
+        [TD_WRONG_SHAPE] = "of the wrong shape",
+        [TD_ABSENT] = "absent from the base",
+        [TD_SKIPPED] = "more for a text encoder that the base lacks, not counted",
+    };
+    td_buffer *why = &fit->why;
+    td_buffer_printf(why, "%zu of %zu modules attach", td_fit_matched(fit), td_fit_targets(fit));
+    for (size_t outcome = TD_MATCHED_BY_NAME; outcome < TD_OUTCOME_COUNT; outcome++) {
+        const example *e = &examples[outcome];
+        if (!fit->counts[outcome])
+            continue;
+        td_buffer_printf(why, "; %zu %s: ", fit->counts[outcome], phrases[outcome]);
+        td_append_printable(
+            why,
+            (td_text){e->patch.name.data, e->patch.name.length < 200 ? e->patch.name.length : 200});
+        if (outcome == TD_WIDENS_INPUT || outcome == TD_WRONG_SHAPE) {
+            td_append_matrix(why, e->patch.out, e->patch.in);
+            td_buffer_puts(why, e->weight.out || e->weight.in ? " against" : "");
+            td_append_matrix(why, e->weight.out, e->weight.in);
+        }
+        td_buffer_puts(why, fit->counts[outcome] > 1 ? ", and so on" : "");
+    }
+}
+
+/* Why the counts settle nothing, or NULL if they do. */
+static const char *find_doubt(const td_fit *fit, const td_kind *delta, const td_kind *base)
+{
+    const size_t *counts = fit->counts;
+    if (counts[TD_WRONG_SHAPE])
+        return NULL;
+    if (!td_fit_targets(fit))
+        return "nothing is left to decide by";
+    if (counts[TD_ABSENT] == td_fit_targets(fit)) {
+        if (is_unknown(delta) && is_unknown(base))
+            return "neither family is known, so the two may only spell their names differently";
+        if (same_family(delta, base) && strcmp(base->family, "llm") != 0)
+            return "the family is the same, so the two may only spell their names differently";
+    }
+    if (counts[TD_ABSENT])
+        return NULL;
+    if (!counts[TD_MATCHED])
+        return "no shape could be confirmed";
+    if (delta->family && base->family && !delta->is_declared && !same_family(delta, base))
+        return "but the families differ, so it may load and still do harm";
+    return NULL;
+}
+
+static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta, td_error *err)
+{
+    example examples[TD_OUTCOME_COUNT] = {0}, e = {0};
+    for (size_t first = 0; first < delta->tensor_count; first += e.patch.tensors) {
+        td_module_read(&e.patch, delta->tensors + first, delta->tensors + delta->tensor_count);
+        if (!e.patch.form)
+            continue;
+        td_outcome outcome = td_attach(&e.weight, sites, &e.patch);
+        if (!fit->counts[outcome]++)
+            examples[outcome] = e;
+    }
+    fit->has_counts = true;
+    explain_counts(fit, examples);
+    return td_buffer_check(&sites->key, err);
+}
+
+td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err)
+{
+    *fit = (td_fit){0};
+    if (!can_compare(fit, &delta->kind, &base->kind))
+        return td_buffer_check(&fit->why, err);
+
+    td_sites sites;
+    const char *family = base->kind.family ? base->kind.family : delta->kind.family;
+    td_status status = td_sites_init(&sites, base, family, err);
+    if (status == TD_OK)
+        status = attach_all(fit, &sites, delta, err);
+    td_sites_free(&sites);
+    TD_TRY(status);
+
+    const char *doubt = find_doubt(fit, &delta->kind, &base->kind);
+    if (doubt)
+        td_buffer_printf(&fit->why, "; %s", doubt);
+    else if (fit->counts[TD_WRONG_SHAPE] || fit->counts[TD_ABSENT])
+        fit->verdict = TD_DOES_NOT_FIT;
+    else
+        fit->verdict = TD_FITS;
+    td_buffer_printf(&fit->why, " (%s on %s)", delta->kind.name, base->kind.name);
+    return td_buffer_check(&fit->why, err);
+}

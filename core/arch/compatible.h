@@ -1,0 +1,41 @@
+/* Whether a delta fits a base. */
+#pragma once
+
+#include "core/catalog/model.h"
+
+typedef enum td_verdict { TD_UNSURE, TD_FITS, TD_DOES_NOT_FIT } td_verdict;
+
+/* What becomes of one of the delta's modules, best first. */
+typedef enum td_outcome {
+    TD_MATCHED,
+    TD_MATCHED_BY_NAME, /* and neither side of the shape can be compared */
+    TD_WIDENS_INPUT,    /* it gives the first layer more channels, as control LoRAs do */
+    TD_WRONG_SHAPE,
+    TD_ABSENT,
+    TD_SKIPPED, /* the base lacks its whole component */
+    TD_OUTCOME_COUNT
+} td_outcome;
+
+typedef struct td_fit {
+    td_verdict verdict;
+    td_buffer why; /* the caller frees it, whatever the status */
+    bool has_counts;
+    size_t counts[TD_OUTCOME_COUNT];
+} td_fit;
+
+/* Compares kinds. `family` is a family or a kind; anything else is TD_INVALID_PARAMETER. */
+td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, td_error *err);
+/* Finds each of the delta's modules in the base, and compares their shapes. */
+td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err);
+
+static inline size_t td_fit_matched(const td_fit *fit)
+{
+    return fit->counts[TD_MATCHED] + fit->counts[TD_MATCHED_BY_NAME];
+}
+
+/* The modules that are not skipped. */
+static inline size_t td_fit_targets(const td_fit *fit)
+{
+    return td_fit_matched(fit) + fit->counts[TD_WIDENS_INPUT] + fit->counts[TD_WRONG_SHAPE] +
+           fit->counts[TD_ABSENT];
+}

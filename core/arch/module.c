@@ -1,0 +1,247 @@
+#include "core/arch/module.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+
+#include "core/arch/trie.h"
+#include "core/base/util.h"
+
+// clang-format off
+typedef enum part {
+    WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, ABSMAX, GROUP_INDEX, COMPANION,
+    DIFF, DOWN, UP, DOWN_BY_COLUMN, UP_BY_COLUMN, EMBEDDING_DOWN, EMBEDDING_UP,
+    HADA_A, HADA_B, KRON_1, KRON_1A, KRON_1B, KRON_2, KRON_2A, KRON_2B, CORE,
+    PART_COUNT
+} part;
+
+/* The longest ending wins. */
+static const struct ending {
+    const char *pattern;
+    part part;
+    size_t kept; /* letters that stay with the module's name */
+} endings[] = {
+    {".{weight,scale,gamma}", WEIGHT, 0},
+    {".{bias,biases,alpha,dora_scale,scalar,diff_b,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
+    {".{lora_magnitude_vector{,.weight},hada_w2_a,hada_w2_b,hada_t2}", COMPANION, 0},
+    {".{scale_weight,scale_input,input_scale,comfy_quant,qzeros,weight_scale_2}", COMPANION, 0},
+    {".weight{_shape,_scale_inv,.quant_map,.nested_absmax,.nested_quant_map}", COMPANION, 0},
+    {".weight.quant_state.bitsandbytes__{nf4,fp4}", COMPANION, 0},
+    {".{scales,weight_scale}", SCALES, 0},
+    {".weight.absmax", ABSMAX, 0},
+    {".qweight", QWEIGHT, 0},
+    {".weight_packed", PACKED_WEIGHT, 0},
+    {".g_idx", GROUP_INDEX, 0},
+
+    {".diff", DIFF, 0},
+    {"{.lora_A,.lora_down,{.lora,_lora,.lora_linear_layer}.down}{,.weight}", DOWN, 0},
+    {"{.lora_B,.lora_up,{.lora,_lora,.lora_linear_layer}.up}{,.weight}", UP, 0},
+    {"_lora{1,2}.down.weight", DOWN, 6}, /* XLabs: the digit names the stream */
+    {"_lora{1,2}.up.weight", UP, 6},
+    {"{.weight.lora_a,.lora_a.weight}", DOWN, 0}, /* llama.cpp, torchtune */
+    {"{.weight.lora_b,.lora_b.weight}", UP, 0},
+    {".lora_a", DOWN_BY_COLUMN, 0}, /* MLX */
+    {".lora_b", UP_BY_COLUMN, 0},
+    {".lora_embedding_A", EMBEDDING_DOWN, 0},
+    {".lora_embedding_B", EMBEDDING_UP, 0},
+    {".hada_w1_a", HADA_A, 0}, {".hada_w1_b", HADA_B, 0},
+    {".lokr_w1", KRON_1, 0}, {".lokr_w1_a", KRON_1A, 0}, {".lokr_w1_b", KRON_1B, 0},
+    {".lokr_w2", KRON_2, 0}, {".lokr_w2_a", KRON_2A, 0}, {".lokr_w2_b", KRON_2B, 0},
+    {".{lora_mid.weight,hada_t1,lokr_t2}", CORE, 0}, /* a Tucker core holds the kernel */
+};
+
+static const char wrappers[] =
+    "{{model,diffusion_model,net,control_model,unet,transformer,dit,pipe,base_model,module,"
+    "_orig_mod,state_dict,language_model,llm,thinker,gpt_neox,bert,roberta,distilbert,vit}.,"
+    "lora_{unet,unet_,transformer}_,lycoris_}";
+// clang-format on
+
+static td_trie_node ending_nodes[1024], wrapper_nodes[256];
+static pthread_once_t tries_filled = PTHREAD_ONCE_INIT;
+
+static size_t reverse(char *text, size_t length)
+{
+    for (size_t i = 0; i < length / 2; i++) {
+        char letter = text[i];
+        text[i] = text[length - 1 - i];
+        text[length - 1 - i] = letter;
+    }
+    return length;
+}
+
+static void mark(td_trie_node *node, size_t row)
+{
+    node->value = (uint16_t)(row + 1);
+}
+
+static void fill_tries(void)
+{
+    td_trie trie = {ending_nodes, TD_COUNT(ending_nodes), 0};
+    for (size_t row = 0; row < TD_COUNT(endings); row++)
+        td_trie_add(&trie, endings[row].pattern, reverse, mark, row);
+    td_trie_add(&(td_trie){wrapper_nodes, TD_COUNT(wrapper_nodes), 0}, wrappers, NULL, mark, 0);
+}
+
+td_text td_strip_wrappers(td_text name)
+{
+    pthread_once(&tries_filled, fill_tries);
+    for (;;) {
+        size_t longest = 0, at = 0;
+        for (size_t i = 0; i < name.length; i++) {
+            at = td_trie_step(wrapper_nodes, at, name.data[i]);
+            if (!at)
+                break;
+            if (wrapper_nodes[at].value)
+                longest = i + 1;
+        }
+        if (!longest)
+            return name;
+        name = (td_text){name.data + longest, name.length - longest};
+    }
+}
+
+/* A name with no ending that we know is a weight by itself. */
+static part take_ending(td_text *name)
+{
+    part found = WEIGHT;
+    for (size_t i = name->length, at = 0; i-- > 0;) {
+        at = td_trie_step(ending_nodes, at, name->data[i]);
+        if (!at)
+            break;
+        if (ending_nodes[at].value) {
+            const struct ending *ending = &endings[ending_nodes[at].value - 1];
+            found = ending->part;
+            name->length = i + ending->kept;
+        }
+    }
+    return found;
+}
+
+static part split_name(td_text *name, const td_tensor *tensor)
+{
+    *name = td_tensor_name(tensor);
+    part found = take_ending(name);
+    /* PEFT may put the adapter's name after the factor's: ".lora_A.default.weight". */
+    const char *dot = found == WEIGHT ? memrchr(name->data, '.', name->length) : NULL;
+    if (!dot || dot == name->data || (dot[-1] != 'A' && dot[-1] != 'B'))
+        return found;
+    td_text shorter = {name->data, (size_t)(dot - name->data)};
+    found = take_ending(&shorter);
+    if (found != WEIGHT)
+        *name = shorter;
+    return found;
+}
+
+/* 0 is unknown, and so is what overflows. */
+static uint64_t times(uint64_t a, uint64_t b)
+{
+    uint64_t product;
+    return td_mul_size(&product, a, b) ? product : 0;
+}
+
+static uint64_t axes_from(const td_tensor *tensor, size_t first)
+{
+    uint64_t product = tensor && tensor->rank >= 2;
+    for (size_t axis = first; product && axis < tensor->rank; axis++)
+        product = times(product, tensor->shape[axis]);
+    return product;
+}
+
+static uint64_t rows(const td_tensor *tensor)
+{
+    return tensor && tensor->rank >= 2 ? tensor->shape[0] : 0;
+}
+
+static uint64_t columns(const td_tensor *tensor)
+{
+    return axes_from(tensor, 1);
+}
+
+static uint64_t vector_length(const td_tensor *tensor)
+{
+    return tensor && tensor->rank == 1 && tensor->shape[0] > 1 ? tensor->shape[0] : 0;
+}
+
+static void set_delta(td_module *module, const char *form, uint64_t out, uint64_t in)
+{
+    module->form = form;
+    module->out = out;
+    module->in = in;
+}
+
+static void measure_kronecker(td_module *module, const td_tensor *const *p)
+{
+    uint64_t out = p[KRON_2] ? rows(p[KRON_2]) : p[CORE] ? columns(p[KRON_2A]) : rows(p[KRON_2A]);
+    set_delta(
+        module, "LoKr", times(out, rows(p[p[KRON_1] ? KRON_1 : KRON_1A])),
+        times(columns(p[p[KRON_2] ? KRON_2 : KRON_2B]), columns(p[p[KRON_1] ? KRON_1 : KRON_1B])));
+}
+
+static void measure_delta(td_module *module, const td_tensor *const *p)
+{
+    if (p[DOWN] || p[UP])
+        set_delta(module, "LoRA", rows(p[UP]), columns(p[DOWN]));
+    else if (p[DOWN_BY_COLUMN] || p[UP_BY_COLUMN])
+        set_delta(module, "LoRA", columns(p[UP_BY_COLUMN]), rows(p[DOWN_BY_COLUMN]));
+    else if (p[EMBEDDING_DOWN] || p[EMBEDDING_UP])
+        set_delta(module, "LoRA", columns(p[EMBEDDING_DOWN]), rows(p[EMBEDDING_UP]));
+    else if (p[HADA_A] || p[HADA_B])
+        set_delta(module, "LoHa", p[CORE] ? columns(p[HADA_A]) : rows(p[HADA_A]),
+                  columns(p[HADA_B]));
+    else if (p[DIFF])
+        set_delta(module, "diff", rows(p[DIFF]), columns(p[DIFF]));
+    else if (p[KRON_1] || p[KRON_1A] || p[KRON_2] || p[KRON_2A])
+        measure_kronecker(module, p);
+    if (p[CORE])
+        module->in = times(module->in, axes_from(p[CORE], 2));
+    module->length = vector_length(p[DIFF]);
+}
+
+static void measure_weight(td_module *module, const td_tensor *const *p)
+{
+    const td_tensor *weight = p[WEIGHT];
+    if (p[QWEIGHT]) {
+        /* GPTQ packs the inputs and AWQ the outputs; the scales of both are [groups, out]. */
+        module->out = columns(p[SCALES]);
+        bool outputs_packed = columns(p[QWEIGHT]) < module->out;
+        module->in = outputs_packed ? rows(p[QWEIGHT]) : vector_length(p[GROUP_INDEX]);
+    } else if (p[PACKED_WEIGHT]) {
+        module->out = rows(p[PACKED_WEIGHT]);
+    } else if (weight && p[ABSMAX]) {
+        module->elements = weight->rank >= 2 ? times(weight->bytes, 2) : 0;
+    } else if (weight) {
+        bool packed = p[SCALES] && (weight->dtype == TD_U8 || weight->dtype == TD_U32);
+        module->out = rows(weight);
+        module->in = packed ? 0 : columns(weight);
+        module->length = vector_length(weight);
+    }
+}
+
+void td_module_read(td_module *module, const td_tensor *first, const td_tensor *end)
+{
+    pthread_once(&tries_filled, fill_tries);
+    const td_tensor *parts[PART_COUNT] = {0}, *tensor = first;
+    *module = (td_module){0};
+    part found = split_name(&module->name, tensor);
+    bool is_delta = false;
+    for (td_text name = module->name;;) {
+        parts[found] = tensor++;
+        is_delta |= found >= DIFF;
+        /* Most names that belong to another module are told without a look at their ending. */
+        if (tensor == end || tensor->name_length <= name.length ||
+            memcmp(tensor->name, name.data, name.length) != 0)
+            break;
+        found = split_name(&name, tensor);
+        if (name.length != module->name.length)
+            break;
+    }
+    module->tensors = (size_t)(tensor - first);
+    (is_delta ? measure_delta : measure_weight)(module, parts);
+}
+
+void td_append_matrix(td_buffer *text, uint64_t out, uint64_t in)
+{
+    if (out && in)
+        td_buffer_printf(text, " [%" PRIu64 ",%" PRIu64 "]", out, in);
+    else if (out || in)
+        td_buffer_printf(text, out ? " [%" PRIu64 ",?]" : " [?,%" PRIu64 "]", out | in);
+}

@@ -1,0 +1,46 @@
+/* What tells one kind of model from another. Rules are tried in order, and the first wins whose
+ * clues all hold. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TD_MOST_CLUES = 4, TD_MOST_SIZES = 3, TD_MOST_RULES = 128 };
+
+typedef enum td_test {
+    TD_HAS,    /* some module matches; its shape is as given, or cannot be told */
+    TD_SHAPED, /* some module matches, and its shape is known to be as given */
+    TD_NO,     /* no module matches */
+    TD_MOSTLY, /* three tensors in four match */
+    TD_ALSO,   /* always holds; what matches is worth a mention */
+} td_test;
+
+/* A pattern is a module's name without its wrappers. '.' and '_' are one separator, '#' is a word
+ * that is a number, "{a,b}" is a choice, and a final '*' is anything more. */
+typedef struct td_clue {
+    td_test test;
+    const char *pattern;
+    uint32_t out[TD_MOST_SIZES], in[TD_MOST_SIZES]; /* the sizes allowed; none allows any */
+    uint32_t from_block;                            /* the least that the pattern's last '#' is */
+    const char *spelling;                           /* text that the name must hold as it is */
+} td_clue;
+
+typedef enum td_role {
+    TD_WHOLE_KIND, /* `name` is the kind, whatever else the file holds */
+    TD_CONTROLNET, /* makes a ControlNet of the denoiser that a later rule finds */
+    TD_DENOISER,   /* `name` is the family of a checkpoint, a ControlNet or a delta */
+    TD_DELTA_ONLY, /* the same, on evidence too thin for a file that should show more */
+    TD_LOOKALIKE,  /* would pass for a later rule; `name` says what it may be */
+    TD_LANGUAGE,   /* no delta; its clues start with the tokens, the layers and the last norm */
+    TD_COMPONENT,  /* no delta; `name` is the kind */
+} td_role;
+
+typedef struct td_rule {
+    td_role role;
+    const char *name;
+    td_clue clues[TD_MOST_CLUES];
+} td_rule;
+
+extern const td_rule td_rules[];
+extern const size_t td_rule_count;

@@ -1,0 +1,26 @@
+/* One module has many names: a trainer's or a bundle's, with dots or underscores, as diffusers or
+ * as the model's authors wrote it. A key is a name in a form that can be compared. */
+#pragma once
+
+#include "core/base/text.h"
+
+typedef enum td_component {
+    TD_MAIN_MODEL, /* the denoiser, or the language model */
+    TD_CLIP,
+    TD_T5,
+    TD_OTHER_TEXT_ENCODER,
+    TD_COMPONENT_COUNT
+} td_component;
+
+/* How much of the matrix that its key names a module is. */
+typedef enum td_share {
+    TD_ALL_ROWS,
+    TD_THIRD_OF_ROWS, /* q, k or v of a fused projection */
+    TD_SOME_ROWS,
+} td_share;
+
+/* Sets `key` to the name without its wrappers, and with '_' for '.'. Dots cannot be put back. */
+td_component td_flatten(td_buffer *key, td_text name);
+
+/* Turns a key into the one that the family's original code would have. `family` may be NULL. */
+td_share td_translate(td_buffer *key, td_component component, const char *family);

@@ -1,0 +1,178 @@
+#include "core/arch/survey.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "core/arch/trie.h"
+#include "core/base/util.h"
+
+/* Letters of the trie, besides those of names. */
+enum { SEPARATOR = '.', NUMBER = '#', END = '$' };
+
+/* A node's value starts a list of the clues that end there. */
+typedef struct link {
+    uint16_t next;
+    uint8_t rule, clue;
+} link;
+
+static td_trie_node nodes[12 * 1024];
+static link links[1024];
+static size_t link_count;
+static pthread_once_t trie_filled = PTHREAD_ONCE_INIT;
+
+static size_t respell(char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        if (text[i] == '_')
+            text[i] = SEPARATOR;
+    if (text[length - 1] == '*')
+        return length - 1;
+    text[length] = SEPARATOR;
+    text[length + 1] = END;
+    return length + 2;
+}
+
+static void add_link(td_trie_node *node, size_t row)
+{
+    if (++link_count == TD_COUNT(links))
+        abort(); /* the rules are constants, so the first test that runs finds this */
+    links[link_count] =
+        (link){node->value, (uint8_t)(row / TD_MOST_CLUES), (uint8_t)(row % TD_MOST_CLUES)};
+    node->value = (uint16_t)link_count;
+}
+
+static void fill_trie(void)
+{
+    td_trie trie = {nodes, TD_COUNT(nodes), 0};
+    for (size_t rule = 0; rule < td_rule_count; rule++)
+        for (size_t clue = 0; clue < TD_MOST_CLUES && td_rules[rule].clues[clue].pattern; clue++)
+            td_trie_add(&trie, td_rules[rule].clues[clue].pattern, respell, add_link,
+                        rule * TD_MOST_CLUES + clue);
+}
+
+typedef enum agreement { DIFFERS, UNTOLD, AGREES } agreement;
+
+static agreement compare_size(const uint32_t allowed[TD_MOST_SIZES], uint64_t size)
+{
+    if (!allowed[0])
+        return AGREES;
+    if (!size)
+        return UNTOLD;
+    for (size_t i = 0; i < TD_MOST_SIZES; i++)
+        if (allowed[i] == size)
+            return AGREES;
+    return DIFFERS;
+}
+
+static void note(td_survey *survey, link at, const td_module *module, size_t first, uint32_t block)
+{
+    const td_clue *clue = &td_rules[at.rule].clues[at.clue];
+    td_sighting *seen = &survey->sightings[at.rule][at.clue];
+    if (block < clue->from_block ||
+        (clue->spelling &&
+         !memmem(module->name.data, module->name.length, clue->spelling, strlen(clue->spelling))))
+        return;
+    agreement shape =
+        (agreement)td_min(compare_size(clue->out, module->out), compare_size(clue->in, module->in));
+    if (shape == DIFFERS) {
+        seen->shape_differs = true;
+        return;
+    }
+    if (!seen->tensors || (shape == AGREES && !seen->shape_agrees)) {
+        seen->example = (uint32_t)first;
+        seen->shape_agrees = shape == AGREES;
+    }
+    seen->tensors += (uint32_t)module->tensors;
+    seen->last_block = (uint32_t)td_max(seen->last_block, block);
+}
+
+static bool is_separator(char letter)
+{
+    return letter == '.' || letter == '_';
+}
+
+/* The length of the word at the start of the text if it is a block's number, else 0. */
+static size_t read_number(uint32_t *number, const char *text, size_t length)
+{
+    enum { MOST_DIGITS = 6 };
+    uint32_t value = 0;
+    size_t digits = 0;
+    for (; digits < td_min(length, MOST_DIGITS) && text[digits] >= '0' && text[digits] <= '9';
+         digits++)
+        value = value * 10 + (uint32_t)(text[digits] - '0');
+    if (!digits || (digits < length && !is_separator(text[digits])))
+        return 0;
+    *number = value;
+    return digits;
+}
+
+static void match(td_survey *survey, const td_module *module, size_t first)
+{
+    td_text name = td_strip_wrappers(module->name);
+    uint32_t block = 0;
+    char letter = SEPARATOR;
+    /* Every name is followed by a separator and END. */
+    for (size_t i = 0, at = 0; i < name.length + 2;) {
+        size_t digits = letter == SEPARATOR && i < name.length
+                            ? read_number(&block, name.data + i, name.length - i)
+                            : 0;
+        letter = (char)(digits                                           ? NUMBER
+                        : i > name.length                                ? END
+                        : i == name.length || is_separator(name.data[i]) ? SEPARATOR
+                                                                         : name.data[i]);
+        i += digits ? digits : 1;
+        at = td_trie_step(nodes, at, letter);
+        if (!at)
+            return;
+        for (size_t l = nodes[at].value; l; l = links[l].next)
+            note(survey, links[l], module, first, block);
+    }
+}
+
+void td_survey_take(td_survey *survey, const td_tensor *tensors, size_t count)
+{
+    pthread_once(&trie_filled, fill_trie);
+    *survey = (td_survey){.tensors = tensors, .tensor_count = count};
+    td_module module;
+    for (size_t first = 0; first < count; first += module.tensors) {
+        td_module_read(&module, tensors + first, tensors + count);
+        if (module.form && (!survey->deltas++ || module.out))
+            survey->delta_form = module.form;
+        survey->matrices += !module.form && (module.out || module.elements);
+        match(survey, &module, first);
+    }
+}
+
+static bool holds(td_test test, const td_sighting *seen, size_t tensor_count)
+{
+    switch (test) {
+    case TD_HAS:
+        return seen->shape_agrees || (seen->tensors && !seen->shape_differs);
+    case TD_SHAPED:
+        return seen->shape_agrees;
+    case TD_NO:
+        return !seen->tensors;
+    case TD_MOSTLY:
+        return seen->tensors && (uint64_t)seen->tensors * 4 >= (uint64_t)tensor_count * 3;
+    default:
+        return true;
+    }
+}
+
+bool td_survey_upholds(const td_survey *survey, size_t rule)
+{
+    const td_clue *clues = td_rules[rule].clues;
+    for (size_t i = 0; i < TD_MOST_CLUES && clues[i].pattern; i++)
+        if (!holds(clues[i].test, &survey->sightings[rule][i], survey->tensor_count))
+            return false;
+    return true;
+}
+
+bool td_survey_example(td_module *module, const td_survey *survey, size_t rule, size_t clue)
+{
+    const td_sighting *seen = &survey->sightings[rule][clue];
+    if (seen->tensors)
+        td_module_read(module, survey->tensors + seen->example,
+                       survey->tensors + survey->tensor_count);
+    return seen->tensors;
+}
