@@ -28,6 +28,15 @@ static site site_of(td_sites *sites, const td_module *module)
     return made;
 }
 
+/* False for anything but a layer of CLIP. */
+static bool find_clip_layer(uint64_t *layer, const site *at)
+{
+    td_text word, rest = at->key;
+    return (at->component == TD_CLIP || at->component == TD_SECOND_CLIP) &&
+           td_text_next(&word, &rest, '_') && td_text_is(word, "resblocks") &&
+           td_text_next(&word, &rest, '_') && td_parse_u64(layer, word);
+}
+
 td_status td_sites_init(td_sites *sites, const td_model *base, const char *family, td_error *err)
 {
     *sites = (td_sites){.family = family, .may_be_reshaped = strcmp(base->format, "gguf") == 0};
@@ -37,6 +46,9 @@ td_status td_sites_init(td_sites *sites, const td_model *base, const char *famil
         if (module.form)
             continue;
         site made = site_of(sites, &module);
+        uint64_t layer, *layers = &sites->clip_layers[made.component];
+        if (find_clip_layer(&layer, &made))
+            *layers = td_max(*layers, layer + 1);
         made.key.data = td_arena_text(&sites->arena, made.key.data, made.key.length);
         sites->has_component[made.component] = true;
         td_buffer_append(&sites->sites, &made, sizeof made);
@@ -146,10 +158,19 @@ static site fuse(const site *parts, size_t count)
     return whole;
 }
 
+/* Besides whole text encoders, a base may leave out CLIP's last layer, which SD2 and SDXL skip. */
+static bool is_left_out(const td_sites *sites, const site *wanted)
+{
+    uint64_t layer;
+    if (wanted->component != TD_MAIN_MODEL && !sites->has_component[wanted->component])
+        return true;
+    return find_clip_layer(&layer, wanted) && layer == sites->clip_layers[wanted->component];
+}
+
 td_outcome td_attach(td_module *found, td_sites *sites, const td_module *patch)
 {
     site wanted = site_of(sites, patch), fused;
-    if (wanted.component != TD_MAIN_MODEL && !sites->has_component[wanted.component])
+    if (is_left_out(sites, &wanted))
         return TD_SKIPPED;
 
     const site *candidates;

@@ -8,6 +8,7 @@
 typedef struct td_sites {
     const char *family; /* whose spellings are translated; or NULL */
     bool has_component[TD_COMPONENT_COUNT];
+    uint64_t clip_layers[TD_COMPONENT_COUNT];
     bool may_be_reshaped;
     td_buffer sites, key;
     td_arena arena;

@@ -61,7 +61,7 @@ static void explain_counts(td_fit *fit, const example *examples)
         [TD_WIDENS_INPUT] = "widening the input, as control LoRAs do",
         [TD_WRONG_SHAPE] = "of the wrong shape",
         [TD_ABSENT] = "absent from the base",
-        [TD_SKIPPED] = "more for a text encoder that the base lacks, not counted",
+        [TD_SKIPPED] = "more, not counted, for text encoder layers that the base lacks",
     };
     td_buffer *why = &fit->why;
     td_buffer_printf(why, "%zu of %zu modules attach", td_fit_matched(fit), td_fit_targets(fit));

@@ -12,7 +12,7 @@ typedef enum td_outcome {
     TD_WIDENS_INPUT,    /* it gives the first layer more channels, as control LoRAs do */
     TD_WRONG_SHAPE,
     TD_ABSENT,
-    TD_SKIPPED, /* the base lacks its whole component */
+    TD_SKIPPED, /* it is for a text encoder that the base lacks */
     TD_OUTCOME_COUNT
 } td_outcome;
 

@@ -40,12 +40,10 @@ static void append_markers(td_buffer *why, const td_survey *survey, size_t rule)
         const td_clue *clue = &td_rules[rule].clues[i];
         const td_sighting *seen = &survey->sightings[rule][i];
         td_module module;
-        if (!td_survey_example(&module, survey, rule, i))
+        if ((clue->test == TD_MOSTLY && i > 0) || !td_survey_example(&module, survey, rule, i))
             continue;
         td_buffer_puts(why, separator);
         separator = ", ";
-        if (clue->test == TD_MOSTLY)
-            td_buffer_printf(why, "%" PRIu32 " tensors like ", seen->tensors);
         td_text name = td_strip_wrappers(module.name);
         td_append_printable(why, (td_text){name.data, td_min(name.length, 120)});
         td_append_matrix(why, module.out, module.in);
@@ -71,7 +69,7 @@ static void measure_language_model(td_kind *kind, td_buffer *why, const td_surve
     kind->layers = survey->sightings[rule][1].last_block + UINT64_C(1);
     kind->width = find_width(survey, rule, &tokens);
     kind->vocabulary = tokens.out;
-    td_buffer_printf(why, "; %" PRIu64 " layers", kind->layers);
+    td_buffer_printf(why, "; %" PRIu64 " layer%s", kind->layers, kind->layers == 1 ? "" : "s");
     if (kind->width)
         td_buffer_printf(why, ", width %" PRIu64, kind->width);
     if (kind->vocabulary)
@@ -109,7 +107,7 @@ static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const 
             at = td_rule_count;
     }
 
-    const td_rule *rule = at < td_rule_count ? &td_rules[at] : NULL;
+    const td_rule *rule = at < td_rule_count && td_rules[at].name ? &td_rules[at] : NULL;
     if (rule)
         append_markers(why, survey, at);
     if (!rule) {

@@ -8,7 +8,7 @@
 
 // clang-format off
 typedef enum part {
-    WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, ABSMAX, GROUP_INDEX, COMPANION,
+    WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, FP4_SCALE, BIASES, ABSMAX, GROUP_INDEX, COMPANION,
     DIFF, DOWN, UP, DOWN_BY_COLUMN, UP_BY_COLUMN, EMBEDDING_DOWN, EMBEDDING_UP,
     HADA_A, HADA_B, KRON_1, KRON_1A, KRON_1B, KRON_2, KRON_2A, KRON_2B, CORE,
     PART_COUNT
@@ -20,13 +20,15 @@ static const struct ending {
     part part;
     size_t kept; /* letters that stay with the module's name */
 } endings[] = {
-    {".{weight,scale,gamma}", WEIGHT, 0},
-    {".{bias,biases,alpha,dora_scale,scalar,diff_b,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
+    {".{weight,weight_v,scale,gamma}", WEIGHT, 0},
+    {".{bias,alpha,dora_scale,scalar,diff_b,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
     {".{lora_magnitude_vector{,.weight},hada_w2_a,hada_w2_b,hada_t2}", COMPANION, 0},
-    {".{scale_weight,scale_input,input_scale,comfy_quant,qzeros,weight_scale_2}", COMPANION, 0},
-    {".weight{_shape,_scale_inv,.quant_map,.nested_absmax,.nested_quant_map}", COMPANION, 0},
+    {".{scale_weight,scale_input,input_scale,comfy_quant,qzeros}", COMPANION, 0},
+    {".weight{_g,_shape,_scale_inv,.quant_map,.nested_absmax,.nested_quant_map}", COMPANION, 0},
     {".weight.quant_state.bitsandbytes__{nf4,fp4}", COMPANION, 0},
     {".{scales,weight_scale}", SCALES, 0},
+    {".weight_scale_2", FP4_SCALE, 0},
+    {".biases", BIASES, 0},
     {".weight.absmax", ABSMAX, 0},
     {".qweight", QWEIGHT, 0},
     {".weight_packed", PACKED_WEIGHT, 0},
@@ -52,7 +54,7 @@ static const struct ending {
 static const char wrappers[] =
     "{{model,diffusion_model,net,control_model,unet,transformer,dit,pipe,base_model,module,"
     "_orig_mod,state_dict,language_model,llm,thinker,gpt_neox,bert,roberta,distilbert,vit}.,"
-    "lora_{unet,unet_,transformer}_,lycoris_}";
+    "{lora_{unet,unet_,transformer},lycoris,model,language_model}_}";
 // clang-format on
 
 static td_trie_node ending_nodes[1024], wrapper_nodes[256];
@@ -209,9 +211,9 @@ static void measure_weight(td_module *module, const td_tensor *const *p)
     } else if (weight && p[ABSMAX]) {
         module->elements = weight->rank >= 2 ? times(weight->bytes, 2) : 0;
     } else if (weight) {
-        bool packed = p[SCALES] && (weight->dtype == TD_U8 || weight->dtype == TD_U32);
+        bool packed = p[SCALES] && (p[BIASES] || weight->dtype == TD_U8 || weight->dtype == TD_U32);
         module->out = rows(weight);
-        module->in = packed ? 0 : columns(weight);
+        module->in = times(columns(weight), p[FP4_SCALE] ? 2 : !packed);
         module->length = vector_length(weight);
     }
 }
@@ -222,10 +224,10 @@ void td_module_read(td_module *module, const td_tensor *first, const td_tensor *
     const td_tensor *parts[PART_COUNT] = {0}, *tensor = first;
     *module = (td_module){0};
     part found = split_name(&module->name, tensor);
-    bool is_delta = false;
+    bool has_factors = false;
     for (td_text name = module->name;;) {
         parts[found] = tensor++;
-        is_delta |= found >= DIFF;
+        has_factors |= found >= DIFF;
         /* Most names that belong to another module are told without a look at their ending. */
         if (tensor == end || tensor->name_length <= name.length ||
             memcmp(tensor->name, name.data, name.length) != 0)
@@ -235,7 +237,11 @@ void td_module_read(td_module *module, const td_tensor *first, const td_tensor *
             break;
     }
     module->tensors = (size_t)(tensor - first);
-    (is_delta ? measure_delta : measure_weight)(module, parts);
+    /* Factors beside the matrix itself are part of a whole model, as in SVDQuant. */
+    if (has_factors && !parts[QWEIGHT] && !rows(parts[WEIGHT]))
+        measure_delta(module, parts);
+    else
+        measure_weight(module, parts);
 }
 
 void td_append_matrix(td_buffer *text, uint64_t out, uint64_t in)

@@ -25,7 +25,7 @@
 
 const td_rule td_rules[] = {
     /* Adapters copy their base's block names, and FaceID ones carry a LoRA. */
-    {TD_WHOLE_KIND, "ip-adapter", {HAS("ip_adapter.#.to_{k,v}_ip.*"), ALSO("image_proj.*")}},
+    {TD_WHOLE_KIND, "ip-adapter", {HAS("ip_adapter.{,{double,single}_blocks.}#.{,processor.}to_{k,v}_ip.*"), ALSO("image_proj.*")}},
     {TD_WHOLE_KIND, "ip-adapter", {HAS("double_blocks.#.processor.ip_adapter.*")}},
     {TD_CONTROLNET, NULL, {HAS("{controlnet_{cond_embedding,down_blocks,blocks,x_embedder},"
                                "input_hint_block,zero_convs,control_layers.#.after_proj}.*")}},
@@ -94,10 +94,11 @@ const td_rule td_rules[] = {
                                .in = {3072}), NO("latent_in"), ALSO("vector_in.*")}},
     {TD_DENOISER, "flux", {HAS("single_transformer_blocks.#.{proj_mlp,norm.linear,mlp_fc1}", .in = {3072}),
                            ALSO("time_text_embed.text_embedder.*")}},
-    {TD_DENOISER, "flux", {SHAPED("{transformer_blocks.#.{norm1_context.linear,ff_context.net.#.proj}}",
+    {TD_DENOISER, "flux", {SHAPED("transformer_blocks.#.{norm1_context.linear,ff_context.net.#.proj}",
                                   .out = {12288, 18432}, .in = {3072}),
                            NO("transformer_blocks.#.*", .from_block = 19)}},
-    {TD_DELTA_ONLY, "flux", {HAS("single_transformer_blocks.#.attn.to_{q,k,v}", .in = {3072})}},
+    {TD_DELTA_ONLY, "flux", {HAS("single_transformer_blocks.#.attn.to_{q,k,v}", .in = {3072}),
+                             NO(SINGLE_BLOCKS, .from_block = 38)}},
     {TD_DELTA_ONLY, "flux", {HAS("{double,single}_blocks.#.processor.{qkv,proj}.*", .in = {3072})}},
     {TD_DELTA_ONLY, "flux", {SHAPED("single_blocks.#.linear1", .out = {21504}, .in = {3072})}},
     {TD_DELTA_ONLY, "flux", {SHAPED("single{_blocks.#.linear2,_transformer_blocks.#.proj_out}",
@@ -107,18 +108,24 @@ const td_rule td_rules[] = {
     /* FLUX.2 klein 4B has the same attention, but only five double blocks. */
     {TD_DELTA_ONLY, "flux", {SHAPED(DOUBLE_ATTENTION, .in = {3072}),
                              HAS("double_blocks.#.*", .from_block = 5)}},
+    /* With no shapes to go by: no FLUX.2 has over eight, and HunyuanVideo has twenty. */
+    {TD_DELTA_ONLY, "flux", {HAS(DOUBLE_ATTENTION, .in = {3072}), HAS("double_blocks.#.*", .from_block = 8),
+                             NO("double_blocks.#.*", .from_block = 19)}},
 
     /* Joint attention with no single blocks. */
     {TD_DENOISER, "qwen-image", {HAS("transformer_blocks.#.{img,txt}_{mlp.net.#.proj,mod.#}", .in = {3072}),
                                  ALSO("txt_norm")}},
     {TD_DELTA_ONLY, "qwen-image", {HAS("transformer_blocks.#.{img,txt}_mlp.net.#", .out = {3072})}},
+    {TD_DELTA_ONLY, "qwen-image", {HAS("transformer_blocks.#.{img,txt}_mlp.net.*"),
+                                   HAS("transformer_blocks.#.attn.add_k_proj"), NO(SINGLE_BLOCKS)}},
     {TD_DELTA_ONLY, "qwen-image", {SHAPED(JOINT_ATTENTION, .out = {3072}, .in = {3072}),
                                    HAS("transformer_blocks.#.*", .from_block = 20), NO(SINGLE_BLOCKS)}},
 
-    {TD_DENOISER, "sd3", {HAS("joint_blocks.#.{x,context}_block.*"), NO("fused_blocks.*")}},
+    {TD_DENOISER, "sd3", {HAS("joint_blocks.#.{x,context}_block.*")}},
     {TD_DENOISER, "sd3", {HAS("transformer_blocks.#.attn.add_k_proj", .in = {1536, 2432}),
                           HAS("pos_embed.proj"), NO(SINGLE_BLOCKS)}},
-    {TD_DENOISER, "sd3", {SHAPED("transformer_blocks.#.ff_context.net.#.proj", .in = {1536, 2432}),
+    {TD_DENOISER, "sd3", {SHAPED("transformer_blocks.#.ff_context.net.#.proj",
+                                 .out = {6144, 9728}, .in = {1536, 2432}),
                           NO(SINGLE_BLOCKS)}},
     {TD_DELTA_ONLY, "sd3", {SHAPED(JOINT_ATTENTION, .out = {1536, 2432}, .in = {1536, 2432}),
                             NO(SINGLE_BLOCKS)}},
@@ -128,11 +135,13 @@ const td_rule td_rules[] = {
                             HAS("{blocks.#.attn.wk,transformer_blocks.#.attn.to_k}", .out = {1536})}},
     {TD_DELTA_ONLY, "krea2", {SHAPED("{blocks.#.attn.w,transformer_blocks.#.attn.to_}{k,v}",
                                      .out = {1536}, .in = {6144})}},
+    {TD_DELTA_ONLY, "krea2", {SHAPED("{blocks.#.mlp,transformer_blocks.#.ff}.{gate,up}", .out = {16384}, .in = {6144})}},
 
     {TD_DENOISER, "minimax-h3", {HAS("token_refiner.refiner_blocks.#.attn.to_{q,k,v}", .in = {5376})}},
     {TD_DENOISER, "minimax-h3", {HAS("{,transformer_}blocks.#.adaln_proj.linear", .out = {96768})}},
     {TD_DENOISER, "minimax-h3", {SHAPED("{transformer_blocks.#.attn.to_{q,k,v},blocks.#.attn.qkv_proj}",
                                         .out = {7168, 21504}, .in = {5376})}},
+    {TD_DELTA_ONLY, "minimax-h3", {SHAPED("transformer_blocks.#.ff.net.#.proj", .out = {28672}, .in = {5376})}},
 
     /* Self-attention, then attention to the text. */
     {TD_DENOISER, "dit-adaln", {HAS("blocks.#.adaln_modulation_{cross_attn,self_attn,mlp}.*"),
@@ -142,6 +151,7 @@ const td_rule td_rules[] = {
                                   NO("blocks.#.{cross_attn.{o,out}_proj,mlp.fc1,ffn.*}")}},
     {TD_DENOISER, "dit-adaln", {SHAPED("transformer_blocks.#.attn2.to_k", .out = {2048, 5120}, .in = {1024}),
                                 HAS("transformer_blocks.#.norm1.linear_#")}},
+    {TD_DELTA_ONLY, "dit-adaln", {SHAPED("transformer_blocks.#.attn2.to_{k,v}", .out = {2048, 5120}, .in = {1024})}},
 
     {TD_DENOISER, "wan", {HAS("{,vace_}blocks.#.cross_attn.{q,k,v,o}", .in = WAN_WIDTHS),
                           HAS("{,vace_}blocks.#.ffn.#"), ALSO("patch_embedding")}},
@@ -169,14 +179,15 @@ const td_rule td_rules[] = {
     {TD_DELTA_ONLY, "ernie-image", {HAS("layers.#.mlp.linear_fc2", .out = {4096}), HAS("layers.#.mlp.gate_proj")}},
 
     /* What follows would also be found in a bundle around a denoiser that we do not know. */
-    {TD_LOOKALIKE, "a denoiser",
+    {TD_LOOKALIKE, NULL,
      {HAS("{{x,t,cap}_embedder,noise_refiner,layers.#.{adaLN,adaln}_modulation}.*")}},
 
     {TD_LANGUAGE, "llm", {HAS("{,text_model.}embed_tokens"),
-                          HAS("{,text_model.}layers.#.{self_attn,linear_attn,mlp,mamba,feed_forward}.*"),
+                          HAS("{,text_model.}layers.#.{self_attn,linear_attn,mlp,mamba,feed_forward,input_layernorm}.*"),
                           ALSO("{,text_model.}norm")}},
     {TD_LANGUAGE, "llm", {HAS("{wte,word_embeddings,embd.wte}"),
-                          HAS("{h,blocks}.#.{attn,self_attention,mixer,norm_attn_norm}.*")}},
+                          HAS("{h,blocks}.#.{attn,att_proj,self_attention,mixer,norm_attn_norm}.*"),
+                          ALSO("{ln_f,norm_f}")}},
     {TD_LANGUAGE, "llm", {HAS("{tok_embeddings,embed_in,embed}"), HAS("layers.#.{attention,attn}.*"),
                           HAS("{output,embed_out,head,norm,final_layer_norm}")}},
     {TD_LANGUAGE, "llm", {HAS("token_embd"), HAS("blk.#.*"), NO("{token_types,blk.#.layer_output_norm}"),
@@ -186,8 +197,10 @@ const td_rule td_rules[] = {
     {TD_LANGUAGE, "llm", {HAS("embedding.word_embeddings"),
                           HAS("encoder.layers.#.self_attention.query_key_value"), HAS("output_layer")}}, /* GLM */
     {TD_LANGUAGE, "llm", {HAS("backbone.embedding{,s}"), HAS("backbone.layers.#.mixer.*")}}, /* Mamba */
+    {TD_LANGUAGE, "llm", {HAS("{emb,rwkv.embeddings}"), HAS("{,rwkv.}blocks.#.{att,attention}.receptance")}},
     {TD_DELTA_ONLY, "llm", {HAS("{,text_model.}layers.#.{self_attn.{q,k,v,o,qkv,q_a,q_b}_proj,self_attn.W_pack,"
-                                "mlp.{gate,up,down,gate_up}_proj,attention.{query_key_value,wqkv,wq,wv}}")}},
+                                "mlp.{gate,up,down,gate_up}_proj,attention.{query_key_value,wqkv,wq,wv}}"),
+                            NO("layers.#.{cross,encoder}_attn.*")}},
     {TD_DELTA_ONLY, "llm", {HAS("{h.#.{attn.{c_attn,c_proj,{,attention.}{q,v}_proj},mlp.c_fc,mixer.Wqkv},"
                                 "{h,encoder.layers}.#.self_attention.query_key_value,blocks.#.attn.Wqkv,"
                                 "blk.#.{attn_{q,k,v,qkv,output},ffn_{gate,up,down}},backbone.layers.#.mixer.*}")}},
@@ -197,21 +210,22 @@ const td_rule td_rules[] = {
     {TD_COMPONENT, "vae", {HAS(VAE "encoder.{conv_in{,.conv,.conv3d},conv1}"),
                            HAS(VAE "decoder.{conv_in{,.conv,.conv3d},conv1}"),
                            MOSTLY(VAE "{encoder,decoder,{,post_}quant_conv,bn}.*"),
-                           NO("{{encoder,decoder}.{embed_tokens,token_embedding},shared}")}},
+                           NO("{{encoder,decoder}.{embed_tokens,token_embedding},shared,quantizer.*}")}},
 
-    {TD_COMPONENT, "text-encoder:clip", {HAS("text_model.embeddings.token_embedding", .out = CLIP_TOKENS),
-                                         HAS("text_model.encoder.layers.*"), NO("text_model.head"),
-                                         MOSTLY("{text,vision}_model.*")}},
+    {TD_COMPONENT, "text-encoder:clip", {HAS("{,text_model.}embeddings.token_embedding", .out = CLIP_TOKENS),
+                                         HAS("{,text_model.}encoder.layers.#.self_attn.*"),
+                                         NO("text_model.head")}}, /* SigLIP's */
     {TD_COMPONENT, "text-encoder:clip", {HAS("token_embedding", .out = CLIP_TOKENS), HAS("resblocks.#.*"),
                                          HAS("ln_final")}},
     {TD_COMPONENT, "text-encoder:t5", {HAS("encoder.block.#.layer.#.SelfAttention.*"),
-                                       HAS("{shared,encoder.embed_tokens}"), ALSO("decoder.block.*"),
+                                       ALSO("{shared,encoder.embed_tokens}"), ALSO("decoder.block.*"),
                                        MOSTLY("{{encoder,decoder}.*,shared,lm_head}")}},
-    {TD_COMPONENT, "text-encoder:t5", {HAS("enc.blk.#.attn_rel_b"), HAS("token_embd"), ALSO("dec.blk.*")}},
+    {TD_COMPONENT, "text-encoder:t5", {HAS("enc.blk.#.attn_{q,rel_b}"), HAS("token_embd"), ALSO("dec.blk.*")}},
     {TD_COMPONENT, "text-encoder:t5", {HAS("blocks.#.pos_embedding.embedding"), HAS("token_embedding"),
                                        HAS("blocks.#.ffn.gate.#")}}, /* Wan's UMT5 */
 
-    {TD_COMPONENT, "vision-encoder", {MOSTLY("{vision_model,visual_projection}.*"), NO("text_model.*")}},
+    {TD_COMPONENT, "vision-encoder", {HAS("vision_model.{embeddings,encoder}.*"), NO("text_model.*"),
+                                      MOSTLY("{vision_model,visual_projection}.*")}},
     {TD_COMPONENT, "vision-encoder", {HAS("v.blk.#.*"), MOSTLY("{v,mm}.*"), NO("t.blk.*")}},
 
     {TD_COMPONENT, "embedding", {HAS("{emb_params,string_to_param.*}")}},

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TD_MOST_CLUES = 4, TD_MOST_SIZES = 3, TD_MOST_RULES = 128 };
+enum { TD_MOST_CLUES = 4, TD_MOST_SIZES = 3, TD_MOST_RULES = 160 };
 
 typedef enum td_test {
     TD_HAS,    /* some module matches; its shape is as given, or cannot be told */
@@ -31,7 +31,7 @@ typedef enum td_role {
     TD_CONTROLNET, /* makes a ControlNet of the denoiser that a later rule finds */
     TD_DENOISER,   /* `name` is the family of a checkpoint, a ControlNet or a delta */
     TD_DELTA_ONLY, /* the same, on evidence too thin for a file that should show more */
-    TD_LOOKALIKE,  /* would pass for a later rule; `name` says what it may be */
+    TD_LOOKALIKE,  /* would pass for a later rule; `name` says what it may be, or is NULL */
     TD_LANGUAGE,   /* no delta; its clues start with the tokens, the layers and the last norm */
     TD_COMPONENT,  /* no delta; `name` is the kind */
 } td_role;

@@ -187,10 +187,16 @@ static const struct {
     {"up_blocks_", "_upsamplers_", "output_blocks", 2, 2},
 };
 
-static const char *const text_encoder_prefixes[] = {
-    "lora_te_", "lora_te?_", "text_encoder.", "text_encoder_?.", "te?.", "te.", "cond_stage_model.",
-    "conditioner.embedders.?.", "text_encoders.clip_?.", "text_encoders.t5xxl.",
-    "text_encoders.umt5xxl.",
+/* The first that matches is taken. */
+static const struct {
+    const char *prefix;
+    bool is_second;
+} text_encoders[] = {
+    {"lora_te2_", true}, {"text_encoder_2.", true}, {"te2.", true},
+    {"conditioner.embedders.1.", true}, {"text_encoders.clip_g.", true},
+    {"lora_te_", false}, {"lora_te?_", false}, {"text_encoder.", false}, {"text_encoder_?.", false},
+    {"te.", false}, {"te?.", false}, {"cond_stage_model.", false}, {"conditioner.embedders.0.", false},
+    {"text_encoders.clip_l.", false}, {"text_encoders.t5xxl.", false}, {"text_encoders.umt5xxl.", false},
 };
 // clang-format on
 
@@ -213,10 +219,11 @@ static bool take_prefix(td_text *text, const char *pattern)
 
 td_component td_flatten(td_buffer *key, td_text name)
 {
-    bool is_text = false;
+    size_t encoder = 0;
     name = td_strip_wrappers(name);
-    for (size_t i = 0; i < TD_COUNT(text_encoder_prefixes) && !is_text; i++)
-        is_text = take_prefix(&name, text_encoder_prefixes[i]);
+    while (encoder < TD_COUNT(text_encoders) && !take_prefix(&name, text_encoders[encoder].prefix))
+        encoder++;
+    bool is_text = encoder < TD_COUNT(text_encoders);
     name = td_strip_wrappers(name);
 
     td_buffer_truncate(key, 0);
@@ -228,7 +235,7 @@ td_component td_flatten(td_buffer *key, td_text name)
     const char *text = td_buffer_text(key);
     if (td_starts_with(text, "text_model_encoder_") || td_starts_with(text, "resblocks_") ||
         (is_text && td_starts_with(text, "encoder_layers_")))
-        return TD_CLIP;
+        return is_text && text_encoders[encoder].is_second ? TD_SECOND_CLIP : TD_CLIP;
     if (td_starts_with(text, "encoder_block_"))
         return TD_T5;
     return is_text ? TD_OTHER_TEXT_ENCODER : TD_MAIN_MODEL;

@@ -7,6 +7,7 @@
 typedef enum td_component {
     TD_MAIN_MODEL, /* the denoiser, or the language model */
     TD_CLIP,
+    TD_SECOND_CLIP, /* the larger one, of SDXL and SD3 */
     TD_T5,
     TD_OTHER_TEXT_ENCODER,
     TD_COMPONENT_COUNT

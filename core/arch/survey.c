@@ -8,6 +8,8 @@
 
 /* Letters of the trie, besides those of names. */
 enum { SEPARATOR = '.', NUMBER = '#', END = '$' };
+enum { LOOK_AHEAD = 12 }; /* tensors */
+enum { MOST_WORDS = 32 }; /* more than any pattern has */
 
 /* A node's value starts a list of the clues that end there. */
 typedef struct link {
@@ -106,26 +108,70 @@ static size_t read_number(uint32_t *number, const char *text, size_t length)
     return digits;
 }
 
-static void match(td_survey *survey, const td_module *module, size_t first)
+/* Where the walk of a name stood after one of its words. */
+typedef struct step {
+    uint32_t offset, block;
+    uint16_t node;
+} step;
+
+/* Sorted names share most of their words, so each walk starts where it parts from the last. */
+typedef struct walk {
+    td_text name;
+    step steps[MOST_WORDS]; /* the first is the root */
+    size_t count;
+} walk;
+
+static size_t shared_length(td_text a, td_text b)
+{
+    size_t most = td_min(a.length, b.length), length = 0;
+    while (length + 8 <= most && memcmp(a.data + length, b.data + length, 8) == 0)
+        length += 8;
+    while (length < most && a.data[length] == b.data[length])
+        length++;
+    return length;
+}
+
+/* Follows the next word and its separator, which the last word has too. Node 0 is a dead end. */
+static step follow_word(step at, td_text name)
+{
+    size_t i = at.offset, node = at.node;
+    size_t digits = read_number(&at.block, name.data + i, name.length - i);
+    if (digits && !(node = td_trie_step(nodes, node, NUMBER)))
+        return (step){0};
+    for (i += digits; i < name.length && !is_separator(name.data[i]); i++) {
+        node = td_trie_step(nodes, node, name.data[i]);
+        if (!node || nodes[node].value) /* a pattern such as "<*" ends within a word */
+            return (step){(uint32_t)name.length + 1, at.block, (uint16_t)node};
+    }
+    return (step){(uint32_t)i + 1, at.block, (uint16_t)td_trie_step(nodes, node, SEPARATOR)};
+}
+
+static void note_all(td_survey *survey, step at, const td_module *module, size_t first)
+{
+    for (size_t l = nodes[at.node].value; l; l = links[l].next)
+        note(survey, links[l], module, first, at.block);
+}
+
+static void match(td_survey *survey, walk *w, const td_module *module, size_t first)
 {
     td_text name = td_strip_wrappers(module->name);
-    uint32_t block = 0;
-    char letter = SEPARATOR;
-    /* Every name is followed by a separator and END. */
-    for (size_t i = 0, at = 0; i < name.length + 2;) {
-        size_t digits = letter == SEPARATOR && i < name.length
-                            ? read_number(&block, name.data + i, name.length - i)
-                            : 0;
-        letter = (char)(digits                                           ? NUMBER
-                        : i > name.length                                ? END
-                        : i == name.length || is_separator(name.data[i]) ? SEPARATOR
-                                                                         : name.data[i]);
-        i += digits ? digits : 1;
-        at = td_trie_step(nodes, at, letter);
-        if (!at)
-            return;
-        for (size_t l = nodes[at].value; l; l = links[l].next)
-            note(survey, links[l], module, first, block);
+    size_t shared = shared_length(w->name, name);
+    while (w->steps[w->count - 1].offset > shared)
+        w->count--;
+    w->name = name;
+
+    step at = w->steps[w->count - 1];
+    while (at.offset <= name.length && w->count < MOST_WORDS) {
+        at = follow_word(at, name);
+        if (!at.node)
+            break;
+        w->steps[w->count++] = at;
+    }
+    for (size_t i = 1; i < w->count; i++)
+        note_all(survey, w->steps[i], module, first);
+    if (at.node && at.offset > name.length) {
+        at.node = (uint16_t)td_trie_step(nodes, at.node, END);
+        note_all(survey, at, module, first);
     }
 }
 
@@ -133,13 +179,19 @@ void td_survey_take(td_survey *survey, const td_tensor *tensors, size_t count)
 {
     pthread_once(&trie_filled, fill_trie);
     *survey = (td_survey){.tensors = tensors, .tensor_count = count};
+    walk w = {.count = 1};
     td_module module;
     for (size_t first = 0; first < count; first += module.tensors) {
+        /* Names and shapes lie in the file's order, so the sorted table jumps about in memory. */
+        const td_tensor *ahead = &tensors[td_min(first + LOOK_AHEAD, count - 1)];
+        __builtin_prefetch(ahead->name);
+        __builtin_prefetch(ahead->name + ahead->name_length);
+        __builtin_prefetch(ahead->shape);
         td_module_read(&module, tensors + first, tensors + count);
         if (module.form && (!survey->deltas++ || module.out))
             survey->delta_form = module.form;
         survey->matrices += !module.form && (module.out || module.elements);
-        match(survey, &module, first);
+        match(survey, &w, &module, first);
     }
 }
 

@@ -28,6 +28,9 @@ void td_trie_add(td_trie *trie, const char *pattern, size_t respell(char *text, 
 static inline size_t td_trie_step(const td_trie_node *nodes, size_t from, char letter)
 {
     size_t at = nodes[from].child;
+    /* A pattern's letters mostly lie in a row. Guessing so lets the CPU run ahead of its loads. */
+    if (at == from + 1 && nodes[from + 1].letter == letter)
+        return from + 1;
     while (at && nodes[at].letter != letter)
         at = nodes[at].sibling;
     return at;

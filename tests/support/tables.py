@@ -32,7 +32,13 @@ def recorded_cases() -> dict[str, Any]:
     """By id, from the directory that TD_ARCHITECTURES names. Empty without it."""
     directory = os.environ.get("TD_ARCHITECTURES")
     paths = sorted(Path(directory).glob("*.json.gz")) if directory else []
-    return {p.name.removesuffix(".json.gz"): json.loads(gzip.decompress(p.read_bytes())) for p in paths}
+    return {
+        p.name.removesuffix(".json.gz"): json.loads(gzip.decompress(p.read_bytes())) for p in paths
+    }
+
+
+def accepted_kinds(case: Mapping[str, Any]) -> list[str]:
+    return [case["kind"], *case.get("also_ok", [])]
 
 
 def write_cases(directory: Path, cases: Mapping[str, Any]) -> Path:
