@@ -55,7 +55,7 @@ def weights(modules: Mapping[str, Sequence[int]], blocks: Sequence[int] = (0,)) 
 def lora(
     table: Mapping[str, Any], prefix: str = "", down: str = "lora_A", up: str = "lora_B"
 ) -> dict[str, Any]:
-    """A LoRA for each matrix of a table. A prefix that ends in '_' flattens names, as kohya's do."""
+    """A LoRA for each matrix of a table. A prefix ending in '_' flattens names, as in kohya."""
     delta = {}
     for name, shape in table.items():
         if name.endswith(".weight") and shape and len(shape) >= 2:
