@@ -124,7 +124,7 @@ static td_status parse_etag(void *field, const td_setting *setting, const char *
 
 #define FIELD(member) .field = offsetof(td_config, member)
 
-enum { ALL = TD_SERVE | TD_INSPECT, DAY = 24 * 60 * 60 };
+enum { ALL = TD_SERVE | TD_INSPECT | TD_COMPATIBLE, DAY = 24 * 60 * 60 };
 
 // clang-format off
 const td_setting td_settings[] = {
@@ -167,8 +167,10 @@ const td_setting td_settings[] = {
      .min = 1, .max = DAY, .help = "Close a connection that moves no byte for this long."},
     {"shutdown-timeout", "SECONDS", parse_count, FIELD(shutdown_timeout), "10", TD_SERVE, .max = DAY,
      .help = "How long transfers may go on after SIGTERM."},
-    {"json", NULL, parse_switch, FIELD(json), .commands = TD_INSPECT, .flag_only = true,
-     .help = "Print what GET /models would answer."},
+    {"json", NULL, parse_switch, FIELD(json), .commands = TD_INSPECT | TD_COMPATIBLE, .flag_only = true,
+     .help = "Print the JSON that the daemon would answer."},
+    {"family", "FAMILY", parse_text, FIELD(family), .commands = TD_COMPATIBLE, .flag_only = true,
+     .help = "Compare with a family, such as sdxl or flux, in place of a base."},
     {"help", NULL, parse_switch, FIELD(help), .commands = ALL, .flag_only = true,
      .help = "Print this text."},
     {0},

@@ -8,7 +8,11 @@
 #include "core/base/buffer.h"
 #include "core/pool/pool.h"
 
-typedef enum td_command { TD_SERVE = 1 << 0, TD_INSPECT = 1 << 1 } td_command;
+typedef enum td_command {
+    TD_SERVE = 1 << 0,
+    TD_INSPECT = 1 << 1,
+    TD_COMPATIBLE = 1 << 2
+} td_command;
 
 /* A value of --compute-dtype-for. */
 typedef struct td_dtype_rule {
@@ -24,7 +28,7 @@ typedef struct td_device_choice {
 typedef struct td_config {
     td_buffer dirs, allow_links_to, plugin_dirs; /* const char * */
     td_buffer compute_dtype_for;                 /* td_dtype_rule */
-    const char *listen, *token_file;
+    const char *listen, *token_file, *family;
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;

@@ -16,6 +16,8 @@ static const command commands[] = {
      TD_SERVE, td_serve},
     {"inspect", "PATH... [options]", "Say what each model is. Exits with 1 if any is broken.",
      TD_INSPECT, td_inspect},
+    {"compatible", "DELTA (BASE | --family FAMILY) [options]",
+     "Say whether a LoRA fits. Exits with 0 only if it does.", TD_COMPATIBLE, td_compatible},
 };
 
 static void print_command_help(const command *c)

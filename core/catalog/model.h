@@ -2,6 +2,7 @@
  * open file. */
 #pragma once
 
+#include "core/arch/kind.h"
 #include "core/formats/table.h"
 
 typedef struct td_member {
@@ -32,6 +33,7 @@ typedef struct td_model {
     const char **warnings;
     size_t warning_count;
     uint64_t parameters, bytes;
+    td_kind kind;
     uint32_t version, alignment; /* 0 where the format has none */
     td_arena arena;
 } td_model;

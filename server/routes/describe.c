@@ -5,6 +5,7 @@
 #include "core/base/json.h"
 #include "core/view/output.h"
 #include "server/http/reply.h"
+#include "server/routes/compatible.h"
 
 static json_t *number(uint64_t value)
 {
@@ -61,9 +62,7 @@ static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
     summary = td_json_with(summary, "parameters", number(model->parameters));
     summary = td_json_with(summary, "bytes", number(model->bytes));
     summary = td_json_with(summary, "dtypes", dtypes);
-    summary = td_json_with(summary, "kind", json_null());
-    summary = td_json_with(summary, "why", json_null());
-    summary = td_json_with(summary, "kind_source", json_null());
+    summary = td_describe_kind(summary, &model->kind);
     summary = td_json_with(summary, "revision", json_string(model->revision));
     if (model->code != TD_OK)
         summary = td_json_with(summary, "error", td_error_json(model->code, model->message));
@@ -92,9 +91,9 @@ json_t *td_describe_model(const td_snapshot *snapshot, const td_model *model)
 void td_describe_catalog(td_page *page, const td_snapshot *snapshot, const char *kind)
 {
     td_page_begin(page, "models");
-    /* Every model's kind is null, which no kind= matches. */
-    for (size_t i = 0; !kind && i < snapshot->model_count; i++)
-        if (td_page_admits(page, td_text_of(snapshot->models[i]->id)))
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        if ((!kind || td_kind_matches(&snapshot->models[i]->kind, kind)) &&
+            td_page_admits(page, td_text_of(snapshot->models[i]->id)))
             td_json_append(&page->text, summarise(snapshot, snapshot->models[i]));
     td_page_end(page);
 }

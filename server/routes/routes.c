@@ -16,6 +16,8 @@ const td_route td_routes[] = {
     {"GET", "/models/{id}/info/{name}", td_route_tensor_info, PARAMS(EXPECTATIONS, "revision"), 0},
     {"GET", "/models/{id}/files/{path}", td_route_file, PARAMS("range", "revision"),
      TD_ROUTE_CHECKS_FILES},
+    {"GET", "/models/{id}/compatible", td_route_compatible, PARAMS("base", "family", "revision"),
+     0},
     {"GET", "/healthz", td_route_health, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/readyz", td_route_ready, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/info", td_route_info, NULL, 0},
