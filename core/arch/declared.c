@@ -3,7 +3,6 @@
 #include <ctype.h>
 
 #include "core/base/util.h"
-#include "core/formats/meta.h"
 
 enum { LONGEST_VALUE = 120 };
 
@@ -38,22 +37,11 @@ static const char *family_named_by(const char *value)
     return NULL;
 }
 
-const char *td_declared_family(const td_table *table, td_buffer *why)
+const char *td_declared_family(const char *declared, td_buffer *why)
 {
-    static const char key[] = "modelspec.architecture";
-    td_meta meta = {.only_key = td_text_of(key)};
-    td_error err;
-    td_status status = td_meta_read(&meta, table, &err);
-    const char *value = status == TD_OK ? td_meta_find(&meta, key) : NULL;
-    const char *family = value ? family_named_by(value) : NULL;
-    if (family)
-        td_buffer_printf(why, "; going by the metadata, whose %s is %.*s", key, LONGEST_VALUE,
-                         value);
-    else if (value)
-        td_buffer_printf(why, "; nor does its %s, %.*s", key, LONGEST_VALUE, value);
-    else if (status != TD_OK)
-        td_buffer_puts(why, "; its metadata could not be read");
-    why->failed |= status == TD_NO_MEMORY;
-    td_meta_free(&meta);
+    const char *family = family_named_by(declared);
+    td_buffer_printf(why, "; %s modelspec.architecture%s \"%.*s\"",
+                     family ? "going by the metadata, whose" : "nor does its", family ? " is" : ",",
+                     LONGEST_VALUE, declared);
     return family;
 }

@@ -1,8 +1,7 @@
 /* The family that a trainer declared in modelspec.architecture. */
 #pragma once
 
-#include "core/formats/table.h"
+#include "core/base/buffer.h"
 
-/* NULL if it names none that we know. Appends to `why` what was declared, if anything was; a
- * shortage marks `why` as failed. */
-const char *td_declared_family(const td_table *table, td_buffer *why);
+/* NULL if it names none that we know. Appends to `why` what was declared. */
+const char *td_declared_family(const char *declared, td_buffer *why);

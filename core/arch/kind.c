@@ -88,7 +88,7 @@ static const char *name_family(const td_kind *kind, bool is_controlnet, td_arena
     return td_arena_printf(arena, "%s%s", family, checkpoint_suffix);
 }
 
-static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const td_table *table,
+static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const char *declared,
                   td_arena *arena)
 {
     kind->is_delta = is_delta(survey);
@@ -112,7 +112,7 @@ static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const 
         append_markers(why, survey, at);
     if (!rule) {
         td_buffer_puts(why, "; the names and shapes settle on no known family");
-        kind->family = kind->is_delta && table ? td_declared_family(table, why) : NULL;
+        kind->family = kind->is_delta && declared ? td_declared_family(declared, why) : NULL;
         kind->is_declared = kind->family;
     } else if (rule->role == TD_LOOKALIKE) {
         td_buffer_printf(why, ", as in %s, which is of no known family", rule->name);
@@ -127,14 +127,14 @@ static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const 
     kind->name = name_family(kind, is_controlnet, arena);
 }
 
-void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const td_table *table,
+void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const char *declared,
                  td_arena *arena)
 {
     td_survey survey;
     td_buffer why = {0};
     *kind = (td_kind){0};
     td_survey_take(&survey, tensors, count);
-    judge(kind, &why, &survey, table, arena);
+    judge(kind, &why, &survey, declared, arena);
     kind->why = td_arena_text(arena, why.data, why.length);
     arena->failed |= why.failed;
     td_buffer_free(&why);

@@ -13,9 +13,10 @@ typedef struct td_kind {
     bool is_declared; /* the family is the metadata's word */
 } td_kind;
 
-/* The tensors are sorted by name. `table` is asked for metadata only when they are a delta that
- * names no family. Texts are constants or lie in the arena, which a shortage marks as failed. */
-void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const td_table *table,
+/* The tensors are sorted by name. `declared` is the modelspec.architecture, or NULL; it counts only
+ * for a delta that names no family. Texts are constants or lie in the arena, which a shortage marks
+ * as failed. */
+void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const char *declared,
                  td_arena *arena);
 
 /* "tensors", "metadata", or NULL when nothing was recognised. */

@@ -177,9 +177,9 @@ static td_status fill_model(td_model *model, td_draft *draft, td_error *err)
     if (draft->fault.code != TD_OK) {
         model->tensor_count = 0;
         model->message = td_arena_printf(&draft->arena, "%s", draft->fault.message);
-    } else {
+    } else if (model->tensor_count) {
         td_classify(&model->kind, model->tensors, model->tensor_count,
-                    model->tensor_count ? TD_ITEMS(&draft->members, td_member)->table : NULL,
+                    TD_ITEMS(&draft->members, td_member)->table->declared_architecture,
                     &draft->arena);
     }
     count_tensors(model, &draft->arena);

@@ -6,7 +6,7 @@
 #include "core/formats/registry.h"
 #include "kernels/number.h"
 
-enum { LENGTH_BYTES = 8 };
+enum { LENGTH_BYTES = 8, LONGEST_DECLARATION = 256 };
 
 static const char metadata_key[] = "__metadata__";
 
@@ -113,6 +113,22 @@ static td_status add_entry(td_builder *table, const entry *e, size_t name_length
     return TD_OK;
 }
 
+static void skim_metadata(td_table *table, td_json_reader *json)
+{
+    if (td_json_peek(json) != '{') {
+        td_json_read_value(json, NULL);
+        return;
+    }
+    for (td_json_enter(json, '{'); td_json_next_key(json);) {
+        if (!table->declared_architecture && td_json_peek(json) == '"' &&
+            td_text_is(td_text_in(&json->text), "modelspec.architecture"))
+            table->declared_architecture = td_arena_printf(
+                &table->arena, "%.*s", LONGEST_DECLARATION, td_json_read_string(json).data);
+        else
+            td_json_read_value(json, NULL);
+    }
+}
+
 static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t data_bytes,
                               td_error *err)
 {
@@ -121,7 +137,7 @@ static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t 
     while (td_json_next_key(json)) {
         td_text name = td_text_in(&json->text);
         if (td_text_is(name, metadata_key)) {
-            td_json_read_value(json, NULL);
+            skim_metadata(table->table, json);
             continue;
         }
         if (name.length > sizeof e.name)

@@ -68,7 +68,8 @@ typedef struct td_table {
     const char **warnings;
     size_t warning_count;
 
-    uint32_t version, alignment; /* 0 where the format has none */
+    const char *declared_architecture; /* noted in passing, to spare classifying a second read */
+    uint32_t version, alignment;       /* 0 where the format has none */
     uint32_t split_index, split_count;
     uint64_t split_tensors;
     td_arena arena;

@@ -19,7 +19,8 @@ static td_status classify_again(const td_model *model, td_error *err)
         return td_fail(err, model->code, "%s", model->message);
     td_kind kind;
     td_arena arena = {0};
-    td_classify(&kind, model->tensors, model->tensor_count, model->members->table, &arena);
+    td_classify(&kind, model->tensors, model->tensor_count,
+                model->members->table->declared_architecture, &arena);
     td_status status = td_arena_check(&arena, err);
     if (status == TD_OK && strcmp(kind.why, model->kind.why) != 0)
         status = td_fail(err, TD_INVALID_MODEL, "%s: the scan did other work", model->id);
