@@ -63,10 +63,13 @@ char *td_arena_text(td_arena *arena, const char *text, size_t length)
 
 char *td_arena_printf(td_arena *arena, const char *format, ...)
 {
+    char small[256];
     va_list args;
     va_start(args, format);
-    int length = vsnprintf(NULL, 0, format, args);
+    int length = vsnprintf(small, sizeof small, format, args);
     va_end(args);
+    if (length >= 0 && (size_t)length < sizeof small)
+        return td_arena_text(arena, small, (size_t)length);
 
     char *text = take(arena, length < 0 ? SIZE_MAX : (size_t)length + 1);
     if (text) {

@@ -14,7 +14,7 @@ void *td_buffer_extend(td_buffer *buffer, size_t length)
     }
     size_t needed = buffer->length + length + 1;
     if (!buffer->data || needed > buffer->capacity) {
-        size_t capacity = td_max(needed, td_max(2 * buffer->capacity, 128));
+        size_t capacity = td_max(needed, td_max(2 * buffer->capacity, 384));
         char *data = realloc(buffer->data, capacity);
         if (!data) {
             buffer->failed = true;
@@ -53,6 +53,15 @@ void td_buffer_printf(td_buffer *buffer, const char *format, ...)
     va_start(args, format);
     vsnprintf(room, (size_t)length + 1, format, args);
     va_end(args);
+}
+
+void td_buffer_put_u64(td_buffer *buffer, uint64_t value)
+{
+    char digits[20], *first = digits + sizeof digits;
+    do
+        *--first = (char)('0' + value % 10);
+    while (value /= 10);
+    td_buffer_append(buffer, first, (size_t)(digits + sizeof digits - first));
 }
 
 void td_buffer_truncate(td_buffer *buffer, size_t length)

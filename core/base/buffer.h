@@ -20,6 +20,8 @@ typedef struct td_buffer {
 void *td_buffer_extend(td_buffer *buffer, size_t length);
 void td_buffer_append(td_buffer *buffer, const void *bytes, size_t length);
 TD_PRINTF(2, 3) void td_buffer_printf(td_buffer *buffer, const char *format, ...);
+/* In decimal. It is several times as fast as printf. */
+void td_buffer_put_u64(td_buffer *buffer, uint64_t value);
 void td_buffer_truncate(td_buffer *buffer, size_t length);
 /* Sorts the buffer as an array of `size`-byte items. */
 void td_buffer_sort(td_buffer *buffer, size_t size, int compare(const void *, const void *));

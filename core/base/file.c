@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -47,8 +48,58 @@ td_status td_file_verify(const td_file *file, td_error *err)
     return stat(file->path, &info) != 0 ? fail_access(file, err) : check_stamp(file, &info, err);
 }
 
+static _Thread_local struct {
+    bool allowed, held, used_this_turn;
+    int fd;
+    td_stamp stamp;
+} kept;
+
+static pthread_key_t thread_end;
+static bool has_thread_end;
+
+static void drop_kept(void *unused)
+{
+    (void)unused;
+    if (kept.held)
+        close(kept.fd);
+    kept.held = false;
+}
+
+static void make_thread_end(void)
+{
+    has_thread_end = pthread_key_create(&thread_end, drop_kept) == 0;
+}
+
+void td_file_begin_turn(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!kept.allowed) {
+        pthread_once(&once, make_thread_end);
+        kept.allowed = has_thread_end && pthread_setspecific(thread_end, &kept) == 0;
+    }
+    if (!kept.used_this_turn)
+        drop_kept(NULL);
+    kept.used_this_turn = false;
+}
+
+void td_file_close(const td_file *file, int fd)
+{
+    drop_kept(NULL);
+    kept.fd = fd;
+    kept.stamp = file->stamp;
+    kept.held = kept.used_this_turn = true;
+    if (!kept.allowed)
+        drop_kept(NULL);
+}
+
 td_status td_file_open(int *fd, const td_file *file, td_error *err)
 {
+    if (kept.held && td_stamp_equal(&kept.stamp, &file->stamp)) {
+        TD_TRY(td_file_verify(file, err));
+        kept.held = false;
+        *fd = kept.fd;
+        return TD_OK;
+    }
     /* Without O_NONBLOCK, a FIFO put in the file's place would hang the open. */
     *fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (*fd < 0)

@@ -23,11 +23,17 @@ bool td_stamp_equal(const td_stamp *a, const td_stamp *b);
 /* These fail with TD_STALE_FILE when the file is gone or is not the one that was indexed. */
 td_status td_file_verify(const td_file *file, td_error *err);
 td_status td_file_open(int *fd, const td_file *file, td_error *err);
+/* Closes the file, or keeps it for this thread's next td_file_open; see td_file_begin_turn. */
+void td_file_close(const td_file *file, int fd);
 td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
                        td_error *err);
 /* Asked after reading: whether the open file may have been written to. One that was only deleted,
  * or replaced by a rename, still has its bytes. */
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
+
+/* Lets this thread keep the last file that it closed, since opening one costs a fifth of a small
+ * request. The file is closed once a whole turn passes without it, or when the thread ends. */
+void td_file_begin_turn(void);
 
 /* What follows the last slash. */
 const char *td_base_name(const char *path);

@@ -1,7 +1,5 @@
 #include "core/base/text.h"
 
-#include <inttypes.h>
-
 bool td_ends_with(const char *string, const char *suffix)
 {
     size_t length = strlen(string), suffix_length = strlen(suffix);
@@ -155,7 +153,9 @@ void td_append_printable(td_buffer *out, td_text text)
 void td_append_shape(td_buffer *out, const uint64_t *shape, size_t rank)
 {
     td_buffer_puts(out, "[");
-    for (size_t axis = 0; axis < rank; axis++)
-        td_buffer_printf(out, "%s%" PRIu64, axis ? "," : "", shape[axis]);
+    for (size_t axis = 0; axis < rank; axis++) {
+        td_buffer_append(out, ",", axis > 0);
+        td_buffer_put_u64(out, shape[axis]);
+    }
     td_buffer_puts(out, "]");
 }

@@ -1,7 +1,5 @@
 #include "core/view/source.h"
 
-#include <unistd.h>
-
 #include "core/base/util.h"
 #include "core/formats/registry.h"
 #include "kernels/plain.h"
@@ -29,7 +27,7 @@ void td_source_close(td_source *source)
 {
     close_tensor(source);
     if (source->file)
-        close(source->fd);
+        td_file_close(source->file, source->fd);
     source->file = NULL;
 }
 
