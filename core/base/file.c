@@ -8,8 +8,15 @@
 
 td_stamp td_stamp_of(const struct stat *info)
 {
-    return (td_stamp){info->st_dev,  info->st_ino, info->st_nlink, (uint64_t)info->st_size,
-                      info->st_mtim, info->st_ctim};
+    return (td_stamp){.device = info->st_dev,
+                      .inode = info->st_ino,
+                      .size = (uint64_t)info->st_size,
+                      .links = (uint32_t)info->st_nlink,
+                      .mode = info->st_mode,
+                      .owner = info->st_uid,
+                      .group = info->st_gid,
+                      .mtime = info->st_mtim,
+                      .ctime = info->st_ctim};
 }
 
 static bool same_time(struct timespec a, struct timespec b)
@@ -128,12 +135,22 @@ td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, 
     return TD_OK;
 }
 
+static bool explains_new_ctime(const td_file *file, const struct stat *info)
+{
+    const td_stamp *was = &file->stamp;
+    struct stat named;
+    bool moved = stat(file->path, &named) != 0 || named.st_ino != info->st_ino;
+    return moved || info->st_nlink != was->links || info->st_mode != was->mode ||
+           info->st_uid != was->owner || info->st_gid != was->group;
+}
+
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
 {
     struct stat info;
     if (fstat(fd, &info) != 0)
         return fail_access(file, err);
-    if (info.st_nlink != file->stamp.links) /* which is what moved ctime */
+    /* A write that puts mtime back shows only in ctime. */
+    if (!same_time(info.st_ctim, file->stamp.ctime) && explains_new_ctime(file, &info))
         info.st_ctim = file->stamp.ctime;
     return check_stamp(file, &info, err);
 }

@@ -7,7 +7,8 @@
 #include "core/base/error.h"
 
 typedef struct td_stamp {
-    uint64_t device, inode, links, size;
+    uint64_t device, inode, size;
+    uint32_t links, mode, owner, group;
     struct timespec mtime, ctime;
 } td_stamp;
 
@@ -28,7 +29,7 @@ void td_file_close(const td_file *file, int fd);
 td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
                        td_error *err);
 /* Asked after reading: whether the open file may have been written to. One that was only deleted,
- * or replaced by a rename, still has its bytes. */
+ * moved, replaced by a rename or given other permissions still has its bytes. */
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
 
 /* Lets this thread keep the last file that it closed, since opening one costs a fifth of a small

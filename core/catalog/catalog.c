@@ -10,7 +10,7 @@
 
 enum {
     SETTLE_MS = 250,      /* lets a burst of changes pass, and paces scans during a download */
-    RETRY_MS = 1000,      /* after a scan that failed for a shortage */
+    RETRY_MS = 1000,      /* after a scan that failed, or found a served directory gone */
     IDLE_SCAN_SHARE = 20, /* periodic scans of a slow tree take at most 1/20 of the time */
 };
 
@@ -23,6 +23,7 @@ struct td_catalog {
     pthread_mutex_t scanning; /* held for a whole scan */
     atomic_uint_fast64_t scans_begun;
     uint64_t last_good_scan;
+    atomic_bool lacks_root;
 
     pthread_mutex_t lock; /* guards `current`, which only the holder of `scanning` changes */
     pthread_cond_t ready;
@@ -64,6 +65,7 @@ static td_status scan_and_publish(td_catalog *catalog, td_error *err)
     pthread_mutex_unlock(&catalog->lock);
     td_snapshot_unref(old);
     catalog->last_good_scan = number;
+    catalog->lacks_root = fresh->lacks_root;
     return TD_OK;
 }
 
@@ -89,12 +91,13 @@ static void *keep_current(void *argument)
         if (status != TD_OK && !catalog->stopping)
             td_log("the scan failed, and will be tried again: %s", err.message);
 
-        int wait_ms = (int)td_min(td_max(period_ms, cost_ms * IDLE_SCAN_SHARE), INT32_MAX);
-        td_watch_event event = td_watch_wait(catalog->watch, status != TD_OK ? RETRY_MS
-                                                             : period_ms     ? wait_ms
-                                                                             : -1);
+        bool retry = status != TD_OK || catalog->lacks_root;
+        uint64_t wait_ms = td_max(retry ? RETRY_MS : period_ms, cost_ms * IDLE_SCAN_SHARE);
+        td_watch_event event = td_watch_wait(
+            catalog->watch, retry || period_ms ? (int)td_min(wait_ms, INT32_MAX) : -1);
+        int settle_ms = (int)td_min(td_max(SETTLE_MS, 2 * cost_ms), INT32_MAX);
         if (event == TD_WATCH_STOP ||
-            (event == TD_WATCH_CHANGE && !td_watch_settle(catalog->watch, SETTLE_MS)))
+            (event == TD_WATCH_CHANGE && !td_watch_settle(catalog->watch, settle_ms)))
             return NULL;
     }
 }

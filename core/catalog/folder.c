@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "core/base/text.h"
+#include "core/catalog/names.h"
 
 static const char *join(td_arena *arena, const char *directory, const char *name)
 {
@@ -62,12 +63,16 @@ static void follow(td_entry *entry, td_folder *folder)
         return;
     }
     classify(entry, &info);
-    bool named_by_user = folder->only && strcmp(entry->file.name, folder->only) == 0;
-    if (!named_by_user && !td_link_allowed(folder->links, folder->real, target)) {
+    if (!entry->named && !td_link_allowed(folder->links, folder->real, target)) {
         entry->type = TD_ENTRY_UNUSABLE;
         entry->refused = true;
-        entry->problem = "is a symbolic link that leads out of the served directories; to follow "
-                         "it, start tensord with --allow-links-to and the target's directory";
+        int shown = (int)(entry->leads_to_directory ? strlen(target)
+                                                    : (size_t)(td_base_name(target) - target));
+        entry->problem =
+            td_arena_printf(&folder->arena,
+                            "is a symbolic link that leads out of the served directories; to "
+                            "follow it, start tensord with --allow-links-to %.*s",
+                            shown, target);
     } else if (entry->type == TD_ENTRY_DIRECTORY) {
         entry->real = td_arena_printf(&folder->arena, "%s", target);
     } else {
@@ -80,6 +85,7 @@ static td_status read_entry(td_entry *entry, td_folder *folder, int directory, c
                             td_error *err)
 {
     TD_TRY(name_entry(entry, folder, name, err));
+    entry->named = td_root_names(folder->root, name);
     struct stat info;
     if (fstatat(directory, name, &info, AT_SYMLINK_NOFOLLOW) != 0) {
         mark_unreachable(entry, folder, errno);
@@ -102,7 +108,7 @@ static td_status read_entries(td_buffer *entries, td_folder *folder, DIR *direct
         if (!item)
             return errno ? td_fail_errno(err, errno, "cannot list the directory")
                          : td_buffer_check(entries, err);
-        if (item->d_name[0] == '.' && !(folder->only && strcmp(item->d_name, folder->only) == 0))
+        if (item->d_name[0] == '.' && !td_root_names(folder->root, item->d_name))
             continue;
         td_entry entry;
         TD_TRY(read_entry(&entry, folder, dirfd(directory), item->d_name, err));
@@ -157,6 +163,13 @@ td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *pa
             entry->problem = "is hidden, and hidden files are never served; rename it";
         else if (strchr(path, '/'))
             follow(entry, folder);
+    }
+    /* aria2 downloads into the final name, at full size, with a control file beside it. */
+    const char *control = td_arena_printf(&folder->arena, "%s" TD_ARIA2_EXTENSION, path);
+    if (entry->type == TD_ENTRY_FILE && control && td_folder_entry(folder, control)) {
+        entry->type = TD_ENTRY_UNUSABLE;
+        entry->problem =
+            "is still being downloaded: an .aria2 file lies beside it; let that finish";
     }
     if (entry->type != TD_ENTRY_FILE && !entry->problem)
         entry->problem = "is missing; wait for the download to finish, or download it again";

@@ -18,6 +18,7 @@ typedef struct td_entry {
     td_entry_type type;
     bool is_link, leads_to_directory;
     bool refused;        /* by the link rule */
+    bool named;          /* by the user */
     const char *real;    /* the canonical path of a directory */
     const char *problem; /* why it is absent or unusable: a predicate, to follow its name */
 } td_entry;
@@ -26,8 +27,8 @@ typedef struct td_folder {
     const td_link_rule *links;
     td_watch *watch; /* told of every directory that is looked at; or NULL */
     const char *path, *real;
-    const char *only;  /* the one file that the user named, whose link is followed anywhere */
-    td_entry *entries; /* by name */
+    const td_root *root; /* a file that it names is listed even if hidden, or a link to anywhere */
+    td_entry *entries;   /* by name */
     size_t count;
     td_arena arena;
 } td_folder;

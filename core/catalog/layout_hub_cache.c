@@ -57,8 +57,8 @@ static td_status read_main_ref(const char **commit, td_folder *repo, td_error *e
     return *commit ? TD_OK : td_fail_memory(err);
 }
 
-/* A repository that was only ever fetched by commit or tag has no main. Its snapshots are served as
- * org/name@commit, so that none takes the id that main will have. */
+/* A repository may have no main, or only a config fetched since main moved. Its snapshots are then
+ * served as org/name@commit, so that none takes the id that main will have. */
 static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *err)
 {
     td_place *repo = snapshots->parent;
@@ -67,8 +67,11 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     TD_TRY(name ? read_main_ref(&commit, &repo->folder, err) : td_fail_memory(err));
 
     const td_entry *current = subdirectory(snapshots, commit);
+    size_t listed = scan->snapshot->model_list.length;
     if (current)
-        return td_scan_descend(scan, snapshots, current, name, NULL, err);
+        TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));
+    if (scan->snapshot->model_list.length > listed)
+        return TD_OK;
     for (size_t i = 0; i < snapshots->folder.count; i++) {
         const td_entry *snapshot = &snapshots->folder.entries[i];
         const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);

@@ -108,9 +108,16 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
     if (blobs->type == TD_ENTRY_DIRECTORY)
         td_watch_directory(place->folder.watch, blobs->real);
+    const td_entry *manifests = td_folder_entry(&place->folder, "manifests");
+    size_t outer_store = place->store_length;
     place->store_length = strlen(place->prefix);
-    return td_scan_descend(scan, place, td_folder_entry(&place->folder, "manifests"), "",
-                           visit_manifests, err);
+    TD_TRY(td_scan_descend(scan, place, manifests, "", visit_manifests, err));
+
+    /* The store may share its directory with ordinary models. */
+    place->store_length = outer_store;
+    td_entry *entries = place->folder.entries;
+    entries[manifests - entries].type = entries[blobs - entries].type = TD_ENTRY_ABSENT;
+    return td_layout_plain.visit(scan, place, err);
 }
 
 const td_layout td_layout_ollama = {claims, visit};

@@ -7,9 +7,12 @@
 #include "core/formats/builder.h"
 #include "core/formats/registry.h"
 
+enum { MOST_SIDE_FILES = 64 };
+
 typedef struct candidate {
     td_model *model;
     unsigned rank;
+    bool has_weights; /* false for an index whose shards were never fetched */
 } candidate;
 
 typedef struct grouping {
@@ -28,12 +31,13 @@ static bool is_weights_candidate(const grouping *g, const td_entry *entry)
         td_is_never_a_model(entry->file.name))
         return false;
     const td_known_file *known = td_snapshot_known_file(g->scan->snapshot, entry->file.path);
-    return !known || !known->claimed;
+    return !known || known->claimed_by != g->place->root;
 }
 
 static bool is_wanted(const grouping *g, const char *name)
 {
-    return !g->folder->only || strcmp(g->folder->only, name) == 0;
+    const td_entry *entry = td_folder_entry(g->folder, name);
+    return !g->place->root->only || (entry && entry->named);
 }
 
 static void take(grouping *g, const char *name)
@@ -71,12 +75,23 @@ static td_status list(grouping *g, td_draft *draft, const char *name, td_status 
     for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++)
         add_side_file(draft, TD_ITEMS(&g->side_files, const td_entry *)[i]);
 
+    /* Looked up, not matched, so that a folder of runs does not give each model every run's config.
+     */
+    static const char *const own_configs[] = {"_config.json", ".config.json", ".yaml"};
+    for (size_t i = 0; i < sizeof own_configs / sizeof *own_configs; i++) {
+        const char *config = td_arena_printf(arena, "%s%s", stem, own_configs[i]);
+        if (config && td_folder_entry(g->folder, config))
+            add_side_file(draft, td_folder_entry(g->folder, config));
+    }
+
     candidate made;
     TD_TRY(td_scan_list(&made.model, g->scan, g->place, draft, err));
     if (!made.model)
         return TD_OK;
     td_scan_alias(g->scan, g->place, made.model, alias);
     made.rank = td_main_weights_rank(name, stem, made.model->format);
+    made.has_weights =
+        !td_index_extension(name) || (made.model->member_count && made.model->members->table);
     td_buffer_append(&g->candidates, &made, sizeof made);
     return td_buffer_check(&g->candidates, err);
 }
@@ -115,10 +130,9 @@ static td_status add_shard_set(grouping *g, td_draft *draft, const td_shard_name
 
 static td_status list_shard_set(grouping *g, const td_entry *entry, td_error *err)
 {
-    td_shard_name set, wanted;
-    if (!td_parse_shard_name(&set, entry->file.name) || !is_weights_candidate(g, entry) ||
-        (g->folder->only &&
-         !(td_parse_shard_name(&wanted, g->folder->only) && td_same_shard_set(&set, &wanted))))
+    td_shard_name set;
+    if (!td_parse_shard_name(&set, entry->file.name) || !is_wanted(g, entry->file.name) ||
+        !is_weights_candidate(g, entry))
         return TD_OK;
 
     const char *first = td_shard_sibling(&g->folder->arena, &set, first_number(g, &set));
@@ -168,10 +182,13 @@ static bool index_is_wanted(const grouping *g, const td_table *index, const td_e
     bool wanted = is_wanted(g, td_base_name(index->file.name));
     for (size_t i = 0; i < index->external_count; i++)
         wanted |= is_wanted(g, index->externals[i].path);
-    td_shard_name set, only;
-    return wanted ||
-           (successor && td_parse_shard_name(&set, successor->file.name) &&
-            td_parse_shard_name(&only, g->folder->only) && td_same_shard_set(&set, &only));
+    td_shard_name set, other;
+    if (wanted || !successor || !td_parse_shard_name(&set, successor->file.name))
+        return wanted;
+    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++)
+        wanted |= e->named && td_parse_shard_name(&other, e->file.name) &&
+                  td_same_shard_set(&set, &other);
+    return wanted;
 }
 
 static td_status fill_from_index(grouping *g, td_draft *draft, const td_table *index,
@@ -245,7 +262,8 @@ static td_status add_external_data(grouping *g, td_draft *draft, const td_table 
         /* Data that is a sound model by itself, such as a safetensors file, stays listed. */
         td_known_file *known;
         TD_TRY(td_scan_read(&known, g->scan, &data.file, NULL, err));
-        known->claimed |= !known->table->tensor_count;
+        if (!known->table->tensor_count)
+            known->claimed_by = g->place->root;
 
         td_error cause;
         if (data.file.stamp.size < external->bytes_needed) {
@@ -277,7 +295,7 @@ static td_status list_single(grouping *g, const td_entry *entry, bool needs_exte
     if (stale_index)
         td_draft_warn(&draft, "%s is stale: none of the shards that it names exists", stale_index);
     td_status status = add_weights(g, &draft, name, err);
-    if (status == TD_OK && known)
+    if (status == TD_OK && known && draft.members.length)
         status = add_external_data(g, &draft, known->table, err);
     return list(g, &draft, name, status, err);
 }
@@ -294,21 +312,29 @@ static td_status list_other_single(grouping *g, const td_entry *entry, td_error 
 
 /* ---- The directory ---- */
 
+/* An index without shards counts only where there is nothing else. */
 static void alias_main_weights(grouping *g)
 {
     const candidate *candidates = TD_ITEMS(&g->candidates, candidate);
-    size_t count = TD_ITEM_COUNT(&g->candidates, candidate);
+    size_t count = TD_ITEM_COUNT(&g->candidates, candidate), with_weights = 0;
+    for (size_t i = 0; i < count; i++)
+        with_weights += candidates[i].has_weights;
+    bool counted = with_weights > 0, alone = (counted ? with_weights : count) == 1;
+
     unsigned best = TD_NOT_MAIN;
     for (size_t i = 0; i < count; i++)
-        best = candidates[i].rank < best ? candidates[i].rank : best;
-    for (size_t i = 0; i < count && !g->folder->only; i++)
-        if (count == 1 || (best != TD_NOT_MAIN && candidates[i].rank == best))
+        if (candidates[i].has_weights == counted && candidates[i].rank < best)
+            best = candidates[i].rank;
+    for (size_t i = 0; i < count && !g->place->root->only; i++)
+        if (candidates[i].has_weights == counted && candidates[i].rank == best &&
+            (alone || best != TD_NOT_MAIN))
             td_scan_alias(g->scan, g->place, candidates[i].model, g->place->alias);
 }
 
 static td_status note_side_file(grouping *g, const td_entry *entry, td_error *err)
 {
-    if (td_is_side_file(entry->file.name))
+    if (td_is_side_file(entry->file.name) &&
+        TD_ITEM_COUNT(&g->side_files, const td_entry *) < MOST_SIDE_FILES)
         td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
     return td_buffer_check(&g->side_files, err);
 }
@@ -327,13 +353,15 @@ static bool is_cache_furniture(const td_folder *folder, const char *name)
 static td_status descend(grouping *g, const td_entry *entry, td_error *err)
 {
     const char *name = entry->file.name;
-    if (g->folder->only || g->taken[entry - g->folder->entries] ||
+    if (g->place->root->only || g->taken[entry - g->folder->entries] ||
         strcmp(name, "lost+found") == 0 || is_cache_furniture(g->folder, name))
         return TD_OK;
     if (entry->type == TD_ENTRY_DIRECTORY)
         return td_scan_descend(g->scan, g->place, entry, name, NULL, err);
-    /* A refused link to a side file is a warning on the models beside it. */
-    if (entry->refused && !td_is_side_file(name))
+    /* A bad link to a side file is a warning on the models beside it. A dangling one without an
+     * extension probably stood for a directory, such as one on a disk that is not mounted. */
+    bool lost_directory = entry->type == TD_ENTRY_UNUSABLE && !strchr(name, '.');
+    if ((entry->refused || lost_directory) && !td_is_side_file(name))
         return td_scan_list_unusable(g->scan, g->place, name, entry->problem, err);
     return TD_OK;
 }

@@ -13,23 +13,25 @@ static const char *const main_stems[] = {"model", "diffusion_pytorch_model", "ad
                                          "pytorch_model"};
 
 /* A list of what to show, not of what to hide: whatever else lies beside a model stays private. */
+// clang-format off
 static const char *const side_files[] = {
-    "*config.json",    "config_*.json",    "*config.yaml",
-    "tokenizer*.json", "tokenizer.model*", "*vocab*.json",
-    "vocab*.txt",      "merges.txt",       "*.tiktoken",
-    "*.spm",           "sp*.model",        "sentencepiece*.model",
-    "*tokens.json",    "*tokens_map.json", "tekken.json",
-    "chat_template*",  "normalizer.json",  "modules.json",
-    "params.json",     "model_index.json", "README",
-    "README.md",       "LICENSE",          "LICENSE.md",
-    "LICENSE.txt",
+    "config.json", "config.yaml", "generation_config.json", "adapter_config.json", "params.json",
+    "model_index.json", "scheduler_config.json", "open_clip_config.json", "genai_config.json",
+    "*quant*_config.json", "*processor_config.json", "feature_extractor_config.json",
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    "tokenizer*.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "target_vocab.json",
+    "merges.txt", "*.tiktoken", "*.spm", "sp*.model", "sentencepiece*.model", "tekken.json",
+    "added_tokens.json", "special_tokens_map.json", "chat_template*", "normalizer.json",
+    "README", "README.md", "LICENSE", "LICENSE.md", "LICENSE.txt",
 };
 
 static const char *const never_models[] = {
-    ".png",     ".jpg",        ".jpeg",       ".webp",     ".gif",     ".mp4",   ".wav",
-    ".flac",    ".mp3",        ".py",         ".pyc",      ".parquet", ".arrow", ".part",
-    ".partial", ".incomplete", ".crdownload", ".download", ".aria2",   ".tmp",
+    ".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".wav", ".flac", ".mp3", ".py", ".pyc", ".log",
+    /* What downloaders call a file until it is whole. */
+    ".part", ".partial", ".incomplete", ".crdownload", ".download", ".tmp", ".!qB", ".filepart",
+    ".gstmp", ".downloadInProgress", TD_ARIA2_EXTENSION,
 };
+// clang-format on
 
 static bool is_digit(char c)
 {
@@ -56,8 +58,6 @@ bool td_parse_shard_name(td_shard_name *shard, const char *name)
     bool shardable = false;
     for (size_t i = 0; i < TD_COUNT(sharded_extensions); i++)
         shardable |= td_ends_with(suffix, sharded_extensions[i]);
-    if (*number != '0') /* unpadded; a padded set is met at a smaller number first */
-        shard->digits = 1;
     return shardable && td_parse_u64(&shard->number, (td_text){number, (size_t)(of - number)}) &&
            td_parse_u64(&shard->count, (td_text){count, (size_t)(suffix - count)}) &&
            shard->count > 0 && shard->number <= shard->count && shard->count <= TD_MAX_FILES;
@@ -107,9 +107,14 @@ char *td_model_stem(td_arena *arena, const char *name)
         return td_arena_printf(arena, "%.*s%.*s%.*s", (int)(at - name), name, (int)(index - before),
                                before, length_before_extension(after), after);
     }
-    if (td_parse_shard_name(&shard, name))
-        return td_arena_printf(arena, "%.*s%.*s", (int)shard.stem.length, shard.stem.data,
+    if (td_parse_shard_name(&shard, name)) {
+        /* Some writers repeat the extension: model.safetensors-00001-of-00002.safetensors. */
+        size_t length = shard.stem.length, repeated = strlen(shard.suffix);
+        if (length > repeated && memcmp(name + length - repeated, shard.suffix, repeated) == 0)
+            length -= repeated;
+        return td_arena_printf(arena, "%.*s%.*s", (int)length, name,
                                length_before_extension(shard.suffix), shard.suffix);
+    }
     return td_arena_printf(arena, "%.*s", length_before_extension(name), name);
 }
 
@@ -143,5 +148,8 @@ bool td_is_never_a_model(const char *name)
     for (size_t i = 0; extension && i < TD_COUNT(never_models); i++)
         if (strcasecmp(extension, never_models[i]) == 0)
             return true;
-    return false;
+    /* The AWS command line adds eight random hexadecimal digits. */
+    return extension && memchr(name, '.', (size_t)(extension - name)) && strlen(extension) == 9 &&
+           strspn(extension + 1, "0123456789abcdefABCDEF") == 8 &&
+           strpbrk(extension, "abcdefABCDEF");
 }

@@ -4,6 +4,8 @@
 #include "core/base/arena.h"
 #include "core/base/text.h"
 
+#define TD_ARIA2_EXTENSION ".aria2"
+
 /* "<stem>-00002-of-00005<suffix>" */
 typedef struct td_shard_name {
     td_text stem;

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <search.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -28,7 +29,8 @@ static const char *directory_name(td_arena *arena, const char *directory)
     return name;
 }
 
-static td_status locate(td_root *root, td_arena *arena, const char *path, td_error *err)
+static td_status locate(td_root *root, const char **file, td_arena *arena, const char *path,
+                        td_error *err)
 {
     struct stat info;
     if (stat(path, &info) != 0 || access(path, R_OK) != 0)
@@ -38,7 +40,7 @@ static td_status locate(td_root *root, td_arena *arena, const char *path, td_err
 
     size_t length = strlen(path);
     if (S_ISREG(info.st_mode)) {
-        root->only = td_arena_printf(arena, "%s", td_base_name(path));
+        *file = td_arena_printf(arena, "%s", td_base_name(path));
         length = (size_t)(td_base_name(path) - path);
     }
     while (length > 1 && path[length - 1] == '/')
@@ -47,13 +49,28 @@ static td_status locate(td_root *root, td_arena *arena, const char *path, td_err
     return td_arena_check(arena, err);
 }
 
-/* Files of one directory share its prefix; anything else needs one of its own. */
-static const td_root *find_sibling(const td_roots *roots, const td_root *root)
+static int name_order(const void *a, const void *b)
 {
-    for (size_t i = 0; root->only && i < TD_ITEM_COUNT(&roots->served, td_root); i++) {
-        const td_root *other = &TD_ITEMS(&roots->served, td_root)[i];
-        if (other->only && strcmp(other->directory, root->directory) == 0)
-            return other;
+    return strcmp(a, b);
+}
+
+bool td_root_names(const td_root *root, const char *file)
+{
+    return tfind(file, &root->only, name_order) != NULL;
+}
+
+static td_status add_file(td_root *root, const char *file, td_error *err)
+{
+    return !file || tsearch(file, &root->only, name_order) ? TD_OK : td_fail_memory(err);
+}
+
+/* Files of one directory share a root, so that it is read once. */
+static td_root *root_of_files(const td_roots *roots, const char *directory)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&roots->served, td_root); i++) {
+        td_root *root = &TD_ITEMS(&roots->served, td_root)[i];
+        if (root->only && strcmp(root->directory, directory) == 0)
+            return root;
     }
     return NULL;
 }
@@ -76,27 +93,30 @@ td_status td_roots_add(td_roots *roots, const char *argument, td_error *err)
     const char *equals = access(argument, F_OK) == 0 ? NULL : strchr(argument, '=');
     td_text name = {argument, equals ? (size_t)(equals - argument) : 0};
     td_root root = {0};
+    const char *file = NULL;
     if (equals && (!name.length || name.data[0] == '/' || name.data[0] == '.'))
         equals = NULL;
-    TD_TRY(locate(&root, &roots->arena, equals ? equals + 1 : argument, err));
+    TD_TRY(locate(&root, &file, &roots->arena, equals ? equals + 1 : argument, err));
     if (equals && (!td_is_utf8(name) || equals[-1] == '/'))
         return td_fail(err, TD_BAD_SETTING, "'%.*s' cannot be a NAME; use a plain word",
                        TD_SHOW(name));
 
-    const td_root *sibling = equals ? NULL : find_sibling(roots, &root);
+    td_root *shared = file && !equals ? root_of_files(roots, root.directory) : NULL;
+    if (shared)
+        return add_file(shared, file, err);
     root.alias = equals ? td_arena_text(&roots->arena, name.data, name.length)
                         : directory_name(&roots->arena, root.directory);
     if (!root.alias)
         return td_fail_memory(err);
-    root.prefix = sibling ? sibling->prefix
-                  : equals || roots->served.length
-                      ? td_arena_printf(&roots->arena, "%s/", root.alias)
-                      : "";
+    bool is_first = !equals && !roots->served.length;
+    root.prefix = is_first ? "" : td_arena_printf(&roots->arena, "%s/", root.alias);
     TD_TRY(td_arena_check(&roots->arena, err));
-    if (!sibling)
-        TD_TRY(check_prefix(roots, &root, err));
-    td_buffer_append(&roots->served, &root, sizeof root);
-    return td_buffer_check(&roots->served, err);
+    TD_TRY(check_prefix(roots, &root, err));
+    td_root *added = td_buffer_extend(&roots->served, sizeof root);
+    if (!added)
+        return td_fail_memory(err);
+    *added = root;
+    return add_file(added, file, err);
 }
 
 td_status td_roots_allow_links_to(td_roots *roots, const char *directory, td_error *err)
@@ -108,8 +128,15 @@ td_status td_roots_allow_links_to(td_roots *roots, const char *directory, td_err
     return copy ? td_buffer_check(&roots->link_targets, err) : td_fail_memory(err);
 }
 
+static void leave_to_arena(void *name)
+{
+    (void)name;
+}
+
 void td_roots_free(td_roots *roots)
 {
+    for (size_t i = 0; i < TD_ITEM_COUNT(&roots->served, td_root); i++)
+        tdestroy(TD_ITEMS(&roots->served, td_root)[i].only, leave_to_arena);
     td_buffer_free(&roots->served);
     td_buffer_free(&roots->link_targets);
     td_arena_free(&roots->arena);

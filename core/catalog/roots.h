@@ -6,7 +6,7 @@
 
 typedef struct td_root {
     const char *directory;
-    const char *only;   /* a file in it, to serve just that file's model; or NULL */
+    void *only;         /* a tsearch tree of the files in it that were named; NULL for all */
     const char *prefix; /* of its ids: "" or "NAME/" */
     const char *alias;  /* of main weights that lie directly in it */
 } td_root;
@@ -21,3 +21,6 @@ typedef struct td_roots {
 td_status td_roots_add(td_roots *roots, const char *argument, td_error *err);
 td_status td_roots_allow_links_to(td_roots *roots, const char *directory, td_error *err);
 void td_roots_free(td_roots *roots);
+
+/* Whether the user named this file of the root's directory by itself. */
+bool td_root_names(const td_root *root, const char *file);

@@ -53,7 +53,7 @@ td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder,
     }
     td_known_file *known;
     TD_TRY(td_scan_read(&known, scan, &entry.file, NULL, err));
-    known->claimed = true;
+    known->claimed_by = folder->root;
     /* The table's stamp, in case the file changed since this scan first came upon it. */
     entry.file.stamp = known->table->file.stamp;
     td_draft_add_weights(draft, &entry.file, known->table);
@@ -98,7 +98,7 @@ td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char
 static td_status visit_by_layout(td_scan *scan, td_place *place, td_error *err)
 {
     size_t i = 0;
-    while (i + 1 < TD_COUNT(layouts) && (place->folder.only || !layouts[i]->claims(place)))
+    while (i + 1 < TD_COUNT(layouts) && (place->root->only || !layouts[i]->claims(place)))
         i++;
     return layouts[i]->visit(scan, place, err);
 }
@@ -108,6 +108,7 @@ static td_status enter(td_scan *scan, td_place *place, td_visit_fn *visit, const
                        const char *name, td_error *err)
 {
     place->folder.links = &scan->links;
+    place->folder.root = place->root;
     place->folder.watch = scan->options.watch;
     td_status status = td_arena_check(&place->folder.arena, err);
     if (status == TD_OK)
@@ -142,7 +143,10 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
         if (above->stamp.inode == place.stamp.inode && above->stamp.device == place.stamp.device)
             return TD_OK;
     if (place.links_followed > MOST_LINKS_FOLLOWED)
-        return TD_OK;
+        return td_scan_list_unusable(scan, parent, directory->file.name,
+                                     "lies past the limit of 3 linked directories in a path; serve "
+                                     "its target as a directory of its own",
+                                     err);
     if (place.depth > MOST_DEPTH)
         return td_scan_list_unusable(scan, parent, directory->file.name,
                                      "lies past the limit of 64 nested directories; move it up",
@@ -159,9 +163,8 @@ static td_status scan_root(td_scan *scan, const td_root *root, td_error *err)
     char real[PATH_MAX];
     struct stat info = {0};
     bool found = realpath(root->directory, real) && stat(real, &info) == 0;
-    td_place place = {.folder = {.path = root->directory,
-                                 .real = found ? real : root->directory,
-                                 .only = root->only},
+    scan->snapshot->lacks_root |= !found;
+    td_place place = {.folder = {.path = root->directory, .real = found ? real : root->directory},
                       .root = root,
                       .stamp = td_stamp_of(&info),
                       .prefix = root->prefix,

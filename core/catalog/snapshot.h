@@ -12,7 +12,7 @@ typedef struct td_alias {
 typedef struct td_known_file {
     const char *path;
     td_table *table;
-    bool claimed; /* by a model of several files, and so not a model of its own */
+    const struct td_root *claimed_by; /* under which it is part of a model, and not one itself */
 } td_known_file;
 
 typedef struct td_snapshot {
@@ -21,6 +21,7 @@ typedef struct td_snapshot {
     size_t model_count, broken_count;
     td_alias *aliases, *aliases_by_model;
     size_t alias_count;
+    bool lacks_root;   /* a served directory is gone, and so cannot be watched */
     void *known_files; /* a tsearch tree, by path */
     td_buffer model_list, alias_list;
     td_arena arena;

@@ -7,7 +7,9 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
+#include "core/base/clock.h"
 #include "core/base/log.h"
+#include "core/catalog/names.h"
 
 struct td_watch {
     int stop, inotify; /* poll ignores an inotify of -1 */
@@ -58,11 +60,50 @@ void td_watch_directory(td_watch *watch, const char *path)
         warn_once(watch, "max_user_watches");
 }
 
+/* A training run writes logs and pictures beside its checkpoints all the time. */
+static bool matters(const struct inotify_event *event)
+{
+    if (!event->len)
+        return true;
+    return event->name[0] != '.' && (event->mask & IN_ISDIR || !td_is_never_a_model(event->name) ||
+                                     td_ends_with(event->name, TD_ARIA2_EXTENSION));
+}
+
+/* Takes the events that are waiting, and says whether any of them matters. */
+static bool take_events(td_watch *watch)
+{
+    _Alignas(struct inotify_event) char events[16384];
+    bool changed = false;
+    /* Bounded, because a busy writer makes events as fast as they are read. */
+    for (int reads = 0; reads < 256; reads++) {
+        ssize_t length = read(watch->inotify, events, sizeof events);
+        if (length <= 0)
+            break;
+        for (const char *at = events; at < events + length;) {
+            const struct inotify_event *event = (const void *)at;
+            changed |= matters(event);
+            at += sizeof *event + event->len;
+        }
+    }
+    return changed;
+}
+
 td_watch_event td_watch_wait(td_watch *watch, int timeout_ms)
 {
-    struct pollfd fds[] = {{watch->stop, POLLIN, 0}, {watch->inotify, POLLIN, 0}};
-    poll(fds, 2, timeout_ms);
-    return fds[0].revents ? TD_WATCH_STOP : fds[1].revents ? TD_WATCH_CHANGE : TD_WATCH_TIMEOUT;
+    uint64_t deadline = td_now_ms() + (uint64_t)timeout_ms;
+    for (;;) {
+        struct pollfd fds[] = {{watch->stop, POLLIN, 0}, {watch->inotify, POLLIN, 0}};
+        poll(fds, 2, timeout_ms);
+        if (fds[0].revents)
+            return TD_WATCH_STOP;
+        if (fds[1].revents && take_events(watch))
+            return TD_WATCH_CHANGE;
+        uint64_t now = td_now_ms();
+        if (timeout_ms >= 0 && now >= deadline)
+            return TD_WATCH_TIMEOUT;
+        if (timeout_ms >= 0)
+            timeout_ms = (int)(deadline - now);
+    }
 }
 
 bool td_watch_settle(td_watch *watch, int ms)
@@ -70,11 +111,7 @@ bool td_watch_settle(td_watch *watch, int ms)
     struct pollfd stop = {watch->stop, POLLIN, 0};
     if (poll(&stop, 1, ms) > 0)
         return false;
-    /* Bounded, because a busy writer makes events as fast as they are read. */
-    char events[16384];
-    for (int i = 0; i < 256 && watch->inotify >= 0; i++)
-        if (read(watch->inotify, events, sizeof events) <= 0)
-            break;
+    take_events(watch);
     return true;
 }
 

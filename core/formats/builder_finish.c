@@ -43,10 +43,11 @@ static int offset_order(const void *left, const void *right)
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-static td_status check_overlap(td_tensor *tensors, size_t count, uint64_t file_size, td_error *err)
+static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t count, td_error *err)
 {
     qsort(tensors, count, sizeof *tensors, offset_order);
-    const td_tensor *next = NULL;
+    uint64_t file_size = builder->table->file.stamp.size, alignment = builder->table->alignment;
+    const td_tensor *next = NULL, *before_gap = NULL;
     for (size_t i = count; i-- > 0;) {
         td_tensor *t = &tensors[i];
         if (t->file || (!file_bytes(t) && t->dtype != TD_DTYPE_UNKNOWN))
@@ -58,9 +59,18 @@ static td_status check_overlap(td_tensor *tensors, size_t count, uint64_t file_s
         /* The next tensor is all that bounds one whose type, and so whose size, is unknown. */
         if (t->dtype == TD_DTYPE_UNKNOWN && t->flags & TD_TENSOR_UNSIZED)
             t->bytes = room;
+        if (!next && !t->bytes && t->flags & TD_TENSOR_UNSIZED && td_tensor_elements(t))
+            return td_fail_truncated(err, file_size, file_size + 1);
+        if (next && alignment && room - td_min(room, t->bytes) >= alignment)
+            before_gap = t;
         if (t->bytes)
             next = t;
     }
+    if (before_gap)
+        td_builder_warn(builder,
+                        "more than padding follows tensor '%.200s'; if another program gives its "
+                        "type %s a different layout, the values are wrong",
+                        before_gap->name, td_tensor_dtype_name(before_gap));
     return TD_OK;
 }
 
@@ -87,7 +97,7 @@ static td_status check_tensors(td_builder *builder, td_error *err)
         return TD_OK;
     TD_TRY(place_in_file(tensors, count, builder, err));
     if (builder->overlap_forbidden)
-        TD_TRY(check_overlap(tensors, count, builder->table->file.stamp.size, err));
+        TD_TRY(check_overlap(builder, tensors, count, err));
 
     qsort(tensors, count, sizeof *tensors, td_tensor_order);
     for (size_t i = 1; i < count; i++)

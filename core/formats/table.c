@@ -18,6 +18,9 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
     if (status == TD_OK)
         status = td_builder_finish(&builder, err);
     td_builder_free(&builder);
+    /* This file may be what asked for too much. As an I/O error it is listed, and tried again. */
+    if (status == TD_NO_MEMORY)
+        status = err->code = TD_IO_ERROR;
     return status;
 }
 

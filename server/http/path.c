@@ -55,7 +55,7 @@ td_status td_split_model_path(td_model_path *split, const char *encoded,
     size_t found[KINDS] = {p.count, p.count, p.count, p.count};
     for (size_t last = 0; last < p.count; last++) {
         td_text word = part_after(&p, last), name = up_to(&p, last);
-        bool splits = !word.data || is_word(context, word);
+        bool splits = name.length + 1 >= p.path.length ? !word.length : is_word(context, word);
         if (is_id(snapshot, name))
             found[splits ? ID : NO_WORD] = last;
         else if (splits && td_snapshot_has_alias(snapshot, name))

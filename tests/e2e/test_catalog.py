@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from support.daemon import wait_until
 from support.files import Raw, write_gguf, write_pieces, write_safetensors
 
 
@@ -202,6 +203,7 @@ def test_links(serve, tmp_path):
     (served / "chain.safetensors").symlink_to("outside.safetensors")
     (served / "outside-folder").symlink_to(other)
     (served / "dangling.safetensors").symlink_to("nothing")
+    (served / "unmounted").symlink_to("nowhere")
     (served / "self.safetensors").symlink_to("self.safetensors")
     (served / "a/loop").symlink_to(served)
     (served / "a/config.json").symlink_to(write_pieces(other / "secret", [b"{}"]))
@@ -209,8 +211,8 @@ def test_links(serve, tmp_path):
     daemon = serve(served)
     errors = {id: m["error"]["message"] for id, m in daemon.models().items() if m["status"] != "ok"}
     for id in ["outside.safetensors", "chain.safetensors", "outside-folder"]:
-        assert "--allow-links-to" in errors.pop(id)
-    assert list(errors) == ["dangling.safetensors", "self.safetensors"]
+        assert f"--allow-links-to {other}" in errors.pop(id)
+    assert list(errors) == ["dangling.safetensors", "self.safetensors", "unmounted"]
     assert daemon.tensor("inside", "w").ok() == b"w"
     assert "--allow-links-to" in daemon.model("a")["warnings"][0]
     daemon.get("/models/a/files/config.json").error(404, "file_not_found")
@@ -282,6 +284,11 @@ def test_a_hugging_face_cache(serve, tmp_path):
     daemon.rescan()
     assert daemon.tensor("org/name", "old").ok() == b"old"
 
+    write_pieces(repo / "snapshots/bare/config.json", [b"{}"])
+    write_pieces(repo / "refs/main", [b"bare"])
+    daemon.rescan()
+    assert daemon.tensor("org/name@old", "old").ok() == b"old"
+
     (repo / "snapshots/new/out.safetensors").symlink_to(model(hub / "private.safetensors"))
     serve(repo / "snapshots/new").tensor("out", "w").error(422, "invalid_model")
 
@@ -309,11 +316,13 @@ def test_an_ollama_store(serve, tmp_path):
         {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:../../x"},
     )
     model(tmp_path / "blobs/sha256-0-partial", write=write_gguf)
+    model(tmp_path / "own/x.safetensors")
 
     daemon = serve(tmp_path)
     assert aliases(daemon) == {
         "bad:x": [],
         "hub.example/org/pulling:q4": [],
+        "own/x.safetensors": ["own", "own/x"],
         "phi:3b": [],
         "phi:latest": ["phi"],
         "phi:latest/projector": ["phi/projector"],
@@ -361,3 +370,45 @@ def test_portable_revisions_agree_between_copies(serve, tmp_path):
         return {serve(tmp_path / d, *flags).tensor("m", "w").headers["ETag"] for d in "ab"}
 
     assert (len(etags()), len(etags("--etag", "portable"))) == (2, 1)
+
+
+def test_unfinished_downloads_are_never_served(serve, tmp_path):
+    names = shards(tmp_path / "sharded", 2)
+    for path in [model(tmp_path / "single.safetensors"), tmp_path / "sharded" / names["t2"]]:
+        write_pieces(path.with_name(path.name + ".aria2"), [b"control"])
+    for ending in [".!qB", ".filepart", "_.gstmp", ".6eF3aB1c"]:
+        model(tmp_path / f"other.safetensors{ending}")
+    daemon = serve(tmp_path, "--rescan-interval", 0)
+    assert ["being downloaded" in m["error"]["message"] for m in daemon.models().values()] == [
+        True
+    ] * 2
+    (tmp_path / "single.safetensors.aria2").unlink()
+    wait_until(lambda: daemon.tensor("single", "w").status == 200)
+
+
+def test_a_file_under_two_roots_is_listed_under_both(serve, tmp_path):
+    names = shards(tmp_path / "llama", 2)
+    model(tmp_path / "llama/x.safetensors")
+    ids = [
+        f"{way}/{name}" for way in ["all/llama", "best"] for name in [names["t1"], "x.safetensors"]
+    ]
+    assert list(serve(f"best={tmp_path}/llama", f"all={tmp_path}").models()) == ids
+
+
+def test_an_index_without_shards_leaves_the_alias_to_real_weights(serve, tmp_path):
+    for directory in ["mistral", "repeated", "bare"]:
+        index(tmp_path / directory / "model.safetensors.index.json", {"w": "absent.safetensors"})
+    model(tmp_path / "mistral/consolidated.safetensors", "t1")
+    shards(tmp_path / "repeated", 2, "model.safetensors")
+    daemon = serve(tmp_path)
+    assert daemon.tensor("mistral", "t1").ok() == daemon.tensor("repeated", "t1").ok() == b"t1"
+    assert daemon.model("repeated")["id"] == "repeated/model.safetensors.index.json"
+    assert "absent.safetensors" in daemon.tensor("bare", "w").error(422, "invalid_model")
+
+
+def test_a_runs_own_config_belongs_to_it_alone(serve, tmp_path):
+    for run in ["a", "b"]:
+        model(tmp_path / f"{run}.safetensors")
+        write_pieces(tmp_path / f"{run}_config.json", [b"{}"])
+    files = serve(tmp_path).get("/models/a/").json()["files"]
+    assert [file["path"] for file in files] == ["a.safetensors", "a_config.json"]

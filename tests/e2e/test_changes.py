@@ -89,6 +89,14 @@ def test_a_request_notices_a_change_that_no_scan_has(serve, tmp_path):
     daemon.tensor("m", "w").error(404, "model_not_found")
 
 
+def move_aside(path):
+    path.rename(path.with_name(".old"))
+
+
+def make_private(path):
+    path.chmod(0o600)
+
+
 def truncate(path):
     os.truncate(path, 1000)
 
@@ -119,14 +127,18 @@ def test_writing_to_a_file_ends_its_answer_short_and_nothing_else(serve, tmp_pat
 
 
 @every_path
-def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, query):
+@pytest.mark.parametrize("first", [None, move_aside, make_private])
+def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, query, first):
     path = large(tmp_path / "m.safetensors")
     daemon = serve(tmp_path)
     with daemon.begin(f"/models/m/tensors/w{query}") as response:
+        if first:
+            first(path)
+            response.read(SIZE // 4)
         small(tmp_path / ".new").rename(path)
         daemon.rescan()
         assert daemon.tensor("m", "w").ok() == b"a"
-        assert response.read().endswith(bytes(SIZE))
+        assert response.read().endswith(bytes(SIZE // 2))
 
 
 @every_path
@@ -138,7 +150,7 @@ def test_clients_that_leave_cost_nothing(serve, tmp_path, query):
     assert daemon.tensor("m", "w", dtype="f32", range="0-2999999").ok() == bytes(3000000)
     for response in stalled:
         response.close()
-    wait_until(lambda: (daemon.descriptors(), daemon.threads()) == idle)
+    wait_until(lambda: daemon.models() and (daemon.descriptors(), daemon.threads()) == idle)
 
 
 def test_memory_does_not_grow_with_the_tensor(serve, tmp_path):
@@ -178,3 +190,24 @@ def test_a_name_cannot_forge_a_log_line(serve, tmp_path):
     daemon = serve(tmp_path)
     daemon.models()
     assert "x\\x0atensord: forged\\x1b[2J.gguf" in daemon.log and "\x1b" not in daemon.log
+
+
+def test_a_served_directory_may_go_and_come_back(serve, tmp_path):
+    served = small(tmp_path / "served/m.safetensors").parent
+    daemon = serve(served, "--rescan-interval", 0)
+    daemon.models()
+    served.rename(tmp_path / "old")
+    wait_until(lambda: status_of(daemon, "served") == "error")
+    small(served / "new.safetensors")
+    wait_until(lambda: list(daemon.models()) == ["new.safetensors"])
+
+
+def test_a_connection_lets_go_of_its_last_file(serve, tmp_path):
+    daemon = serve(small(tmp_path / "m.safetensors"))
+    daemon.models()
+    idle = daemon.descriptors()
+    assert daemon.tensor("m", "w").ok() == daemon.tensor("m", "w").ok() == b"a"
+    assert daemon.descriptors() == idle + 1
+    daemon.models()
+    daemon.models()
+    assert daemon.descriptors() == idle

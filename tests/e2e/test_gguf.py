@@ -92,6 +92,11 @@ def test_a_type_that_cannot_be_read_spares_the_other_tensors(serve, tmp_path, dt
     assert daemon.tensor("m", "w").ok() == W.tobytes()
 
 
+def test_a_tensor_that_takes_more_room_than_its_type_needs_gets_a_warning(serve, tmp_path):
+    daemon = serve(write_gguf(tmp_path / "m.gguf", {"roomy": Raw("Q4_0", (32,), 90), **ONE}))
+    assert "'roomy'" in daemon.model("m")["warnings"][0]
+
+
 def test_split_files_are_one_model(serve, tmp_path):
     writer = gguf.GGUFWriter(
         tmp_path / "big.gguf", "llama", split_max_tensors=2, small_first_shard=True
@@ -171,6 +176,7 @@ LIES = {
     "misaligned": (header(1, 0, tensor(b"w", [1], offset=4)), "alignment 32"),
     "part_block": (header(1, 0, tensor(b"w", [16, 2], type_id=8)), "whole Q8_0 blocks"),
     "overlap": (header(2, 0, tensor(b"a", [16]) + tensor(b"b", [1], offset=32)), "overlap"),
+    "no_data": (header(1, 0, tensor(b"w", [9], type_id=200))[:64], "truncated"),
     "duplicate": (header(2, 0, tensor(b"a", [1]) + tensor(b"a", [1], offset=32)), "duplicate"),
 }
 

@@ -103,6 +103,7 @@ FAULTS = {
     "spec_size": ({"body": "t.struct_size = 4"}, "struct_size"),
     "escape": ({"body": 't.file = "../x"'}, "not below"),
     "ignored": ({"body": "t.rank = 99; if (td_builder_add(out, &t, err)) return TD_OK"}, "limit"),
+    "memory": ({"body": 'if (in) return td_fail(err, TD_NO_MEMORY, "no room")'}, "no room"),
     "silent": ({"body": "if (in) return -7"}, "no reason"),
 }
 
