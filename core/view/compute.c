@@ -104,12 +104,61 @@ static td_status convert_and_gather(void *computer, uint8_t *dst, uint64_t first
     return td_walk_gather(dst, &c->output->selection.walk, &elements, first, count, err);
 }
 
+static td_status read_decoded(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                              td_error *err)
+{
+    td_computer *c = computer;
+    return td_decoder_read(dst, &c->decoder, td_target_of(c->output->dtype), first, count, err);
+}
+
+static td_status decode_and_gather(void *computer, uint8_t *dst, uint64_t first, size_t count,
+                                   td_error *err)
+{
+    td_computer *c = computer;
+    td_items elements = {read_decoded, c, element_bytes(c->output), &c->window};
+    return td_walk_gather(dst, &c->output->selection.walk, &elements, first, count, err);
+}
+
+/* The rows and columns of a weight that a walk's items [first, last] reach before it turns back. */
+static td_area reach_of(const td_walk *walk, uint64_t columns, uint64_t first, uint64_t last)
+{
+    uint64_t each = 1, width = 1;
+    for (size_t i = 0; i < walk->rank; i++) {
+        each *= walk->axes[i].count;
+        if (walk->axes[i].stride % columns)
+            width += (walk->axes[i].count - 1) * walk->axes[i].stride;
+    }
+    size_t start = first / each;
+    while (start < last / each && walk->starts[start] <= walk->starts[start + 1])
+        start++;
+    uint64_t end = walk->starts[start], left = end % columns;
+    uint64_t item = start == last / each ? last % each : each - 1;
+    for (size_t i = walk->rank; i-- > 0; item /= walk->axes[i].count)
+        end += item % walk->axes[i].count * walk->axes[i].stride;
+    bool is_narrow = left + width <= columns;
+    return (td_area){0, end / columns + 1, is_narrow ? left : 0,
+                     is_narrow ? left + width : columns};
+}
+
+static td_status decode(uint8_t *dst, td_computer *c, const td_model *model, uint64_t at,
+                        size_t length, td_error *err)
+{
+    const td_weight *weight = td_weight_behind(c->output->tensor);
+    size_t size = element_bytes(c->output);
+    TD_TRY(td_decoder_open(&c->decoder, weight, model, &c->source, c->pool, err));
+    c->decoder.ahead = reach_of(&c->output->selection.walk, weight->columns, at / size,
+                                (td_max(c->wanted_end, at + length) - 1) / size);
+    return fill_bytes(dst, c, decode_and_gather, size, at, length, err);
+}
+
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
                      const td_output *output, uint64_t at, size_t length, td_error *err)
 {
+    computer->output = output;
+    if (td_tensor_is_decoded(output->tensor))
+        return decode(dst, computer, model, at, length, err);
     const td_file *file = td_model_file_of(model, output->tensor);
     TD_TRY(td_source_open_tensor(&computer->source, file, output->tensor, err));
-    computer->output = output;
     if (output->dtype == output->source)
         return fill_bytes(dst, computer, gather_blocks, stored_block_bytes(output), at, length,
                           err);
@@ -123,6 +172,7 @@ td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
 void td_computer_free(td_computer *computer)
 {
     td_source_close(&computer->source);
+    td_decoder_free(&computer->decoder);
     free(computer->stored.data);
     free(computer->window.data);
 }

@@ -2,15 +2,18 @@
  * read to the pool's jobs. Nothing outside the range's own blocks is converted. */
 #pragma once
 
+#include "core/quant/decoder.h"
 #include "core/view/output.h"
 #include "core/view/source.h"
 
-/* One reader's state. Its memory is a chunk or two, whatever the tensor's size. */
+/* One reader's state. Its memory is a few chunks, whatever the tensor's size. */
 typedef struct td_computer {
     td_pool *pool;
     td_source source;
     td_scratch stored, window;
     const td_output *output;
+    td_decoder decoder;
+    uint64_t wanted_end; /* how far into the output the reader will go on; a hint */
 } td_computer;
 
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,

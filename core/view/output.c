@@ -1,17 +1,15 @@
 #include "core/view/output.h"
 
 #include "core/base/util.h"
-#include "core/view/scales.h"
 
 static bool is_packed(const td_tensor *tensor)
 {
     return tensor->flags & TD_TENSOR_PACKED;
 }
 
-static td_status check_conversion(const td_model *model, const td_tensor *tensor, td_dtype source,
-                                  td_dtype wanted, td_error *err)
+static td_status check_conversion(const td_tensor *tensor, td_dtype source, td_dtype wanted,
+                                  td_error *err)
 {
-    TD_TRY(td_check_self_contained(model, tensor, err));
     if (wanted == source || td_can_convert(source, td_target_of(wanted)))
         return TD_OK;
     if (!td_can_convert(source, TD_TO_F32))
@@ -21,14 +19,37 @@ static td_status check_conversion(const td_model *model, const td_tensor *tensor
     return td_fail(err, TD_UNSUPPORTED_CONVERSION,
                    "%s to %s is refused because it could lose values; ask for f64, or leave dtype= "
                    "out",
-                   td_tensor_dtype_name(tensor), td_dtypes[wanted].name);
+                   td_tensor_is_decoded(tensor) ? "a quantized weight"
+                                                : td_tensor_dtype_name(tensor),
+                   td_dtypes[wanted].name);
 }
 
 bool td_tensor_is_convertible(const td_model *model, const td_tensor *tensor)
 {
     td_error unused;
-    return (is_packed(tensor) || td_can_convert(tensor->dtype, TD_TO_F32)) &&
-           td_check_self_contained(model, tensor, &unused) == TD_OK;
+    const td_weight *weight;
+    if (td_weight_of(&weight, model, tensor, &unused) != TD_OK)
+        return false;
+    if (weight)
+        return td_weight_check(weight, model, &unused) == TD_OK;
+    return is_packed(tensor) || td_can_convert(tensor->dtype, TD_TO_F32);
+}
+
+/* Swaps a quantized weight's stored and decoded tensors, so that it is never cast bare. */
+static td_status choose_tensor(const td_tensor **tensor, const td_model *model, const td_ask *ask,
+                               td_error *err)
+{
+    if (ask->dtype == TD_DTYPE_UNKNOWN) {
+        *tensor = td_stored_tensor(*tensor);
+        return TD_OK;
+    }
+    const td_weight *weight;
+    TD_TRY(td_weight_of(&weight, model, *tensor, err));
+    if (!weight)
+        return TD_OK;
+    TD_TRY(td_weight_check(weight, model, err));
+    *tensor = &weight->tensor;
+    return TD_OK;
 }
 
 static bool is_whole(const td_output *output)
@@ -74,8 +95,8 @@ static void plan_converted(td_output *output, td_device device, td_pool *pool)
     uint64_t elements = output->selection.elements;
     output->bytes = elements * td_dtypes[output->dtype].block_bytes;
     output->cuts_blocks = !td_walk_in_blocks(&output->selection.walk, block_elements);
-    if (output->dtype == output->source)
-        return;
+    if (output->dtype == output->source || td_tensor_is_decoded(output->tensor))
+        return; /* the CPU decodes quantized weights, whichever device is asked for */
 
     /* Cut blocks are decoded a few at a time, which no device does faster than the CPU. */
     if (output->cuts_blocks && device == TD_DEVICE_AUTO)
@@ -87,6 +108,7 @@ static void plan_converted(td_output *output, td_device device, td_pool *pool)
 td_status td_output_plan(td_output *output, const td_model *model, const td_tensor *tensor,
                          const td_ask *ask, td_pool *pool, td_arena *arena, td_error *err)
 {
+    TD_TRY(choose_tensor(&tensor, model, ask, err));
     *output = (td_output){.tensor = tensor,
                           .dtype = tensor->dtype,
                           .dtype_name = td_tensor_dtype_name(tensor),
@@ -103,8 +125,8 @@ td_status td_output_plan(td_output *output, const td_model *model, const td_tens
 
     if (ask->dtype != TD_DTYPE_UNKNOWN) {
         bool applies = !ask->reals_only || td_dtype_is_real(output->source);
-        TD_TRY(check_conversion(model, tensor, output->source,
-                                applies ? ask->dtype : output->source, err));
+        TD_TRY(
+            check_conversion(tensor, output->source, applies ? ask->dtype : output->source, err));
         if (applies) {
             output->dtype = ask->dtype;
             output->dtype_name = td_dtypes[ask->dtype].name;
@@ -126,5 +148,6 @@ void td_output_hash(td_hash *hash, const td_output *output)
     td_hash_field(hash, walk->starts, walk->start_count * sizeof *walk->starts);
     td_hash_field(hash, walk->axes, walk->rank * sizeof *walk->axes);
     td_hash_u64(hash, output->cuts_blocks);
+    td_hash_u64(hash, td_tensor_is_decoded(output->tensor));
     td_hash_u64(hash, TD_CONVERTER_VERSION);
 }

@@ -5,6 +5,7 @@
 #include "core/base/hash.h"
 #include "core/catalog/model.h"
 #include "core/pool/pool.h"
+#include "core/quant/decoded.h"
 #include "core/view/selection.h"
 
 typedef struct td_ask {
@@ -28,6 +29,8 @@ typedef struct td_output {
     td_conversion conversion; /* unless dtype is source */
 } td_output;
 
+/* With a dtype, a quantized weight is decoded, whether it is given as stored or as decoded.
+ * output->tensor is the one that was planned. */
 td_status td_output_plan(td_output *output, const td_model *model, const td_tensor *tensor,
                          const td_ask *ask, td_pool *pool, td_arena *arena, td_error *err);
 
@@ -36,7 +39,7 @@ bool td_tensor_is_convertible(const td_model *model, const td_tensor *tensor);
 
 static inline bool td_output_is_converted(const td_output *output)
 {
-    return output->dtype != output->tensor->dtype;
+    return output->dtype != output->tensor->dtype || td_tensor_is_decoded(output->tensor);
 }
 
 /* Hashes all that decides the output's bytes, given the model's revision. */

@@ -17,6 +17,20 @@ static td_status add_tensor_headers(td_request *request, const td_output *output
     return status;
 }
 
+static td_status find_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
+                             td_error *err)
+{
+    td_tensor named;
+    TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
+    TD_TRY(td_read_ask(ask, request, *tensor, err));
+    if (ask->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
+        return td_fail(err, TD_DTYPE_REQUIRED,
+                       "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
+                       "values, or ask for that name",
+                       (*tensor)->name);
+    return td_check_expectations(request, &named, err);
+}
+
 static td_status plan_tensor(td_view *view, td_hash *identity, const char **content_type,
                              td_request *request, td_error *err)
 {
@@ -24,11 +38,11 @@ static td_status plan_tensor(td_view *view, td_hash *identity, const char **cont
     const td_writer *writer;
     const td_output *output;
     td_ask ask;
-    TD_TRY(td_model_find_tensor(&tensor, request->model, request->name, err));
-    TD_TRY(td_read_ask(&ask, request, tensor, err));
     TD_TRY(td_read_format(&writer, request, err));
-    TD_TRY(td_check_expectations(request, tensor, err));
+    TD_TRY(find_tensor(&tensor, &ask, request, err));
     TD_TRY(td_view_plan(&output, view, tensor, &ask, err));
+    if (td_tensor_is_decoded(output->tensor))
+        TD_TRY(td_weight_verify(td_weight_behind(output->tensor), request->model, err));
     TD_TRY(td_view_open_file(view, td_model_file_of(request->model, tensor), err));
     TD_TRY(writer->write(view, output, err));
 

@@ -1,4 +1,4 @@
-"""A weight whose values need another tensor is never cast bare."""
+"""A weight whose values need another tensor, in a way that is not known, is never cast bare."""
 
 import pytest
 
@@ -10,9 +10,7 @@ SCALE = Raw("F32", (1,), b"\0\0\0\x40")
 @pytest.mark.parametrize(
     ("weight", "dtype", "companion"),
     [
-        ("a.weight", "F8_E4M3", "a.scale_weight"),
-        ("a.weight", "F8_E4M3", "a.weight_scale"),
-        ("a.weight", "F8_E5M2", "a.weight_scale_inv"),
+        ("a.weight", "F8_E4M3", "a.weight_scaler"),
         ("weight", "I8", "SCB"),
         ("a.weight", "U32", "a.scales"),
         ("a.weight", "BF16", "a.weight.absmax"),

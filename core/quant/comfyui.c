@@ -1,0 +1,85 @@
+/* ComfyUI: scaled FP8 in its old spelling, and the layers that it describes in JSON. */
+#include "core/base/util.h"
+#include "core/quant/layer.h"
+
+/* The metadata may name a layer without the prefix that a checkpoint adds. */
+json_t *td_comfy_entry(const td_layer *layer)
+{
+    json_t *entry = NULL;
+    td_text rest = layer->stem, skipped;
+    while (rest.data && !(entry = td_layer_entry(layer->config->comfy, rest)))
+        td_text_next(&skipped, &rest, '.');
+    return entry;
+}
+
+/* A setting that we do not know, such as convrot, may change what the codes mean. */
+static td_status check_keys(json_t *settings, td_error *err)
+{
+    static const char *const harmless[] = {"format", "full_precision_matrix_mult", "orig_dtype",
+                                           "group_size"};
+    const char *key;
+    json_t *value;
+    json_object_foreach(settings, key, value)
+    {
+        bool is_known = !td_setting_is_set(value);
+        for (size_t i = 0; i < TD_COUNT(harmless); i++)
+            is_known |= strcmp(key, harmless[i]) == 0;
+        if (!is_known)
+            return td_refuse(err, "tensord does not know ComfyUI's setting '%.40s'", key);
+    }
+    return TD_OK;
+}
+
+static td_status describe_by_settings(td_layer *layer, json_t *settings, td_error *err)
+{
+    td_weight *weight = &layer->weight;
+    const char *format = json_is_string(settings) ? json_string_value(settings)
+                                                  : td_setting_text(settings, "format", "");
+    TD_TRY(check_keys(settings, err));
+    if (strcmp(format, "nvfp4") == 0) {
+        TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err));
+        weight->scheme = "comfyui-nvfp4";
+        weight->codes.packing = TD_PACK_HIGH_FIRST;
+        weight->scales.packing = TD_PACK_TILES;
+        return layer->rank == 2 ? TD_OK : td_refuse(err, "it has more than two axes");
+    }
+
+    td_dtype codes = strcmp(format, "float8_e4m3fn") == 0 ? TD_F8_E4M3
+                     : strcmp(format, "float8_e5m2") == 0 ? TD_F8_E5M2
+                                                          : TD_DTYPE_UNKNOWN;
+    if (codes == TD_DTYPE_UNKNOWN)
+        return td_refuse(err, "tensord does not know ComfyUI's format '%.40s'", format);
+    if (layer->stored->dtype != TD_U8)
+        TD_TRY(td_expect(layer->stored, codes, 1, err));
+    const td_tensor *scales;
+    TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
+    weight->scheme = "fp8";
+    return td_describe_bytes(layer, codes, scales, err);
+}
+
+td_status td_describe_comfy(td_layer *layer, td_error *err)
+{
+    const td_tensor *marker = td_layer_take(layer, "comfy_quant");
+    if (!marker)
+        return describe_by_settings(layer, td_comfy_entry(layer), err);
+    json_t *settings;
+    TD_TRY(td_layer_read_json(&settings, layer, marker, err));
+    td_status status = describe_by_settings(layer, settings, err);
+    json_decref(settings);
+    return status;
+}
+
+td_status td_describe_old_comfy(td_layer *layer, td_error *err)
+{
+    if (!td_is_fp8(layer->stored->dtype))
+        return td_refuse(err, "'%.200s' belongs with an FP8 weight", layer->clue->name);
+    /* One marker, at the model's prefix, says that its weights are scaled. */
+    const td_tensor *marker = NULL;
+    for (td_text prefix = {layer->stem.data, 0}; !marker && prefix.length <= layer->stem.length;
+         prefix.length++)
+        if (!prefix.length || prefix.data[prefix.length - 1] == '.')
+            marker = td_tensor_named(layer->model, prefix, "scaled_fp8");
+    td_layer_apply(layer, marker);
+    layer->weight.scheme = "fp8";
+    return td_describe_bytes(layer, layer->stored->dtype, layer->clue, err);
+}

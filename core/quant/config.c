@@ -1,0 +1,206 @@
+#include "core/quant/config.h"
+
+#include <strings.h>
+#include <unistd.h>
+
+#include "core/base/util.h"
+#include "core/formats/meta.h"
+
+enum { LARGEST_CONFIG = 16 << 20 };
+
+static const char comfy_key[] = "_quantization_metadata";
+
+/* Where settings may be, best first. A NULL key means the whole file. */
+static const struct {
+    const char *file, *parent, *key, *implied_method;
+} places[] = {
+    {"config.json", NULL, "quantization", "mlx"},
+    {"config.json", NULL, "quantization_config", NULL},
+    {"config.json", NULL, "compression_config", "compressed-tensors"},
+    {"config.json", "text_config", "quantization_config", NULL},
+    {"quantize_config.json", NULL, NULL, "gptq"},
+    {"quant_config.json", NULL, NULL, "awq"},
+    {"hf_quant_config.json", NULL, "quantization", "modelopt"},
+};
+
+/* Two files that differ in one of these leave no way to know which is right. */
+static const char *const decisive_keys[] = {"bits", "group_size", "checkpoint_format", "format"};
+
+const char *td_setting_text(const json_t *object, const char *key, const char *otherwise)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : otherwise;
+}
+
+int64_t td_setting_number(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
+bool td_setting_is_set(const json_t *value)
+{
+    return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
+           json_array_size(value) || json_object_size(value);
+}
+
+bool td_is_quant_config_file(const char *name)
+{
+    for (size_t i = 0; i < TD_COUNT(places); i++)
+        if (strcmp(name, places[i].file) == 0)
+            return true;
+    return false;
+}
+
+/* Python writes Infinity and NaN, which JSON lacks. No setting of ours can be either. */
+static void zero_nonfinite(char *text)
+{
+    for (bool quoted = false; *text; text++) {
+        if (*text == '\\' && text[1]) {
+            text++;
+        } else if (*text == '"') {
+            quoted = !quoted;
+        } else if (!quoted && (td_starts_with(text, "Infinity") || td_starts_with(text, "NaN"))) {
+            memset(text, ' ', *text == 'I' ? strlen("Infinity") : strlen("NaN"));
+            *text = '0';
+        }
+    }
+}
+
+static td_status parse(json_t **root, td_text text, const char *what, td_error *err)
+{
+    json_error_t fault;
+    *root = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
+    if (*root)
+        return TD_OK;
+    if (json_error_code(&fault) == json_error_out_of_memory || !fault.text[0])
+        return td_fail_memory(err);
+    return td_fail(err, TD_NEEDS_SCALES, "%s is not valid JSON (line %d)", what, fault.line);
+}
+
+static td_status read_text(td_buffer *text, const td_file *file, td_error *err)
+{
+    if (file->stamp.size > LARGEST_CONFIG)
+        return td_fail(err, TD_NEEDS_SCALES, "%s is larger than %d bytes", file->name,
+                       LARGEST_CONFIG);
+    if (!td_buffer_extend(text, file->stamp.size))
+        return td_fail_memory(err);
+    int fd;
+    TD_TRY(td_file_open(&fd, file, err));
+    td_status status = td_file_read(text->data, file, fd, 0, text->length, err);
+    if (status == TD_OK)
+        status = td_file_check_unwritten(file, fd, err);
+    close(fd);
+    return status;
+}
+
+/* *root stays NULL if the file is not there, or is text that says nothing of quantization. */
+static td_status read_json(json_t **root, const td_model *model, const char *name, td_error *err)
+{
+    const td_member *member = model->members, *end = member + model->member_count;
+    while (member < end && strcmp(member->file.name, name) != 0)
+        member++;
+    if (member == end || !member->file.stamp.size)
+        return TD_OK;
+
+    td_buffer text = {0};
+    td_status status = read_text(&text, &member->file, err);
+    if (status == TD_OK &&
+        (strstr(name, "quant") || strstr(text.data, "quant") || strlen(text.data) < text.length)) {
+        zero_nonfinite(text.data);
+        status = parse(root, td_text_skip_bom(td_text_in(&text)), name, err);
+    }
+    td_buffer_free(&text);
+    return status;
+}
+
+static const char *method_of(const json_t *settings, const char *implied)
+{
+    if (!implied && json_object_get(settings, "quant_algo"))
+        implied = "modelopt";
+    return td_setting_text(settings, "quant_method", implied ? implied : "unnamed");
+}
+
+static td_status adopt(td_quant_config *config, json_t *settings, size_t place, td_error *err)
+{
+    const char *method = method_of(settings, places[place].implied_method);
+    if (!config->settings) {
+        config->settings = json_incref(settings);
+        config->method = method;
+        return TD_OK;
+    }
+    if (strcmp(places[place].file, "config.json") == 0 || strcasecmp(method, config->method) != 0)
+        return TD_OK;
+    for (size_t i = 0; i < TD_COUNT(decisive_keys); i++) {
+        const json_t *ours = json_object_get(config->settings, decisive_keys[i]);
+        const json_t *theirs = json_object_get(settings, decisive_keys[i]);
+        if (td_setting_is_set(ours) && td_setting_is_set(theirs) && !json_equal(ours, theirs))
+            return td_fail(err, TD_NEEDS_SCALES, "config.json and %s disagree on %s",
+                           places[place].file, decisive_keys[i]);
+    }
+    return json_object_update_missing(config->settings, settings) ? td_fail_memory(err) : TD_OK;
+}
+
+static td_status read_side_files(td_quant_config *config, const td_model *model, td_error *err)
+{
+    td_status status = TD_OK;
+    json_t *root = NULL;
+    for (size_t i = 0; i < TD_COUNT(places) && status == TD_OK; i++) {
+        if (!i || strcmp(places[i].file, places[i - 1].file) != 0) {
+            json_decref(root);
+            root = NULL;
+            status = read_json(&root, model, places[i].file, err);
+        }
+        json_t *settings = places[i].parent ? json_object_get(root, places[i].parent) : root;
+        settings = places[i].key ? json_object_get(settings, places[i].key) : settings;
+        if (json_object_size(settings))
+            status = adopt(config, settings, i, err);
+    }
+    json_decref(root);
+    return status;
+}
+
+/* The value is a JSON string that holds JSON. */
+static td_status parse_comfy(td_quant_config *config, const char *value, td_error *err)
+{
+    json_t *outer, *inner = NULL;
+    TD_TRY(parse(&outer, td_text_of(value), comfy_key, err));
+    td_status status = TD_OK;
+    if (json_is_string(outer))
+        status = parse(&inner, td_text_of(json_string_value(outer)), comfy_key, err);
+    config->comfy = json_incref(json_object_get(inner ? inner : outer, "layers"));
+    json_decref(inner);
+    json_decref(outer);
+    if (status == TD_OK && !json_is_object(config->comfy))
+        return td_fail(err, TD_NEEDS_SCALES, "its %s lists no layers", comfy_key);
+    return status;
+}
+
+static td_status read_comfy(td_quant_config *config, const td_model *model, td_error *err)
+{
+    td_meta meta = {.only_key = td_text_of(comfy_key)};
+    td_status status = TD_OK;
+    for (size_t i = 0; i < model->member_count && model->members[i].table && status == TD_OK; i++)
+        status = td_meta_read(&meta, model->members[i].table, err);
+    if (status == TD_OK && td_meta_find(&meta, comfy_key))
+        status = parse_comfy(config, td_meta_find(&meta, comfy_key), err);
+    td_meta_free(&meta);
+    return status;
+}
+
+td_status td_quant_config_read(td_quant_config *config, const td_model *model, td_error *err)
+{
+    td_status status = read_side_files(config, model, err);
+    if (status == TD_OK && strcmp(model->format, "safetensors") == 0)
+        status = read_comfy(config, model, err);
+    if (status != TD_NEEDS_SCALES && status != TD_INVALID_MODEL)
+        return status;
+    config->unreadable = *err;
+    config->unreadable.code = TD_NEEDS_SCALES;
+    return TD_OK;
+}
+
+void td_quant_config_free(td_quant_config *config)
+{
+    json_decref(config->settings);
+    json_decref(config->comfy);
+}

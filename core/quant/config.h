@@ -1,0 +1,25 @@
+/* What a model's side files and metadata say about its quantization. */
+#pragma once
+
+#include <jansson.h>
+
+#include "core/catalog/model.h"
+
+/* Zeroed means that nothing is said. */
+typedef struct td_quant_config {
+    const char *method;  /* quant_method, or what stands for it; NULL without settings */
+    json_t *settings;    /* from config.json, completed by the quantizer's own file */
+    json_t *comfy;       /* ComfyUI's settings by layer, from the metadata */
+    td_error unreadable; /* TD_NEEDS_SCALES if something speaks of quantization, but not clearly */
+} td_quant_config;
+
+/* Fails only for reasons that may pass. */
+td_status td_quant_config_read(td_quant_config *config, const td_model *model, td_error *err);
+void td_quant_config_free(td_quant_config *config);
+bool td_is_quant_config_file(const char *name);
+
+/* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */
+const char *td_setting_text(const json_t *object, const char *key, const char *otherwise);
+int64_t td_setting_number(const json_t *object, const char *key);
+/* Whether the value is there and is not null, false, zero or empty. */
+bool td_setting_is_set(const json_t *value);

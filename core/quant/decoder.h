@@ -1,0 +1,29 @@
+/* Produces any run of a quantized weight's real values. The calling thread reads the planes, and
+ * the pool decodes them. Its memory is a few MiB, whatever the weight's size. */
+#pragma once
+
+#include "core/pool/pool.h"
+#include "core/quant/window.h"
+
+/* One reader's state. Zeroed means unused. */
+typedef struct td_decoder {
+    const td_weight *weight;
+    td_pool *pool;
+    td_loader loader;
+    /* What later reads will want. A transposed plane costs a system call for each of its lines, so
+     * that much of it is read at once. */
+    td_area ahead;
+    td_window codes, scales, zeros, biases, outer, group_index;
+    float code_map[16], scale_map[256];
+} td_decoder;
+
+/* The weight must have passed td_weight_check. Every file is read through `source`. */
+td_status td_decoder_open(td_decoder *decoder, const td_weight *weight, const td_model *model,
+                          td_source *source, td_pool *pool, td_error *err);
+/* Values [first, first + count) in row-major order, each rounded once to the target. */
+td_status td_decoder_read(uint8_t *dst, td_decoder *decoder, td_target to, uint64_t first,
+                          size_t count, td_error *err);
+void td_decoder_free(td_decoder *decoder);
+
+/* Refuses a g_idx that names a group which is not there. Success is remembered. */
+td_status td_check_group_index(const td_weight *weight, const td_model *model, td_error *err);

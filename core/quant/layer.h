@@ -1,0 +1,90 @@
+/* What the schemes share. Each looks at one stored tensor, its neighbours and the settings, and
+ * either describes the weight or refuses it: TD_NEEDS_SCALES, with the reason as a clause. */
+#pragma once
+
+#include <inttypes.h>
+
+#include "core/quant/config.h"
+#include "core/quant/weight.h"
+#include "core/view/source.h"
+
+#define td_refuse(err, ...) td_fail(err, TD_NEEDS_SCALES, __VA_ARGS__)
+
+typedef struct td_layer {
+    const td_model *model;
+    const td_quant_config *config;
+    td_source *source;
+
+    const td_tensor *stored;
+    td_text stem;          /* its name without the scheme's ending, such as "mlp.up_proj." */
+    const td_tensor *clue; /* the companion that it was recognised by */
+    td_weight weight;
+    uint64_t shape[TD_MAX_RANK];
+    size_t rank;
+    bool is_renamed; /* to the stem and "weight" */
+} td_layer;
+
+typedef td_status td_scheme_fn(td_layer *layer, td_error *err);
+
+td_scheme_fn td_describe_scaled, td_describe_gptq_or_awq, td_describe_compressed,
+    td_describe_bitsandbytes_4bit, td_describe_bitsandbytes_8bit, td_describe_gpt_oss,
+    td_describe_modelopt_nvfp4, td_describe_comfy, td_describe_old_comfy, td_describe_mlx;
+
+/* ---- schemes.c ---- */
+
+/* By its format. Beside a GGUF or ONNX file, a config.json is that of the model it came from. */
+bool td_has_schemes(const td_model *model);
+/* False for most tensors, and reads nothing. */
+bool td_may_be_quantized(const td_model *model, const td_tensor *tensor);
+/* Describes layer->stored. TD_OK with no weight.scheme means that it holds its own values. */
+td_status td_recognise(td_layer *layer, td_error *err);
+
+/* ---- Companions ---- */
+
+/* The tensor named by the two, or NULL. */
+const td_tensor *td_tensor_named(const td_model *model, td_text stem, const char *ending);
+/* These note a companion as applied, and return it. NULL is passed on. */
+const td_tensor *td_layer_apply(td_layer *layer, const td_tensor *companion);
+const td_tensor *td_layer_take(td_layer *layer, const char *ending);
+td_status td_layer_need(const td_tensor **tensor, td_layer *layer, const char *ending,
+                        td_error *err);
+/* Reads all of a small tensor. */
+td_status td_layer_read(void *dst, size_t room, td_layer *layer, const td_tensor *tensor,
+                        td_error *err);
+td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *tensor,
+                             td_error *err);
+
+/* ---- Settings ---- */
+
+bool td_method_is(const td_layer *layer, const char *method);
+/* Refuses a weight that only `needed` would explain, and says what the configuration has. */
+td_status td_refuse_method(const td_layer *layer, const char *needed, td_error *err);
+/* The stem without its last dot, which settings for one layer are filed under. */
+json_t *td_layer_entry(const json_t *object, td_text stem);
+
+/* ---- Geometry ---- */
+
+td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t least_rank, td_error *err);
+/* Scales that are F32, F16 or BF16. */
+td_status td_expect_float(const td_tensor *tensor, td_error *err);
+/* The weight has the first `axes` axes of the stored tensor, and then one of this size. */
+td_status td_layer_shape(td_layer *layer, size_t axes, uint64_t columns, td_error *err);
+/* A plane of the tensor's own elements, and one of unsigned fields. */
+td_plane td_plane_of(const td_tensor *tensor, uint64_t row_span, uint64_t column_span);
+td_plane td_fields_of(const td_tensor *tensor, unsigned bits, uint64_t column_span);
+/* Refuses unless each plane's tensor is exactly what the plane needs. Sets line_bytes. */
+td_status td_layer_fit(td_layer *layer, td_error *err);
+
+/* ---- Parts of schemes that others build on ---- */
+
+/* One byte a value, with the scale's shape saying what it covers. */
+td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *scales,
+                            td_error *err);
+/* E2M1 codes in bytes, with a one-byte scale of this type for each `group`. */
+td_status td_describe_fp4(td_layer *layer, const td_tensor *scales, td_dtype scale_type,
+                          uint64_t group, td_error *err);
+/* The same, with E4M3 scales and one more for the whole tensor. */
+td_status td_describe_nvfp4(td_layer *layer, const char *global, td_finish finish, td_error *err);
+bool td_is_fp8(td_dtype dtype);
+/* What ComfyUI's metadata says of the layer, or NULL. */
+json_t *td_comfy_entry(const td_layer *layer);

@@ -1,0 +1,102 @@
+/* FP8 and INT8, with a scale for the tensor, a row, a group within a row, or a block. */
+#include "core/base/util.h"
+#include "core/quant/layer.h"
+
+bool td_is_fp8(td_dtype dtype)
+{
+    return dtype == TD_F8_E4M3 || dtype == TD_F8_E5M2 || dtype == TD_F8_E4M3FNUZ ||
+           dtype == TD_F8_E5M2FNUZ;
+}
+
+/* A convolution's scale for each output covers all the other axes. */
+static void join_inner_axes(td_layer *layer)
+{
+    td_weight *weight = &layer->weight;
+    weight->columns *= weight->rows / layer->shape[0];
+    weight->rows = weight->matrix_rows = layer->shape[0];
+}
+
+static bool is_one_per_output(const td_layer *layer, const td_tensor *scales)
+{
+    return layer->weight.rows && scales->rank && scales->shape[0] == layer->shape[0] &&
+           td_tensor_elements(scales) == layer->shape[0];
+}
+
+static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)
+{
+    const td_tensor *scales = plane->tensor;
+    const td_weight *weight = &layer->weight;
+    if (td_tensor_elements(scales) == 1)
+        return TD_OK;
+    if (is_one_per_output(layer, scales)) {
+        if (scales->rank == 1 && layer->shape[0] == weight->columns && !layer->config->method)
+            return td_refuse(err, "'%.200s' could be one scale for each row or for each column",
+                             scales->name);
+        join_inner_axes(layer);
+        plane->row_span = 1;
+        return TD_OK;
+    }
+
+    /* The last group may be partial, so only an exact power of two is taken from the shapes. */
+    size_t rank = scales->rank;
+    uint64_t groups = rank ? scales->shape[rank - 1] : 0;
+    uint64_t size = groups && weight->columns % groups == 0 ? weight->columns / groups : 0;
+    if (rank < 2 || rank != layer->rank || scales->shape[rank - 2] != weight->matrix_rows ||
+        !size || (groups > 1 && (size & (size - 1) || plane->bits == 8)))
+        return td_refuse(err,
+                         "'%.200s' is not one scale for the tensor or for each row, and no "
+                         "config.json gives the size of its blocks",
+                         scales->name);
+    plane->row_span = 1;
+    plane->column_span = size;
+    return TD_OK;
+}
+
+td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *scales, td_error *err)
+{
+    const td_tensor *stored = layer->stored;
+    td_weight *weight = &layer->weight;
+    if (!stored->rank)
+        return td_refuse(err, "it has no axes");
+    if (scales->dtype != TD_F8_E8M0)
+        TD_TRY(td_expect_float(scales, err));
+    TD_TRY(td_layer_shape(layer, stored->rank - 1u, stored->shape[stored->rank - 1], err));
+    weight->codes = td_plane_of(stored, 1, 1);
+    weight->codes.dtype = codes;
+    weight->scales = td_plane_of(td_layer_apply(layer, scales), TD_WHOLE, TD_WHOLE);
+
+    const json_t *block = json_object_get(layer->config->settings, "weight_block_size");
+    if (td_method_is(layer, "compressed-tensors"))
+        return TD_OK; /* which states the spans */
+    if (!td_setting_is_set(block) || (scales->rank < 2 && td_tensor_elements(scales) == 1))
+        return infer_spans(layer, &weight->scales, err);
+
+    json_int_t rows = json_integer_value(json_array_get(block, 0));
+    json_int_t columns = json_integer_value(json_array_get(block, 1));
+    if (json_array_size(block) != 2 || rows < 1 || columns < 1)
+        return td_refuse(err, "weight_block_size is not two positive numbers");
+    weight->scales.row_span = td_min((uint64_t)rows, weight->matrix_rows);
+    weight->scales.column_span = (uint64_t)columns;
+    return TD_OK;
+}
+
+td_status td_describe_scaled(td_layer *layer, td_error *err)
+{
+    td_dtype codes = layer->stored->dtype;
+    bool is_modelopt = td_method_is(layer, "modelopt");
+    if (td_method_is(layer, "compressed-tensors"))
+        return td_describe_compressed(layer, err);
+    if (codes != TD_I8 && !td_is_fp8(codes))
+        return td_refuse(err, "it is %s with '%.200s', a layout that tensord does not know",
+                         td_tensor_dtype_name(layer->stored), layer->clue->name);
+    /* Others keep two 4-bit codes in an I8, or divide by the scale. */
+    if (codes == TD_I8 && !is_modelopt)
+        return td_refuse_method(layer, "compressed-tensors or modelopt", err);
+    bool is_plain_name = !strstr(layer->clue->name + layer->stem.length, "_scale");
+    if ((layer->config->method || is_plain_name) && !is_modelopt && !td_method_is(layer, "fp8") &&
+        !td_method_is(layer, "fbgemm_fp8"))
+        return td_refuse_method(layer, "fp8, fbgemm_fp8, compressed-tensors or modelopt", err);
+
+    layer->weight.scheme = codes == TD_I8 ? "int8" : "fp8";
+    return td_describe_bytes(layer, codes, layer->clue, err);
+}

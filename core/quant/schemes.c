@@ -1,0 +1,174 @@
+/* The table of schemes. Nothing but names says that a tensor is quantized, so whatever looks as if
+ * it were and fits no scheme is refused: a bare cast would give plausible wrong numbers. */
+#include "core/base/util.h"
+#include "core/quant/layer.h"
+
+/* A row fits a tensor whose name ends in the word `ending` if, with that swapped for `clue`, the
+ * name is another tensor's. The first that fits counts. */
+typedef struct scheme {
+    const char *ending, *clue;
+    td_scheme_fn *describe; /* NULL: a layout that is not decoded */
+    bool any_dtype;         /* else only types too narrow to hold the real values */
+} scheme;
+
+static const scheme schemes[] = {
+    /* bitsandbytes may label its bytes as floats */
+    {"", ".quant_state.bitsandbytes__nf4", td_describe_bitsandbytes_4bit, true},
+    {"", ".quant_state.bitsandbytes__fp4", td_describe_bitsandbytes_4bit, true},
+    {"", ".absmax", NULL, true},
+    {"", ".quant_map", NULL, true},
+    {"weight", "comfy_quant", td_describe_comfy, false},
+    {"weight", "SCB", td_describe_bitsandbytes_8bit, false},
+    {"weight", "weight_scale_2", td_describe_modelopt_nvfp4, false},
+    {"weight", "weight_scale_inv", td_describe_scaled, false},
+    {"weight", "weight_scale", td_describe_scaled, false},
+    {"weight", "scale_weight", td_describe_old_comfy, false},
+    {"weight", "scales", td_describe_mlx, false},
+    {"wq", "scales", td_describe_mlx, false},
+    {"qweight", "qweight", td_describe_gptq_or_awq, false}, /* these names alone mean packed */
+    {"weight_packed", "weight_packed", td_describe_compressed, false},
+    {"blocks", "scales", td_describe_gpt_oss, false},
+    {"", "_scale_inv", td_describe_scaled, false}, /* experts, stacked in one tensor */
+    {"", "_scale", td_describe_scaled, false},
+    {"", "_scale_2", NULL, false},
+    {"", "_scales", NULL, false},
+    {"", "_weight_scale", NULL, false},
+    {"", ".scale", NULL, false}, /* Ollama */
+    {"", ".scales", NULL, false},
+    {"weight", "scale", td_describe_scaled, false}, /* DeepSeek's own files */
+    {"weight", "weight_scaler", NULL, false},
+    {"weight", "biases", NULL, false},
+    {"W_q", "scale", NULL, true},        /* HQQ */
+    {"data", "scale", NULL, false},      /* quanto */
+    {"qdata", "scale", NULL, false},     /* torchao */
+    {"quantized", "scale", NULL, false}, /* ONNX Runtime */
+    {"Q4", "scales", NULL, false},
+};
+
+static bool is_narrow(const td_tensor *tensor)
+{
+    const td_dtype_info *type = &td_dtypes[tensor->dtype];
+    if (type->type_class == TD_CLASS_FLOAT)
+        return type->block_bytes <= type->block_elements;
+    return (type->type_class == TD_CLASS_SIGNED || type->type_class == TD_CLASS_UNSIGNED) &&
+           type->block_bytes <= 4;
+}
+
+static bool ends_in_word(td_text name, const char *word)
+{
+    size_t length = strlen(word);
+    if (length > name.length)
+        return false;
+    const char *start = name.data + name.length - length;
+    return memcmp(start, word, length) == 0 &&
+           (!length || start == name.data || start[-1] == '.' || start[-1] == '_');
+}
+
+static td_text stem_of(const td_tensor *tensor, const char *ending)
+{
+    return (td_text){tensor->name, tensor->name_length - strlen(ending)};
+}
+
+static const scheme *find_scheme(const td_model *model, const td_tensor *tensor)
+{
+    bool narrow = is_narrow(tensor);
+    for (const scheme *s = schemes; s < schemes + TD_COUNT(schemes); s++)
+        if ((narrow || s->any_dtype) && ends_in_word(td_tensor_name(tensor), s->ending) &&
+            td_tensor_named(model, stem_of(tensor, s->ending), s->clue))
+            return s;
+    return NULL;
+}
+
+bool td_has_schemes(const td_model *model)
+{
+    return strcmp(model->format, "safetensors") == 0 || strcmp(model->format, "pytorch") == 0;
+}
+
+/* Masks and index tables are integers in quantized models too. */
+static bool could_be_codes(const td_model *model, const td_tensor *tensor)
+{
+    td_text name = td_tensor_name(tensor);
+    return is_narrow(tensor) && tensor->rank >= 2 && td_has_schemes(model) &&
+           !ends_in_word(name, "bias") && !ends_in_word(name, "mask") &&
+           !ends_in_word(name, "ids") && !ends_in_word(name, "index");
+}
+
+bool td_may_be_quantized(const td_model *model, const td_tensor *tensor)
+{
+    return could_be_codes(model, tensor) || find_scheme(model, tensor);
+}
+
+/* Whether a neighbour, given what follows the stem in its name, may bear on the weight's values. */
+static bool bears_on_weight(const char *rest)
+{
+    static const char *const of_activations[] = {"input",      "output",      "activation",
+                                                 "k_",         "v_",          "q_scale",
+                                                 "prob_scale", "scale_input", "scaled_fp8"};
+    static const char *const words[] = {"weight", "scale", "zero",  "offset",   "shift", "biases",
+                                        "g_idx",  "perm",  "rotat", "codebook", "SCB",   "smooth"};
+    rest += *rest == '_' || *rest == '.';
+    if (strchr(rest, '.') && !td_starts_with(rest, "weight"))
+        return false; /* another module's */
+    for (size_t i = 0; i < TD_COUNT(of_activations); i++)
+        if (td_starts_with(rest, of_activations[i]))
+            return false;
+    for (size_t i = 0; i < TD_COUNT(words); i++)
+        if (strstr(rest, words[i]))
+            return true;
+    return false;
+}
+
+static td_status check_nothing_is_left(const td_layer *layer, td_error *err)
+{
+    const td_model *model = layer->model;
+    td_text stem = layer->stem;
+    for (size_t i = td_model_seek(model, stem); i < model->tensor_count; i++) {
+        const td_tensor *other = &model->tensors[i];
+        if (other->name_length < stem.length || memcmp(other->name, stem.data, stem.length) != 0)
+            break;
+        bool applied = other == layer->stored;
+        for (size_t c = 0; c < layer->weight.companion_count; c++)
+            applied |= other == layer->weight.companions[c];
+        if (!applied && bears_on_weight(other->name + stem.length))
+            return td_refuse(err,
+                             "'%.200s' lies beside it, and is no part of %s as tensord knows it",
+                             other->name, layer->weight.scheme);
+    }
+    return TD_OK;
+}
+
+td_status td_recognise(td_layer *layer, td_error *err)
+{
+    const td_quant_config *config = layer->config;
+    const td_tensor *stored = layer->stored;
+    const scheme *found = find_scheme(layer->model, stored);
+    td_scheme_fn *describe = found && td_has_schemes(layer->model) ? found->describe : NULL;
+    if (found) {
+        layer->stem = stem_of(stored, found->ending);
+        layer->clue = td_tensor_named(layer->model, layer->stem, found->clue);
+    }
+    if (config->unreadable.code != TD_OK)
+        return (*err = config->unreadable).code;
+    if (config->comfy && ends_in_word(td_tensor_name(stored), "weight") && is_narrow(stored)) {
+        layer->stem = found ? layer->stem : stem_of(stored, "weight");
+        describe = td_comfy_entry(layer) ? td_describe_comfy : describe;
+    }
+
+    if (describe) {
+        TD_TRY(describe(layer, err));
+        TD_TRY(td_layer_fit(layer, err));
+        return check_nothing_is_left(layer, err);
+    }
+    if (found && layer->clue == stored)
+        return td_refuse(err, "it holds packed integers, which %s files do not explain",
+                         layer->model->format);
+    if (found)
+        return td_refuse(err, "its values need '%.200s', in a layout that tensord does not know",
+                         layer->clue->name);
+    if (config->method)
+        return td_refuse(err,
+                         "the model is quantized (%.60s), and no scales that tensord knows lie "
+                         "beside this tensor",
+                         config->method);
+    return TD_OK;
+}

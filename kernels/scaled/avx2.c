@@ -1,0 +1,56 @@
+/* AVX2. Only the loops that a compiler does not vectorise are written out. */
+#include <immintrin.h>
+
+#include "kernels/scaled/loops.h"
+
+static void nibbles_avx2(float *restrict dst, const uint8_t *restrict src, size_t bytes,
+                         const float *restrict table, bool high_first)
+{
+    __m256 low = _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + 8);
+    __m256i shifts = high_first ? _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24)
+                                : _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+    size_t i = 0;
+    for (; i + 4 <= bytes; i += 4) {
+        __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32((int)td_load_u32(src + i)), shifts);
+        __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28));
+        _mm256_storeu_ps(dst + 2 * i,
+                         _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, codes),
+                                          _mm256_permutevar8x32_ps(high, codes), is_high));
+    }
+    nibbles(dst + 2 * i, src + i, bytes - i, table, high_first);
+}
+
+/* Eight rows of four words become four rows of eight. */
+TD_INLINE void transpose_8x4(uint8_t *dst, size_t dst_pitch, const uint8_t *src, size_t src_pitch)
+{
+    __m256i in[4];
+    TD_UNROLL(4)
+    for (size_t r = 0; r < 4; r++)
+        in[r] = _mm256_loadu2_m128i((const void *)(src + (r + 4) * src_pitch),
+                                    (const void *)(src + r * src_pitch));
+    __m256i a = _mm256_unpacklo_epi32(in[0], in[1]), b = _mm256_unpacklo_epi32(in[2], in[3]);
+    __m256i c = _mm256_unpackhi_epi32(in[0], in[1]), d = _mm256_unpackhi_epi32(in[2], in[3]);
+    _mm256_storeu_si256((void *)dst, _mm256_unpacklo_epi64(a, b));
+    _mm256_storeu_si256((void *)(dst + dst_pitch), _mm256_unpackhi_epi64(a, b));
+    _mm256_storeu_si256((void *)(dst + 2 * dst_pitch), _mm256_unpacklo_epi64(c, d));
+    _mm256_storeu_si256((void *)(dst + 3 * dst_pitch), _mm256_unpackhi_epi64(c, d));
+}
+
+static void transpose_avx2(uint8_t *restrict dst, size_t dst_pitch, const uint8_t *restrict src,
+                           size_t src_pitch, size_t rows, size_t columns)
+{
+    size_t whole_rows = rows / 8 * 8, whole_columns = columns / 4 * 4;
+    for (size_t c = 0; c < whole_columns; c += 4)
+        for (size_t r = 0; r < whole_rows; r += 8)
+            transpose_8x4(dst + c * dst_pitch + 4 * r, dst_pitch, src + r * src_pitch + 4 * c,
+                          src_pitch);
+    if (whole_rows < rows)
+        transpose(dst + 4 * whole_rows, dst_pitch, src + whole_rows * src_pitch, src_pitch,
+                  rows - whole_rows, whole_columns);
+    if (whole_columns < columns)
+        transpose(dst + whole_columns * dst_pitch, dst_pitch, src + 4 * whole_columns, src_pitch,
+                  rows, columns - whole_columns);
+}
+
+const td_scaled_kernels td_scaled_avx2 = {
+    nibbles_avx2, nibble_of_words, scale, scale_indexed, multiply, divide, transpose_avx2};
