@@ -18,7 +18,11 @@ static uint64_t count_groups(const td_weight *weight)
     return td_ceil_div(weight->columns, weight->scales.column_span);
 }
 
-static td_status check_groups(bool *in_order, const td_weight *weight, const uint8_t *index,
+typedef struct index_survey {
+    bool is_shuffled, leaves_first_group;
+} index_survey;
+
+static td_status check_groups(index_survey *survey, const td_weight *weight, const uint8_t *index,
                               uint64_t first, size_t count, td_error *err)
 {
     uint64_t groups = count_groups(weight), span = weight->scales.column_span;
@@ -29,7 +33,8 @@ static td_status check_groups(bool *in_order, const td_weight *weight, const uin
                            "entry %" PRIu64 " of '%.200s' is %" PRId32 ", but there are %" PRIu64
                            " groups, so the file is corrupt",
                            first + i, weight->group_index.tensor->name, (int32_t)group, groups);
-        *in_order &= first + i - group * span < span;
+        survey->is_shuffled |= first + i - group * span >= span;
+        survey->leaves_first_group |= group > 0;
     }
     return TD_OK;
 }
@@ -41,19 +46,24 @@ td_status td_check_group_index(const td_weight *weight, const td_model *model, t
         return TD_OK;
     td_source source = {0};
     td_status status = td_source_open_tensor(&source, td_model_file_of(model, index), index, err);
-    bool in_order = true;
+    index_survey survey = {0};
     uint8_t entries[4 * PIECE];
     for (uint64_t at = 0; at < weight->columns && status == TD_OK; at += PIECE) {
         size_t count = td_min(weight->columns - at, PIECE);
         status = td_source_read(&source, entries, at, count, err);
         if (status == TD_OK)
-            status = check_groups(&in_order, weight, entries, at, count, err);
+            status = check_groups(&survey, weight, entries, at, count, err);
     }
+    if (status == TD_OK && survey.is_shuffled && !survey.leaves_first_group)
+        status = td_fail(err, TD_NEEDS_SCALES,
+                         "'%.200s' is all zeros, which some readers obey and others ignore",
+                         index->name);
     if (td_source_check(&source, err) != TD_OK)
         status = err->code;
     td_source_close(&source);
     if (status == TD_OK) /* a cache, to which every thread would write the same */
-        ((td_weight *)weight)->index_state = in_order ? TD_INDEX_IN_ORDER : TD_INDEX_SHUFFLED;
+        ((td_weight *)weight)->index_state =
+            survey.is_shuffled ? TD_INDEX_SHUFFLED : TD_INDEX_IN_ORDER;
     return status;
 }
 
@@ -225,7 +235,7 @@ static td_status load_group_index(td_decoder *d, td_area area, td_error *err)
         return TD_OK;
     TD_TRY(td_window_load(&d->group_index, &d->loader, weight, &weight->group_index, area, err));
     /* Checked once already, but the file may be being written to. */
-    bool unused = false;
+    index_survey unused = {0};
     td_status status = check_groups(&unused, weight, d->group_index.memory.data, area.left,
                                     area.right - area.left, err);
     if (status != TD_OK)

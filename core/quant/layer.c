@@ -150,16 +150,15 @@ td_plane td_fields_of(const td_tensor *tensor, unsigned bits, uint64_t column_sp
     return (td_plane){.tensor = tensor, .row_span = 1, .column_span = column_span, .bits = bits};
 }
 
-/* Whether some last axes of the tensor make up one line: equal sizes alone let a transpose by. */
-static bool has_lines_of(const td_tensor *tensor, uint64_t line_bytes)
+/* Whether the tensor's last axis is one line, since equal sizes alone let a transpose by. A line of
+ * codes may take several axes. */
+static bool has_lines_of(const td_tensor *tensor, uint64_t length, bool is_codes)
 {
-    uint64_t bytes = td_dtypes[tensor->dtype].block_bytes;
-    if (tensor->rank < 2 && bytes == line_bytes)
-        return true;
-    for (size_t axis = tensor->rank; axis-- > 0;)
-        if ((bytes *= tensor->shape[axis]) == line_bytes)
+    uint64_t elements = 1;
+    for (size_t axis = tensor->rank; axis-- > 0 && (is_codes || axis + 1 == tensor->rank);)
+        if ((elements *= tensor->shape[axis]) == length)
             return true;
-    return false;
+    return tensor->rank < 2 && length == 1;
 }
 
 static td_status refuse_shape(const td_layer *layer, const td_tensor *tensor, uint64_t lines,
@@ -184,8 +183,9 @@ static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err
     const td_weight *weight = &layer->weight;
     const td_tensor *tensor = plane->tensor;
     TD_TRY(expect_extent(tensor, err));
-    if (!weight->rows || !weight->columns)
-        return TD_OK;
+    if (!weight->rows || !weight->columns) /* of an empty weight, only a g_idx is ever read */
+        return plane == &weight->group_index ? td_refuse(err, "it is empty, and has a g_idx")
+                                             : TD_OK;
 
     uint64_t down = td_cell_of_row(weight, plane, weight->rows - 1) + 1;
     uint64_t across = td_ceil_div(weight->columns, plane->column_span);
@@ -204,7 +204,7 @@ static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err
 
     uint64_t bytes;
     if (td_mul_size(&bytes, lines, plane->line_bytes) && bytes == tensor->bytes &&
-        has_lines_of(tensor, plane->line_bytes))
+        has_lines_of(tensor, length, plane == &weight->codes))
         return TD_OK;
     return refuse_shape(layer, tensor, lines, length, err);
 }

@@ -18,8 +18,8 @@ static void join_inner_axes(td_layer *layer)
 
 static bool is_one_per_output(const td_layer *layer, const td_tensor *scales)
 {
-    return layer->weight.rows && scales->rank && scales->shape[0] == layer->shape[0] &&
-           td_tensor_elements(scales) == layer->shape[0];
+    return layer->rank > 1 && layer->weight.rows && scales->rank &&
+           scales->shape[0] == layer->shape[0] && td_tensor_elements(scales) == layer->shape[0];
 }
 
 static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)

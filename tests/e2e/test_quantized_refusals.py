@@ -1,0 +1,149 @@
+"""A layout that is unknown, ambiguous or damaged is refused, and the reason is given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support import quantized as q
+from support.daemon import Daemon
+
+GPTQ, AWQ = q.gptq((64, 256)), q.awq((64, 256))
+BLOCK, FP8 = q.fp8_block((256, 256)), q.fp8_tensor((8, 8))
+PACKED, MLX = q.compressed_packed((8, 64), 4, 32), q.mlx((8, 128), 4, 64)
+NF4, NVFP4 = q.bitsandbytes_4bit((8, 64), "nf4", True), q.modelopt_nvfp4((128, 64))
+STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+def having(layer, tensors):
+    """None takes a tensor away."""
+    kept = {name: t for name, t in (layer.tensors | tensors).items() if t is not None}
+    return replace(layer, tensors=kept)
+
+
+def saying(layer, **settings):
+    return replace(layer, settings=(layer.settings or {}) | settings)
+
+
+def unconfigured(layer):
+    return replace(layer, settings=None, files={})
+
+
+def with_group(number):
+    index = GPTQ.tensors["g_idx"].copy()
+    index[-1] = number
+    return having(GPTQ, {"g_idx": index})
+
+
+def groups_of(*sizes):
+    return {str(size): {"weights": {"num_bits": 4, "group_size": size}} for size in sizes}
+
+
+CASES = [
+    (unconfigured(GPTQ), "no config.json"),
+    (unconfigured(AWQ), "no config.json"),
+    (unconfigured(PACKED), "no config.json"),
+    (unconfigured(MLX), "no config.json"),
+    (unconfigured(NVFP4), "ComfyUI"),
+    (unconfigured(BLOCK), "size of its blocks"),
+    (unconfigured(q.compressed_bytes((8, 64), "I8", "channel")), "no config.json"),
+    (unconfigured(q.compressed_bytes((8, 48), "F8_E4M3", "group")), "size of its blocks"),
+    (
+        replace(unconfigured(GPTQ), files={"config.json": b'{"quantization_config": {'}),
+        "valid JSON",
+    ),
+    (replace(GPTQ, files={"quantize_config.json": {"checkpoint_format": "gptq_v2"}}), "disagree"),
+    (saying(GPTQ, format="gptq_v2"), "both"),
+    (saying(GPTQ, checkpoint_format="marlin"), "marlin"),
+    (saying(GPTQ, is_marlin_format=True), "marlin"),
+    (saying(GPTQ, bits=8), "has shape"),
+    (saying(GPTQ, bits=0), "bits"),
+    (saying(GPTQ, group_size=0), "group_size"),
+    (saying(GPTQ, quant_method="awq", checkpoint_format=None), "has shape"),
+    (saying(GPTQ, quant_method="auto-round"), "auto-round"),
+    (saying(having(GPTQ, {"g_idx": None}), desc_act=True), "desc_act"),
+    (with_group(2), "entry 255 of 'l.g_idx' is 2"),
+    (having(GPTQ, {"g_idx": np.zeros(256, np.int32)}), "all zeros"),
+    (having(q.fp8_block((8, 512)), {"weight_scale_inv": q.floats([2, 2])}), "needs [1,4]"),
+    (having(q.fp8_tensor([8]), {"weight_scale": q.floats([8, 1])}), "size of its blocks"),
+    (with_group(-1), "entry 255 of 'l.g_idx' is -1"),
+    (having(GPTQ, {"scales": GPTQ.tensors["scales"].T}), "'l.scales' has shape [64,2]"),
+    (having(GPTQ, {"qzeros": None}), "'l.qzeros' is not in this model"),
+    (saying(AWQ, quant_method="gptq"), "has shape"),
+    (saying(AWQ, version="gemv"), "gemv"),
+    (saying(AWQ, zero_point=False), "zero_point"),
+    (saying(BLOCK, weight_block_size=[64, 128]), "needs [4,2]"),
+    (saying(BLOCK, weight_block_size=[0, 128]), "weight_block_size"),
+    (having(BLOCK, {"weight_scale_inv": None}), "the model is quantized (fp8)"),
+    (saying(FP8, quant_method="quark"), "quark"),
+    (having(FP8, {"weight_scale": q.floats([8])}), "each row or for each column"),
+    (having(FP8, {"weight_scale": q.floats([1, 8])}), "size of its blocks"),
+    (having(FP8, {"weight_scale": q.codes([1], 8)}), "is U8"),
+    (having(FP8, {"weight_zero_point": q.floats([1])}), "'l.weight_zero_point' lies beside"),
+    (having(FP8, {"scale_weight": q.floats([1])}), "lies beside"),
+    (q.as_comfy(q.fp8_tensor((8, 8)), {"format": "mxfp8"}, True), "mxfp8"),
+    (
+        q.as_comfy(q.fp8_tensor((8, 8)), {"format": "float8_e4m3fn", "convrot": True}, False),
+        "convrot",
+    ),
+    (replace(NVFP4, metadata={"_quantization_metadata": '{"layers": {}}'}), "ComfyUI"),
+    (having(PACKED, {"weight_shape": np.array([9, 64])}), "weight_shape"),
+    (having(PACKED, {"weight_shape": np.array([8, 1 << 62])}), "impossibly large"),
+    (saying(PACKED, config_groups=groups_of(32, 48)), "two config_groups"),
+    (saying(PACKED, format="marlin-24"), "marlin-24"),
+    (saying(PACKED, transform_config={"config_groups": {}}), "transform_config"),
+    (having(q.compressed_packed((8, 64), 4, 32, False), {"weight_zero_point": None}), "asymmetric"),
+    (q.compressed_packed((8, 16), 3, 16), "both ways"),
+    (having(NF4, {STATE: q.codes([9], 8)}), "JSON"),
+    (having(NF4, {STATE: q.as_bytes({"blocksize": 64, "shape": [1 << 40] * 2})}), "shape"),
+    (having(NF4, {STATE: None}), "l.weight.absmax"),
+    (having(q.bitsandbytes_8bit((8, 8)), {"weight_format": np.array(2, np.uint8)}), "tiled"),
+    (saying(MLX, bits=8), "has shape"),
+    (saying(MLX, mode="other"), "other"),
+    (saying(MLX, renamed={"bits": 8, "group_size": 32}), "renamed"),
+    (having(MLX, {"scales": None, "biases": None}), "the model is quantized (mlx)"),
+]
+# Every companion of every family, one element short.
+CASES += [
+    (having(layer, {name: tensor.ravel()[1:]}), f"'l.{name}'")
+    for layer in [
+        GPTQ, AWQ, BLOCK, MLX, NF4, NVFP4, q.gpt_oss((2, 8, 64)), q.bitsandbytes_8bit((8, 8)),
+        q.compressed_packed((8, 64), 4, 32, False, True), q.comfy_nvfp4((8, 64), True),
+    ]
+    for name, tensor in layer.tensors.items()
+    if name not in (layer.stored, "weight_format")
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    root = tmp_path_factory.mktemp("refused")
+    for number, (layer, _) in enumerate(CASES):
+        layer.write(root / f"m{number}")
+    with Daemon(root) as running:
+        yield running
+
+
+@pytest.mark.parametrize("number", range(len(CASES)))
+def test_it_is_refused_with_the_reason(daemon, number):
+    (layer, reason), model = CASES[number], f"m{number}"
+    for name, dtype in [(layer.stored, "f32"), (layer.name, "compute")]:
+        answer = daemon.tensor(model, f"l.{name}", dtype=dtype, slice="0")
+        assert reason in answer.error(422, "needs_scales")
+    info = daemon.tensors(model)[f"l.{layer.stored}"]
+    assert not info["convertible"] and reason in info["quantization"]["why"]
+    assert daemon.tensor(model, f"l.{layer.stored}").ok() == layer.tensors[layer.stored].tobytes()
+
+
+def test_a_packed_weight_does_not_hide_one_of_its_logical_name(serve, tmp_path):
+    weight = q.floats((64, 256))
+    server = serve(having(GPTQ, {"weight": weight}).write(tmp_path / "m"))
+    assert server.tensor("m", "l.weight", dtype="f32").ok() == weight.tobytes()
+    server.tensor("m", "l.qweight", dtype="f32").error(422, "needs_scales")
+
+
+def test_fp8_without_scales_or_configuration_is_a_plain_cast(serve, tmp_path):
+    weight = np.array([[1.5, -448]], q.TYPES["F8_E4M3"])
+    server = serve(q.Layer("", {"weight": weight}, weight).write(tmp_path / "m"))
+    assert server.tensor("m", "l.weight", dtype="f32").ok() == q.f32(weight).tobytes()
+    assert "quantization" not in server.tensors("m")["l.weight"]
