@@ -85,7 +85,7 @@ td_status td_decoder_open(td_decoder *d, const td_weight *weight, const td_model
     d->loader =
         (td_loader){model, source, kernels, td_scaled_kernels_for(kernels->isa), d->loader.lines};
     for (uint8_t code = 0; code < 16; code++)
-        d->code_map[code] = weight->codes.dtype == TD_F4 ? td_read_f4(&code, 0) : (float)code;
+        d->code_map[code] = td_read_f4(&code, 0);
     if (weight->code_map)
         TD_TRY(read_map(d->code_map, &d->loader, weight->code_map, err));
     if (weight->scale_map)
@@ -162,7 +162,8 @@ static void decode_piece(uint8_t *dst, const td_decoder *d, td_target to, uint64
     const td_weight *weight = d->weight;
     const td_loader *loader = &d->loader;
     _Alignas(64) float values[PIECE];
-    td_window_codes(values, &d->codes, loader, d->code_map, row, column, count);
+    const float *table = weight->code_map || weight->codes.dtype == TD_F4 ? d->code_map : NULL;
+    td_window_codes(values, &d->codes, loader, table, row, column, count);
     apply_groups(values, d, row, column, count);
     if (weight->finish == TD_FINISH_MULTIPLY || weight->finish == TD_FINISH_DIVIDE) {
         float last = weight->constant;

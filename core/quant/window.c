@@ -180,11 +180,11 @@ void td_window_codes(float *dst, const td_window *window, const td_loader *loade
     } else if (plane->bits == 4) {
         size_t odd = first % 2, bytes = (count - odd) / 2;
         if (odd)
-            dst[0] = table[field_at(window, row, first)];
+            dst[0] = td_nibble_value(field_at(window, row, first), table);
         loader->scaled->nibbles(dst + odd, td_window_at(window, row, (first + odd) / 2), bytes,
                                 table, plane->packing == TD_PACK_HIGH_FIRST);
         if (odd + 2 * bytes < count)
-            dst[count - 1] = table[field_at(window, row, first + count - 1)];
+            dst[count - 1] = td_nibble_value(field_at(window, row, first + count - 1), table);
     } else {
         td_window_cells(dst, window, loader, row, first, count);
     }

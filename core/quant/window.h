@@ -37,7 +37,7 @@ td_status td_window_load(td_window *window, td_loader *loader, const td_weight *
 /* The cells that cover one row, from its cell `first` on. The window must cover them. */
 void td_window_cells(float *dst, const td_window *window, const td_loader *loader, uint64_t row,
                      uint64_t first, size_t count);
-/* The same for the codes. If they have four bits, `table` has their values. */
+/* The same for the codes. `table` has the values of 4-bit ones that are not numbers. */
 void td_window_codes(float *dst, const td_window *window, const td_loader *loader,
                      const float *table, uint64_t row, uint64_t first, size_t count);
 

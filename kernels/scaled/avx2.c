@@ -3,21 +3,41 @@
 
 #include "kernels/scaled/loops.h"
 
-static void nibbles_avx2(float *restrict dst, const uint8_t *restrict src, size_t bytes,
-                         const float *restrict table, bool high_first)
+TD_INLINE void look_up(float *dst, const uint8_t *src, size_t words, const float *table,
+                       __m256i shifts)
 {
     __m256 low = _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + 8);
-    __m256i shifts = high_first ? _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24)
-                                : _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
-    size_t i = 0;
-    for (; i + 4 <= bytes; i += 4) {
-        __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32((int)td_load_u32(src + i)), shifts);
+    TD_UNROLL(4)
+    for (size_t i = 0; i < words; i++) {
+        __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32((int)td_load_u32(src + 4 * i)), shifts);
         __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28));
-        _mm256_storeu_ps(dst + 2 * i,
+        _mm256_storeu_ps(dst + 8 * i,
                          _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, codes),
                                           _mm256_permutevar8x32_ps(high, codes), is_high));
     }
-    nibbles(dst + 2 * i, src + i, bytes - i, table, high_first);
+}
+
+TD_INLINE void widen(float *dst, const uint8_t *src, size_t words, __m256i shifts)
+{
+    TD_UNROLL(4)
+    for (size_t i = 0; i < words; i++) {
+        __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32((int)td_load_u32(src + 4 * i)), shifts);
+        _mm256_storeu_ps(dst + 8 * i,
+                         _mm256_cvtepi32_ps(_mm256_and_si256(codes, _mm256_set1_epi32(15))));
+    }
+}
+
+static void nibbles_avx2(float *restrict dst, const uint8_t *restrict src, size_t bytes,
+                         const float *restrict table, bool high_first)
+{
+    __m256i shifts = high_first ? _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24)
+                                : _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+    size_t words = bytes / 4;
+    if (table)
+        look_up(dst, src, words, table, shifts);
+    else
+        widen(dst, src, words, shifts);
+    nibbles(dst + 8 * words, src + 4 * words, bytes % 4, table, high_first);
 }
 
 /* Eight rows of four words become four rows of eight. */

@@ -10,14 +10,15 @@ static void nibbles(float *restrict dst, const uint8_t *restrict src, size_t byt
                     const float *restrict table, bool high_first)
 {
     for (size_t i = 0; i < bytes; i++) {
-        dst[2 * i + high_first] = table[src[i] & 15];
-        dst[2 * i + !high_first] = table[src[i] >> 4];
+        dst[2 * i + high_first] = td_nibble_value(src[i] & 15, table);
+        dst[2 * i + !high_first] = td_nibble_value(src[i] >> 4, table);
     }
 }
 
 static void nibble_of_words(float *restrict dst, const uint8_t *restrict src, size_t words,
                             unsigned shift)
 {
+    TD_UNROLL(4)
     for (size_t i = 0; i < words; i++)
         dst[i] = (float)(int32_t)(td_load_u32(src + 4 * i) >> shift & 15);
 }
@@ -44,6 +45,7 @@ static void scale_indexed(float *restrict values, size_t count, const td_groups 
                           const uint8_t *restrict index)
 {
     const float *restrict scales = groups->scales, *restrict zeros = groups->zeros;
+    TD_UNROLL(4)
     for (size_t i = 0; i < count; i++) {
         uint32_t g = td_load_u32(index + 4 * i);
         values[i] = (values[i] - zeros[g]) * scales[g];

@@ -12,7 +12,7 @@ typedef struct td_groups {
 } td_groups;
 
 typedef struct td_scaled_kernels {
-    /* Two values a byte, looked up in a table of 16. */
+    /* Two values a byte, looked up in a table of 16 or, given NULL, as numbers. */
     void (*nibbles)(float *restrict dst, const uint8_t *restrict src, size_t bytes,
                     const float *restrict table, bool high_first);
     /* The four bits at `shift` of each 32-bit word. */
@@ -30,5 +30,10 @@ typedef struct td_scaled_kernels {
     void (*transpose)(uint8_t *restrict dst, size_t dst_pitch, const uint8_t *restrict src,
                       size_t src_pitch, size_t rows, size_t columns);
 } td_scaled_kernels;
+
+static inline float td_nibble_value(uint32_t code, const float *table)
+{
+    return table ? table[code] : (float)code;
+}
 
 const td_scaled_kernels *td_scaled_kernels_for(td_isa isa);
