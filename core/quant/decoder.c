@@ -124,7 +124,7 @@ static void decode_scales(float *scales, float *spare, const td_decoder *d, uint
         float outer;
         run = td_min(count - done, each - (first + done) % each);
         td_window_cells(&outer, &d->outer, &d->loader, 0, (first + done) / each, 1);
-        td_groups group = {&outer, spare, &weight->constant};
+        td_groups group = {&outer, spare, &weight->constant, 1};
         d->loader.scaled->scale(scales + done, run, &group, run, run);
     }
 }
@@ -148,7 +148,7 @@ static void apply_groups(float *values, const td_decoder *d, uint64_t row, uint6
     for (size_t i = 0; i < n; i++)
         zeros[i] = (weight->zeros.tensor ? zeros[i] : 0) + weight->zero_offset;
 
-    td_groups groups = {scales, zeros, weight->biases.tensor ? biases : NULL};
+    td_groups groups = {scales, zeros, weight->biases.tensor ? biases : NULL, n};
     if (is_shuffled(weight))
         loader->scaled->scale_indexed(values, count, &groups,
                                       td_window_at(&d->group_index, 0, 4 * column));

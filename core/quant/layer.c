@@ -5,6 +5,7 @@
 
 #include "core/base/util.h"
 #include "core/formats/limits.h"
+#include "kernels/scaled/scaled.h"
 
 enum { LONGEST_ENDING = 64, LARGEST_JSON = 4096 };
 

@@ -11,7 +11,6 @@
 enum {
     TD_TENSOR_DECODED = 1 << 7, /* beside the TD_TENSOR_* flags that importers set */
     TD_MAX_COMPANIONS = 6,
-    TD_MAX_INDEXED_GROUPS = 4096, /* in one row of a weight with a g_idx */
 };
 
 /* A span that covers any weight. */

@@ -40,6 +40,33 @@ static void nibbles_avx2(float *restrict dst, const uint8_t *restrict src, size_
     nibbles(dst + 8 * words, src + 4 * words, bytes % 4, table, high_first);
 }
 
+TD_INLINE __m128 load_two_pairs(const float *pairs, const uint8_t *index)
+{
+    __m128i first = _mm_loadl_epi64((const void *)(pairs + 2 * (size_t)td_load_u32(index)));
+    __m128i second = _mm_loadl_epi64((const void *)(pairs + 2 * (size_t)td_load_u32(index + 4)));
+    return _mm_castsi128_ps(_mm_unpacklo_epi64(first, second));
+}
+
+/* One load fetches a group's scale and zero together, which takes less than half the time of two
+ * gather instructions. */
+static void scale_indexed_avx2(float *restrict values, size_t count, const td_groups *groups,
+                               const uint8_t *restrict index)
+{
+    float pairs[2 * TD_MAX_INDEXED_GROUPS];
+    for (size_t g = 0; g < groups->count; g++) {
+        pairs[2 * g] = groups->scales[g];
+        pairs[2 * g + 1] = groups->zeros[g];
+    }
+    for (; count >= 8; count -= 8, values += 8, index += 32) {
+        __m256 a = _mm256_set_m128(load_two_pairs(pairs, index + 16), load_two_pairs(pairs, index));
+        __m256 b =
+            _mm256_set_m128(load_two_pairs(pairs, index + 24), load_two_pairs(pairs, index + 8));
+        __m256 centred = _mm256_sub_ps(_mm256_loadu_ps(values), _mm256_shuffle_ps(a, b, 0xDD));
+        _mm256_storeu_ps(values, _mm256_mul_ps(centred, _mm256_shuffle_ps(a, b, 0x88)));
+    }
+    scale_indexed(values, count, groups, index);
+}
+
 /* Eight rows of four words become four rows of eight. */
 TD_INLINE void transpose_8x4(uint8_t *dst, size_t dst_pitch, const uint8_t *src, size_t src_pitch)
 {
@@ -73,4 +100,4 @@ static void transpose_avx2(uint8_t *restrict dst, size_t dst_pitch, const uint8_
 }
 
 const td_scaled_kernels td_scaled_avx2 = {
-    nibbles_avx2, nibble_of_words, scale, scale_indexed, multiply, divide, transpose_avx2};
+    nibbles_avx2, nibble_of_words, scale, scale_indexed_avx2, multiply, divide, transpose_avx2};

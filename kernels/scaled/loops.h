@@ -45,7 +45,6 @@ static void scale_indexed(float *restrict values, size_t count, const td_groups 
                           const uint8_t *restrict index)
 {
     const float *restrict scales = groups->scales, *restrict zeros = groups->zeros;
-    TD_UNROLL(4)
     for (size_t i = 0; i < count; i++) {
         uint32_t g = td_load_u32(index + 4 * i);
         values[i] = (values[i] - zeros[g]) * scales[g];

@@ -5,10 +5,13 @@
 
 #include "kernels/kernels.h"
 
+enum { TD_MAX_INDEXED_GROUPS = 4096 };
+
 /* One entry for each group of values. */
 typedef struct td_groups {
     const float *scales, *zeros;
     const float *biases; /* or NULL */
+    size_t count;
 } td_groups;
 
 typedef struct td_scaled_kernels {
@@ -21,7 +24,8 @@ typedef struct td_scaled_kernels {
     /* value = (value - zero) * scale + bias. The first group has `head` values, the rest `span`. */
     void (*scale)(float *restrict values, size_t count, const td_groups *groups, size_t head,
                   size_t span);
-    /* value = (value - zero) * scale, with each value's group in an array of u32. */
+    /* value = (value - zero) * scale, with each value's group in an array of u32. There are
+     * at most TD_MAX_INDEXED_GROUPS. */
     void (*scale_indexed)(float *restrict values, size_t count, const td_groups *groups,
                           const uint8_t *restrict index);
     void (*multiply)(float *values, size_t count, float factor);
