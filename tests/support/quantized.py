@@ -81,7 +81,8 @@ def stream(fields: Array, bits: int, word: str = "I32") -> Array:
     spread = spread.reshape(*fields.shape[:-1], -1)
     padding = -spread.shape[-1] % (8 * np.dtype(TYPES[word]).itemsize)
     spread = np.pad(spread, [(0, 0)] * (fields.ndim - 1) + [(0, padding)])
-    return np.ascontiguousarray(np.packbits(spread, axis=-1, bitorder="little")).view(TYPES[word])
+    packed: Array = np.packbits(spread, axis=-1, bitorder="little").copy("C").view(TYPES[word])
+    return packed
 
 
 def grid(shape: Shape, block: Shape) -> tuple[int, ...]:
