@@ -19,7 +19,7 @@ from support.burnpack import (
 )
 from support.files import write_pieces
 from support.numbers import NUMPY_TYPES, assert_same_bytes, converted
-from support.selections import check_random_requests
+from support.selections import check_selections
 
 W = np.arange(1, 13, dtype=np.float32).reshape(3, 4) / 7
 PLAIN = Stored("F32", W.shape, W.tobytes())
@@ -73,7 +73,7 @@ def test_four_byte_bools_are_served_as_bools(serve, tmp_path, cache):
     assert (info["in_place"], info["offset"]) == (False, None)
     loaded = np.load(io.BytesIO(daemon.tensor("m", "mask", format="npy").ok()))
     np.testing.assert_array_equal(loaded, words != 0, strict=True)
-    check_random_requests(rng, daemon, "m", "mask", words != 0, [None, "i64", "f32"], 40)
+    check_selections(daemon, "m", "mask", words != 0, 40, [None, "i64", "f32"])
 
 
 def test_metadata_and_scalars(serve, tmp_path):
@@ -172,7 +172,7 @@ def test_qfloat_answers_random_requests(serve, tmp_path):
         cases.append(quantized(rng, Scheme(value, str(store), scale, block, two_levels), shape))
     daemon = serve_quantized(serve, tmp_path, cases)
     for i, (_, values) in enumerate(cases):
-        check_random_requests(rng, daemon, "m", str(i), values, ["f32", "f16", "bf16", "f64"], 12)
+        check_selections(daemon, "m", str(i), values, 12, ["f32", "f16", "bf16", "f64"])
 
     tensor, values = cases[0]
     assert daemon.tensor("m", "0", range="5-40").ok() == tensor.data[5:41]
