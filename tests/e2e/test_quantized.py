@@ -301,3 +301,14 @@ def test_a_file_that_mlx_wrote(serve, tmp_path, corpus):
     for layer in ("q4", "q8"):
         got = np.frombuffer(server.tensor("m", f"{layer}.wq", dtype="f32").ok(), np.float32)
         np.testing.assert_allclose(got, load_file(path)[f"{layer}.deq"].ravel(), 0, 3e-7)
+
+
+def test_a_pytorch_checkpoint_is_decoded_unless_it_is_strided(serve, tmp_path, torch):
+    for name, order in [("dense", "C"), ("fortran", "F")]:
+        directory = GPTQ.write(tmp_path / name)
+        (directory / "model.safetensors").unlink()
+        state = {f"l.{k}": torch.from_numpy(t.copy(order)) for k, t in GPTQ.tensors.items()}
+        torch.save(state, directory / "pytorch_model.bin")
+    server = serve(tmp_path)
+    assert server.tensor("dense", "l.weight", dtype="f32").ok() == GPTQ.values.tobytes()
+    assert "strided" in server.tensor("fortran", "l.weight", dtype="f32").error(422, "needs_scales")
