@@ -35,6 +35,7 @@ pkg_check_modules(cbor REQUIRED IMPORTED_TARGET libcbor>=0.8)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.75)
 
 add_subdirectory(kernels)
+add_subdirectory(kernels/scaled)
 add_subdirectory(kernels/cuda)
 add_subdirectory(core)
 add_subdirectory(config)

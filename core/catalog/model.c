@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/base/nearest.h"
+#include "core/quant/decoded.h"
 
 td_model *td_model_ref(td_model *model)
 {
@@ -16,6 +17,7 @@ void td_model_unref(td_model *model)
         return;
     for (size_t i = 0; i < model->member_count; i++)
         td_table_unref(model->members[i].table);
+    td_decoded_free(model->decoded);
     td_arena_free(&model->arena);
     free(model);
 }

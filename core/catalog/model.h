@@ -36,6 +36,7 @@ typedef struct td_model {
     td_kind kind;
     uint32_t version, alignment; /* 0 where the format has none */
     td_arena arena;
+    _Atomic(struct td_decoded *) decoded; /* a cache: see core/quant/decoded.h */
 } td_model;
 
 td_model *td_model_ref(td_model *model);
