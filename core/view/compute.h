@@ -2,16 +2,19 @@
  * read to the pool's jobs. Nothing outside the range's own blocks is converted. */
 #pragma once
 
+#include "core/quant/decoder.h"
 #include "core/view/output.h"
 #include "core/view/source.h"
 
-/* One reader's state. Its memory is a chunk or two, whatever the tensor's size. */
+/* One reader's state. Its memory is a few chunks, whatever the tensor's size. */
 typedef struct td_computer {
     td_pool *pool;
     td_source source;
     td_scratch stored, window;
     const td_output *output;
-    td_scratch piece; /* of the output, made ahead: only where a staged tensor is streamed */
+    td_decoder decoder;
+    uint64_t wanted_end; /* how far into the output the reader will go on; a hint */
+    td_scratch piece;    /* of the output, made ahead: only where a staged tensor is streamed */
     uint64_t piece_start, piece_length;
 } td_computer;
 
