@@ -48,6 +48,8 @@ static const scheme schemes[] = {
 static bool is_narrow(const td_tensor *tensor)
 {
     const td_dtype_info *type = &td_dtypes[tensor->dtype];
+    if (tensor->dtype == TD_NVFP4) /* its second level of scale is a tensor beside it */
+        return true;
     if (type->type_class == TD_CLASS_FLOAT)
         return type->block_bytes <= type->block_elements;
     return (type->type_class == TD_CLASS_SIGNED || type->type_class == TD_CLASS_UNSIGNED) &&

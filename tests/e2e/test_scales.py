@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.files import Raw, write_safetensors
+from support.files import Raw, write_gguf, write_safetensors
 
 SCALE = Raw("F32", (1,), b"\0\0\0\x40")
 
@@ -39,3 +39,12 @@ def test_a_wide_float_beside_a_scale_is_its_own_value(serve, tmp_path):
     tensors = {"norm.weight": SCALE, "norm.scale": SCALE, "norm.weight_scale": SCALE}
     daemon = serve(write_safetensors(tmp_path / "m.safetensors", tensors))
     assert daemon.tensor("m", "norm.weight", dtype="f16").ok() == b"\0\x40"
+
+
+@pytest.mark.parametrize("companion", ["up.scale", "up.weight.scale"])
+def test_nvfp4_blocks_are_not_decoded_without_their_tensors_scale(serve, tmp_path, companion):
+    blocks = Raw("NVFP4", (1, 64), bytes(36))
+    tensors = {"up.weight": blocks, companion: SCALE, "down.weight": blocks}
+    daemon = serve(write_gguf(tmp_path / "m.gguf", tensors))
+    assert companion in daemon.tensor("m", "up.weight", dtype="f32").error(422, "needs_scales")
+    assert daemon.tensor("m", "down.weight", dtype="f32").ok() == bytes(256)
