@@ -1,0 +1,19 @@
+/* How far apart two tensors of one shape are, whatever their types. */
+#pragma once
+
+#include "core/stats/pass.h"
+
+/* Over the pairs in which both values are finite. A figure that is not defined is NaN. */
+typedef struct td_distance {
+    uint64_t nonfinite;
+    double max_abs, rmse, cosine;
+} td_distance;
+
+typedef struct td_diff {
+    td_subject subjects[2]; /* set by the caller, who zeroes the rest */
+    td_distance distance;
+    td_error fault; /* why there is no distance, unless its code is TD_OK */
+} td_diff;
+
+/* A pair that cannot be decoded gets a fault, and fails nothing. */
+td_status td_diff_take(td_diff *items, size_t count, const td_work *work, td_error *err);

@@ -1,0 +1,207 @@
+#include "core/stats/stats.h"
+
+#include <math.h>
+
+/* Neighbours often share a bin, and would wait for each other's increment in a single table. */
+enum { TABLES = 4 };
+
+typedef struct spread {
+    double sum, squares; /* of the ruler's deviations */
+    uint64_t counts[TABLES][TD_BINS];
+} spread;
+
+typedef struct binning {
+    td_ruler ruler;       /* whose places are never beyond a value's bin */
+    double ends[TD_BINS]; /* the last is infinite */
+    bool all_finite;
+} binning;
+
+static double scale_of(const td_survey *survey)
+{
+    return td_safe_scale(td_greater(-survey->min, survey->max));
+}
+
+static double clamp(double value, double low, double high)
+{
+    return td_greater(low, td_lesser(high, value));
+}
+
+void td_histogram_edges(double edges[TD_BINS + 1], const td_survey *survey)
+{
+    bool constant = survey->min == survey->max;
+    double low = constant ? survey->min - 0.5 : survey->min;
+    double high = constant ? survey->max + 0.5 : survey->max;
+    double scale = constant ? 1 : scale_of(survey), step = (high * scale - low * scale) / TD_BINS;
+    for (size_t i = 1; i < TD_BINS; i++)
+        edges[i] = clamp(((double)i * step + low * scale) / scale, low, high);
+    edges[0] = low;
+    edges[TD_BINS] = high;
+}
+
+static void plan_bins(binning *bins, const td_survey *survey)
+{
+    double edges[TD_BINS + 1];
+    td_histogram_edges(edges, survey);
+    memcpy(bins->ends, edges + 1, sizeof bins->ends);
+    bins->ends[TD_BINS - 1] = INFINITY;
+    bins->all_finite = !survey->nan && !survey->inf;
+    if (survey->min == survey->max)
+        return;
+
+    /* Places rise with values. So once every edge falls short of its number, every value's place
+     * is at or before its bin, whatever was rounded. */
+    td_ruler *ruler = &bins->ruler;
+    ruler->slope = TD_BINS / (survey->max * ruler->scale - survey->min * ruler->scale);
+    double offset = INFINITY;
+    for (size_t i = 0; i <= TD_BINS; i++)
+        offset = td_lesser(offset, (double)i - td_deviation(ruler, edges[i]) * ruler->slope);
+    ruler->offset = offset - 1e-9;
+    /* In a range of a few representable values, the first places would be negative. */
+    if (td_place_of(ruler, td_deviation(ruler, survey->min)) <= -1)
+        ruler->slope = ruler->offset = 0;
+}
+
+static inline size_t find_bin(const binning *bins, double value, int32_t place)
+{
+    size_t bin = (size_t)place;
+    while (__builtin_expect(value >= bins->ends[bin], 0))
+        bin++;
+    return bin;
+}
+
+static void spread_tile(void *result, const td_values *tile, const void *context)
+{
+    spread *total = result;
+    const binning *bins = context;
+    const double *values = tile->of[0];
+    size_t count = bins->all_finite ? tile->count : td_keep_finite(tile->of[0], tile->count);
+    int32_t places[TD_TILE_VALUES];
+    td_spread_lanes lanes = {0};
+    tile->reducers->spread(&lanes, places, values, count, &bins->ruler);
+
+    double sum = 0, squares = 0;
+    for (size_t lane = 0; lane < TD_LANES; lane++) {
+        sum += lanes.sum[lane];
+        squares += lanes.squares[lane];
+    }
+    total->sum += sum;
+    total->squares += squares;
+
+    size_t i = 0;
+    for (; i + TABLES <= count; i += TABLES) {
+#pragma GCC unroll 4
+        for (size_t table = 0; table < TABLES; table++)
+            total->counts[table][find_bin(bins, values[i + table], places[i + table])]++;
+    }
+    for (; i < count; i++)
+        total->counts[0][find_bin(bins, values[i], places[i])]++;
+}
+
+static void add_spread(void *result, const void *later)
+{
+    spread *total = result;
+    const spread *part = later;
+    total->sum += part->sum;
+    total->squares += part->squares;
+    for (size_t table = 0; table < TABLES; table++)
+        for (size_t bin = 0; bin < TD_BINS; bin++)
+            total->counts[0][bin] += part->counts[table][bin];
+}
+
+static td_status take_spread(td_figures *figures, const td_work *work, const td_stats *item,
+                             const binning *bins, td_error *err)
+{
+    spread total = {0};
+    td_pass pass = {&item->subject, 1,   item->outline.elements, sizeof total, spread_tile,
+                    add_spread,     bins};
+    TD_TRY(td_pass_run(&total, work, &pass, err));
+    memcpy(figures->counts, total.counts[0], sizeof figures->counts);
+
+    /* The deviations' own mean is the rounding error of the first pass. It is known better than
+     * that only where the values lie close to the centre. */
+    double count = (double)figures->finite, error = total.sum / count, mean = bins->ruler.centre;
+    double std = sqrt(td_greater(total.squares / count - error * error, 0));
+    if (fabs(mean) > std)
+        mean += error;
+    const td_survey *survey = &figures->survey;
+    figures->mean = clamp(mean / bins->ruler.scale, survey->min, survey->max);
+    figures->std = td_lesser(std / bins->ruler.scale, td_greater(-survey->min, survey->max));
+    return TD_OK;
+}
+
+static td_status compute_figures(td_stats *item, const td_work *work, td_error *err)
+{
+    td_figures *figures = &item->figures;
+    td_survey *survey = &figures->survey;
+    TD_TRY(td_survey_take(survey, work, &item->subject, &item->outline, 1, err));
+    figures->finite = item->outline.elements - survey->nan - survey->inf;
+    if (!figures->finite)
+        return TD_OK;
+
+    binning bins = {.ruler.scale = scale_of(survey)};
+    if (survey->min == survey->max) {
+        plan_bins(&bins, survey);
+        figures->mean = survey->min;
+        figures->counts[find_bin(&bins, survey->min, 0)] = figures->finite;
+        return TD_OK;
+    }
+    if (bins.ruler.scale != 1) /* F64 near its limits, whose sum may have overflowed */
+        TD_TRY(td_survey_take(survey, work, &item->subject, &item->outline, bins.ruler.scale, err));
+    bins.ruler.centre = clamp(survey->sum / (double)figures->finite, survey->min * bins.ruler.scale,
+                              survey->max * bins.ruler.scale);
+    plan_bins(&bins, survey);
+    return take_spread(figures, work, item, &bins, err);
+}
+
+static td_status take_figures(td_stats *item, const td_work *work, td_error *err)
+{
+    const td_cache_key *key = &item->outline.key;
+    TD_TRY(td_outline_of(&item->outline, work, &item->subject, false, err));
+    if (td_cache_get(&item->figures, sizeof item->figures, work->cache, key))
+        return TD_OK;
+    TD_TRY(compute_figures(item, work, err));
+    td_cache_put(work->cache, key, &item->figures, sizeof item->figures);
+    return TD_OK;
+}
+
+static td_status take_sha256(td_stats *item, const td_work *work, td_error *err)
+{
+    td_outline stored;
+    TD_TRY(td_outline_of(&stored, work, &item->subject, true, err));
+    if (td_cache_get(item->sha256, sizeof item->sha256, work->cache, &stored.key))
+        return TD_OK;
+    td_hash hash = td_hash_begin();
+    td_status status = td_pass_stored(&hash, work, &item->subject, err);
+    TD_TRY(td_hash_end(item->sha256, &hash, err));
+    if (status == TD_OK)
+        td_cache_put(work->cache, &stored.key, item->sha256, sizeof item->sha256);
+    return status;
+}
+
+typedef struct batch {
+    td_stats *items;
+    const td_work *work;
+} batch;
+
+/* A hash cannot be split and takes about as long as the figures, so it runs beside them. */
+static td_status run_half(void *context, size_t index, td_error *err)
+{
+    const batch *b = context;
+    td_stats *item = &b->items[index / 2];
+    td_status status;
+    if (index % 2 == 0) {
+        status = take_sha256(item, b->work, err);
+        item->has_sha256 = status == TD_OK;
+        return status == TD_DTYPE_REQUIRED || td_is_tensor_fault(status) ? TD_OK : status;
+    }
+    status = take_figures(item, b->work, err);
+    if (!td_is_tensor_fault(status))
+        return status;
+    item->fault = *err;
+    return TD_OK;
+}
+
+td_status td_stats_take(td_stats *items, size_t count, const td_work *work, td_error *err)
+{
+    return td_run_tasks(work, run_half, &(batch){items, work}, 2 * count, err);
+}

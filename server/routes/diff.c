@@ -1,0 +1,127 @@
+/* The route that compares two models, tensor by tensor of the same name. */
+#include "core/stats/diff.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "core/base/json.h"
+#include "server/routes/long_work.h"
+#include "server/routes/routes.h"
+
+typedef struct comparison {
+    td_model *models[2];
+    json_t *only[2], *shape_differs;
+    td_diff batch[TD_BATCH_TENSORS];
+    size_t count;
+} comparison;
+
+static td_status find_other(td_model **other, const td_request *request, td_error *err)
+{
+    td_text name = td_request_param(request, "against");
+    if (!name.length)
+        return td_fail(err, TD_INVALID_PARAMETER,
+                       "name the model to compare with, as in diff?against=ID");
+    if (td_snapshot_resolve(other, request->snapshot, name, err) != TD_OK)
+        return td_error_context(err, "against");
+    td_status status = td_model_verify(*other, err);
+    if (status != TD_STALE_FILE && (*other)->code != TD_OK)
+        status = td_fail(err, (*other)->code, "%s", (*other)->message);
+    return status == TD_OK ? TD_OK : td_error_context(err, "against '%.300s'", (*other)->id);
+}
+
+static void append_diff(td_buffer *text, const td_diff *item)
+{
+    td_begin_entry(text, item->subjects[0].tensor);
+    if (item->fault.code == TD_OK) {
+        td_append_figure(text, "max_abs", item->distance.max_abs);
+        td_append_figure(text, "rmse", item->distance.rmse);
+        td_append_figure(text, "cosine", item->distance.cosine);
+        td_buffer_printf(text, ",\"nonfinite\":%" PRIu64, item->distance.nonfinite);
+    } else {
+        td_buffer_puts(text, ",\"max_abs\":null,\"rmse\":null,\"cosine\":null,\"nonfinite\":null");
+        td_append_fault(text, &item->fault);
+    }
+    td_buffer_puts(text, "}");
+}
+
+static td_status flush(td_buffer *text, comparison *c, const td_work *work, td_error *err)
+{
+    TD_TRY(td_diff_take(c->batch, c->count, work, err));
+    for (size_t i = 0; i < c->count; i++)
+        append_diff(text, &c->batch[i]);
+    c->count = 0;
+    return TD_OK;
+}
+
+static void note(json_t **names, const td_tensor *tensor)
+{
+    *names = td_json_push(*names, td_json_text(td_tensor_name(tensor)));
+}
+
+/* Either tensor may be NULL. */
+static void add_pair(comparison *c, const td_tensor *here, const td_tensor *there)
+{
+    if (!here || !there)
+        note(&c->only[!here], here ? here : there);
+    else if (here->rank != there->rank ||
+             (here->rank && memcmp(here->shape, there->shape, here->rank * sizeof *here->shape)))
+        note(&c->shape_differs, here);
+    else
+        c->batch[c->count++] = (td_diff){.subjects = {{.model = c->models[0], .tensor = here},
+                                                      {.model = c->models[1], .tensor = there}}};
+}
+
+static td_status compare(td_buffer *text, comparison *c, const td_request *request,
+                         const td_work *work, td_error *err)
+{
+    TD_TRY(find_other(&c->models[1], request, err));
+    const td_model *a = c->models[0], *b = c->models[1];
+    td_buffer_puts(text, "{\"tensors\":[");
+    for (size_t i = 0, j = 0; i < a->tensor_count || j < b->tensor_count;) {
+        int order = i == a->tensor_count   ? 1
+                    : j == b->tensor_count ? -1
+                                           : td_tensor_order(&a->tensors[i], &b->tensors[j]);
+        const td_tensor *here = order <= 0 ? &a->tensors[i++] : NULL;
+        const td_tensor *there = order >= 0 ? &b->tensors[j++] : NULL;
+        if (td_request_matches(request, here ? here : there))
+            add_pair(c, here, there);
+        if (c->count == TD_BATCH_TENSORS)
+            TD_TRY(flush(text, c, work, err));
+    }
+    TD_TRY(flush(text, c, work, err));
+
+    td_buffer_puts(text, "\n],\"only_here\":");
+    td_json_append(text, json_incref(c->only[0]));
+    td_buffer_puts(text, ",\n\"only_there\":");
+    td_json_append(text, json_incref(c->only[1]));
+    td_buffer_puts(text, ",\n\"shape_differs\":");
+    td_json_append(text, json_incref(c->shape_differs));
+    td_buffer_puts(text, ",\n\"against\":");
+    td_json_append(text, json_pack("{soss}", "id", td_json_string(b->id), "revision", b->revision));
+    td_buffer_puts(text, "}");
+    return TD_OK;
+}
+
+static td_status answer_diff(td_buffer *text, const td_request *request, const td_work *work,
+                             td_error *err)
+{
+    comparison *c = malloc(sizeof *c);
+    if (!c)
+        return td_fail_memory(err);
+    c->models[0] = request->model;
+    c->only[0] = json_array();
+    c->only[1] = json_array();
+    c->shape_differs = json_array();
+    c->count = 0;
+    td_status status = compare(text, c, request, work, err);
+    json_decref(c->only[0]);
+    json_decref(c->only[1]);
+    json_decref(c->shape_differs);
+    free(c);
+    return status;
+}
+
+td_status td_route_diff(td_request *request, td_error *err)
+{
+    return td_reply_after_work(request, answer_diff, err);
+}

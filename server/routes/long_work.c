@@ -1,0 +1,85 @@
+#include "server/routes/long_work.h"
+
+#include <fnmatch.h>
+#include <math.h>
+#include <poll.h>
+
+#include "core/base/clock.h"
+#include "core/base/json.h"
+#include "server/http/reply.h"
+
+enum { LOOK_EVERY_MS = 100 };
+
+typedef struct client {
+    const td_service *service;
+    int socket;
+    _Atomic uint64_t next_look_ms;
+} client;
+
+/* A closed socket and a half-closed one look the same until something is sent, so both count. Once
+ * a look has failed, no later one is skipped, and every task stops at its next chunk. */
+static td_status heed_client(void *context, uint64_t bytes, td_error *err)
+{
+    (void)bytes;
+    client *c = context;
+    uint64_t now = td_now_ms();
+    if (now < c->next_look_ms)
+        return TD_OK;
+    if (c->service->draining)
+        return td_fail(err, TD_NOT_READY, "the server is stopping; ask again once it is back");
+    if (poll(&(struct pollfd){.fd = c->socket, .events = POLLRDHUP}, 1, 0) > 0)
+        return td_fail(err, TD_BAD_REQUEST,
+                       "the work was dropped because the client closed its side of the "
+                       "connection; keep it open until the answer comes");
+    c->next_look_ms = now + LOOK_EVERY_MS;
+    return TD_OK;
+}
+
+td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_error *err)
+{
+    const td_service *service = request->service;
+    struct MHD_Connection *connection = request->connection;
+    client c = {service,
+                MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+                td_now_ms() + LOOK_EVERY_MS};
+    td_work work = {&service->engine, service->results, heed_client, &c};
+    td_buffer text = {0};
+
+    /* Switching the timeout on again restarts its clock. */
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0u);
+    td_status status = answer(&text, request, &work, err);
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT,
+                              (unsigned)service->config->idle_timeout);
+    if (status == TD_OK)
+        return td_reply_json_text(request, &text, err);
+    td_buffer_free(&text);
+    return status;
+}
+
+bool td_request_matches(const td_request *request, const td_tensor *tensor)
+{
+    td_text glob = td_request_param(request, "match");
+    return !glob.length || fnmatch(glob.data, tensor->name, 0) == 0;
+}
+
+void td_begin_entry(td_buffer *text, const td_tensor *tensor)
+{
+    bool first = text->length && text->data[text->length - 1] == '[';
+    td_buffer_puts(text, first ? "\n{\"name\":" : ",\n{\"name\":");
+    td_json_append(text, td_json_text(td_tensor_name(tensor)));
+}
+
+void td_append_figure(td_buffer *text, const char *key, double figure)
+{
+    td_buffer_printf(text, ",\"%s\":", key);
+    if (isnan(figure))
+        td_buffer_puts(text, "null");
+    else
+        td_json_append_float(text, figure);
+}
+
+void td_append_fault(td_buffer *text, const td_error *fault)
+{
+    td_buffer_puts(text, ",\"error\":");
+    td_json_append(text, td_error_json(fault->code, fault->message));
+}

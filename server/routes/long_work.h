@@ -1,0 +1,20 @@
+/* Handlers that read whole models before they answer. Their work ends when the client leaves or the
+ * daemon stops, and does not count as idleness. */
+#pragma once
+
+#include "core/stats/work.h"
+#include "server/http/request.h"
+
+/* Writes the answer's JSON. */
+typedef td_status td_answer_fn(td_buffer *text, const td_request *request, const td_work *work,
+                               td_error *err);
+td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_error *err);
+
+/* Whether match= is absent or fits the tensor's name. */
+bool td_request_matches(const td_request *request, const td_tensor *tensor);
+
+/* Starts an item of the list that `text` has open, up to the end of its "name". */
+void td_begin_entry(td_buffer *text, const td_tensor *tensor);
+/* These append a member after others. A figure that is NaN is not defined, and becomes null. */
+void td_append_figure(td_buffer *text, const char *key, double figure);
+void td_append_fault(td_buffer *text, const td_error *fault);
