@@ -1,0 +1,248 @@
+/* tensord check: reads every tensor of every model, and reports on each model as it is done. */
+#include "core/stats/check.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "core/base/json.h"
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+#include "server/commands/commands.h"
+#include "server/commands/progress.h"
+#include "server/http/reply.h"
+#include "server/routes/long_work.h"
+
+typedef struct checker {
+    bool json;
+    td_roots roots;
+    td_snapshot *snapshot;
+    td_engine engine;
+    td_check *batch;
+    td_buffer text; /* not yet printed */
+    size_t faulty_models;
+
+    pthread_mutex_t progress_lock;
+    td_progress progress;
+    uint64_t bytes_read;
+} checker;
+
+/* Of one model's tensors. */
+typedef struct tally {
+    size_t read, faulty, undecoded;
+} tally;
+
+static td_status show_progress(void *context, uint64_t bytes, td_error *err)
+{
+    (void)err;
+    checker *c = context;
+    pthread_mutex_lock(&c->progress_lock);
+    c->bytes_read += bytes;
+    td_progress_update(&c->progress, c->bytes_read);
+    pthread_mutex_unlock(&c->progress_lock);
+    return TD_OK;
+}
+
+static double largest_magnitude(const td_survey *survey)
+{
+    return survey->min <= survey->max ? fmax(fabs(survey->min), fabs(survey->max)) : NAN;
+}
+
+/* ---- As lines ---- */
+
+static void begin_line(td_buffer *text, const td_model *model)
+{
+    td_append_printable(text, td_text_of(model->id));
+    td_buffer_puts(text, ": ");
+}
+
+static void append_findings(td_buffer *text, const td_check *item)
+{
+    const td_survey *survey = &item->survey;
+    if (survey->nan)
+        td_buffer_printf(text, "%" PRIu64 " NaN, ", survey->nan);
+    if (survey->inf)
+        td_buffer_printf(text, "%" PRIu64 " infinite, ", survey->inf);
+    if (survey->nan || survey->inf) {
+        td_buffer_puts(text, "the first at ");
+        td_survey_append_index(text, survey, &item->outline);
+        td_buffer_puts(text, survey->f16_overflow ? "; " : "");
+    }
+    if (survey->f16_overflow)
+        td_buffer_printf(text, "%" PRIu64 " would overflow f16, with magnitudes up to %g",
+                         survey->f16_overflow, largest_magnitude(survey));
+}
+
+static void append_tensor_line(td_buffer *text, const td_check *item)
+{
+    begin_line(text, item->subject.model);
+    td_append_printable(text, td_tensor_name(item->subject.tensor));
+    td_buffer_puts(text, ": ");
+    if (item->error.code == TD_OK) {
+        append_findings(text, item);
+    } else {
+        td_buffer_puts(text, td_check_is_undecoded(item) ? "read, but not decoded: " : "broken: ");
+        td_append_printable(text, td_text_of(item->error.message));
+    }
+    td_buffer_puts(text, "\n");
+}
+
+static void append_model_lines(td_buffer *text, const td_model *model, const tally *t)
+{
+    for (size_t i = 0; i < model->warning_count; i++) {
+        begin_line(text, model);
+        td_buffer_puts(text, "warning: ");
+        td_append_printable(text, td_text_of(model->warnings[i]));
+        td_buffer_puts(text, "\n");
+    }
+    begin_line(text, model);
+    if (model->code != TD_OK) {
+        td_buffer_puts(text, "broken: ");
+        td_append_printable(text, td_text_of(model->message));
+    } else {
+        if (t->faulty)
+            td_buffer_printf(text, "faults in %zu of ", t->faulty);
+        else
+            td_buffer_puts(text, "ok, ");
+        td_buffer_printf(text, "%zu tensor%s", t->read, t->read == 1 ? "" : "s");
+    }
+    if (t->undecoded)
+        td_buffer_printf(text, " (%zu not decoded)", t->undecoded);
+    td_buffer_puts(text, "\n");
+}
+
+/* ---- As JSON ---- */
+
+static void append_tensor_json(td_buffer *text, const td_check *item)
+{
+    const td_survey *survey = &item->survey;
+    td_begin_entry(text, item->subject.tensor);
+    td_buffer_printf(text, ",\"fault\":%s", td_check_is_fault(item) ? "true" : "false");
+    if (item->error.code != TD_OK) {
+        td_append_fault(text, &item->error);
+    } else {
+        td_buffer_printf(text,
+                         ",\"nan\":%" PRIu64 ",\"inf\":%" PRIu64 ",\"f16_overflow\":%" PRIu64
+                         ",\"first_nonfinite\":",
+                         survey->nan, survey->inf, survey->f16_overflow);
+        td_survey_append_index(text, survey, &item->outline);
+        td_append_figure(text, "max_abs", largest_magnitude(survey));
+    }
+    td_buffer_puts(text, "}");
+}
+
+static void begin_model_json(td_buffer *text, const td_model *model, bool first)
+{
+    td_buffer_puts(text, first ? "\n{\"id\":" : ",\n{\"id\":");
+    td_json_append(text, td_json_string(model->id));
+    td_buffer_puts(text, ",\"tensors\":[");
+}
+
+static void end_model_json(td_buffer *text, const td_model *model, const tally *t)
+{
+    json_t *warnings = json_array();
+    for (size_t i = 0; i < model->warning_count; i++)
+        warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
+    const char *status = model->code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
+    td_buffer_printf(text, "],\"status\":\"%s\",\"tensors_read\":%zu,\"warnings\":", status,
+                     t->read);
+    td_json_append(text, warnings);
+    if (model->code != TD_OK) {
+        td_buffer_puts(text, ",\"error\":");
+        td_json_append(text, td_error_json(model->code, model->message));
+    }
+    td_buffer_puts(text, "}");
+}
+
+/* ---- The run ---- */
+
+static td_status print(checker *c, td_error *err)
+{
+    TD_TRY(td_buffer_check(&c->text, err));
+    td_progress_clear(&c->progress);
+    if (fputs(td_buffer_text(&c->text), stdout) < 0 || fflush(stdout) != 0)
+        return td_fail_errno(err, errno, "cannot write the report");
+    td_buffer_truncate(&c->text, 0);
+    return TD_OK;
+}
+
+static td_status check_tensors(tally *t, checker *c, td_model *model, td_error *err)
+{
+    td_work work = {.engine = &c->engine, .heed = show_progress, .context = c};
+    while (t->read < model->tensor_count) {
+        size_t count = td_min(model->tensor_count - t->read, TD_BATCH_TENSORS);
+        for (size_t i = 0; i < count; i++)
+            c->batch[i] =
+                (td_check){.subject = {.model = model, .tensor = &model->tensors[t->read++]}};
+        TD_TRY(td_check_take(c->batch, count, &work, err));
+        for (const td_check *item = c->batch; item < c->batch + count; item++) {
+            t->faulty += td_check_is_fault(item);
+            t->undecoded += td_check_is_undecoded(item);
+            if (td_check_is_fault(item) || td_check_is_undecoded(item))
+                (c->json ? append_tensor_json : append_tensor_line)(&c->text, item);
+        }
+    }
+    return TD_OK;
+}
+
+static td_status check_models(checker *c, td_error *err)
+{
+    td_model **models = c->snapshot->models;
+    uint64_t total = 0;
+    for (size_t i = 0; i < c->snapshot->model_count; i++)
+        total += models[i]->bytes;
+    c->progress = td_progress_begin(total);
+
+    td_buffer_puts(&c->text, c->json ? "{\"models\":[" : "");
+    for (size_t i = 0; i < c->snapshot->model_count; i++) {
+        tally t = {0};
+        if (c->json)
+            begin_model_json(&c->text, models[i], i == 0);
+        if (models[i]->code == TD_OK)
+            TD_TRY(check_tensors(&t, c, models[i], err));
+        (c->json ? end_model_json : append_model_lines)(&c->text, models[i], &t);
+        c->faulty_models += models[i]->code != TD_OK || t.faulty;
+        TD_TRY(print(c, err));
+    }
+    if (c->json)
+        td_buffer_printf(&c->text, "\n],\"faulty_models\":%zu}\n", c->faulty_models);
+    return print(c, err);
+}
+
+static td_status check(checker *c, const td_config *config, td_error *err)
+{
+    if (!config->dirs.length)
+        return td_fail(err, TD_BAD_SETTING, "name a model or a directory: tensord check PATH...");
+    TD_TRY(td_prepare_scan(&c->roots, config, err));
+    TD_TRY(td_scan_roots(&c->snapshot, &(td_scan_options){.roots = &c->roots}, err));
+    TD_TRY(td_pool_new(&c->engine.pool, (unsigned)config->workers, config->isa_mask, NULL, err));
+    TD_TRY(td_staging_new(&c->engine.staging, config->staging_cache, err));
+    c->batch = malloc(TD_BATCH_TENSORS * sizeof *c->batch);
+    TD_TRY(c->batch ? check_models(c, err) : td_fail_memory(err));
+
+    if (!c->snapshot->model_count)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "nothing was checked: no file there holds tensors in a format that tensord "
+                       "reads");
+    if (c->faulty_models)
+        return td_fail(err, TD_INVALID_MODEL, "found faults in %zu of %zu models", c->faulty_models,
+                       c->snapshot->model_count);
+    return TD_OK;
+}
+
+int td_check_command(const td_config *config)
+{
+    checker c = {.json = config->json, .progress_lock = PTHREAD_MUTEX_INITIALIZER};
+    td_error err;
+    td_status status = check(&c, config, &err);
+    td_progress_clear(&c.progress);
+    free(c.batch);
+    td_buffer_free(&c.text);
+    td_staging_free(c.engine.staging);
+    td_pool_free(c.engine.pool);
+    td_snapshot_unref(c.snapshot);
+    td_roots_free(&c.roots);
+    return td_exit_status(status, &err);
+}
