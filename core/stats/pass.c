@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/base/util.h"
+#include "core/quant/decoded.h"
 
 enum {
     CHUNK_BYTES = 256 * 1024, /* stays in the L2 cache, beside the bytes that it is decoded from */
@@ -18,6 +19,27 @@ typedef struct reader {
     td_scratch chunk;
 } reader;
 
+/* Whether a decoded weight's codes have another shape, in which its selections mean nothing. */
+static bool is_repacked(const td_tensor *tensor)
+{
+    return !td_same_shape(tensor, td_stored_tensor(tensor));
+}
+
+static td_status select_all_codes(td_ask *ask, td_view *view, const td_tensor *weight,
+                                  td_error *err)
+{
+    const td_output *values;
+    td_ask as_values = {.selector = ask->selector, .dtype = TD_F64, .device = TD_DEVICE_CPU};
+    if (ask->selector.slice.data || ask->selector.rows.data || ask->selector.shard.data) {
+        TD_TRY(td_view_plan(&values, view, weight, &as_values, err));
+        if (values->selection.elements != td_tensor_elements(weight) ||
+            !td_walk_is_run(&values->selection.walk))
+            return td_fail(err, TD_DTYPE_REQUIRED, "a part of a packed weight has no stored bytes");
+    }
+    ask->selector = (td_selector){0};
+    return TD_OK;
+}
+
 /* The reader must be closed either way. */
 static td_status open_reader(reader *r, const td_work *work, const td_subject *subject, bool stored,
                              td_error *err)
@@ -26,6 +48,8 @@ static td_status open_reader(reader *r, const td_work *work, const td_subject *s
                   .dtype = stored ? TD_DTYPE_UNKNOWN : TD_F64,
                   .device = TD_DEVICE_CPU};
     TD_TRY(td_view_new(&r->view, subject->model, work->engine, err));
+    if (stored && is_repacked(subject->tensor))
+        TD_TRY(select_all_codes(&ask, r->view, subject->tensor, err));
     TD_TRY(td_view_plan(&r->output, r->view, subject->tensor, &ask, err));
     return td_view_add_output(r->view, r->output, err);
 }
@@ -95,12 +119,17 @@ static td_status reduce_span(void *result, reader *readers, const spans *s, uint
 {
     const td_pass *pass = s->pass;
     const td_tensor *tensor = pass->subjects[0].tensor;
-    double stored_per_value = (double)tensor->bytes / (double)td_tensor_elements(tensor);
+    double stored_per_value =
+        (double)td_stored_tensor(tensor)->bytes / (double)td_tensor_elements(tensor);
     td_values tile = {.reducers = td_reducers_for(td_pool_kernels(s->work->engine->pool)->isa)};
-    for (size_t i = 0; i < pass->subject_count; i++)
+    uint64_t end = td_min(first + s->length, pass->elements);
+    for (size_t i = 0; i < pass->subject_count; i++) {
         TD_TRY(open_reader(&readers[i], s->work, &pass->subjects[i], false, err));
-
-    for (uint64_t end = td_min(first + s->length, pass->elements); first < end;) {
+        /* Or the view would read ahead into the next span. */
+        TD_TRY(
+            td_view_splice(readers[i].view, &(td_piece){.length = end * sizeof(double)}, 1, err));
+    }
+    while (first < end) {
         size_t count = td_min(s->chunk_values, end - first);
         for (size_t i = 0; i < pass->subject_count; i++)
             TD_TRY(read_chunk(&readers[i], first * sizeof(double), count * sizeof(double), err));
@@ -145,7 +174,7 @@ td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td
         const td_tensor *tensor = pass->subjects[i].tensor;
         s.chunk_values = td_max(s.chunk_values, chunk_bytes_of(tensor) / sizeof(double));
         /* It may be streamed, and each span would decode all that comes before it. */
-        sequential |= (tensor->flags & TD_TENSOR_STAGED) != 0;
+        sequential |= (td_stored_tensor(tensor)->flags & TD_TENSOR_STAGED) != 0;
     }
     if (sequential)
         s.length = td_max(pass->elements, 1);

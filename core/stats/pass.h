@@ -17,6 +17,12 @@ typedef struct td_subject {
     td_selector selector;
 } td_subject;
 
+static inline bool td_same_shape(const td_tensor *a, const td_tensor *b)
+{
+    return a->rank == b->rank &&
+           (!a->rank || memcmp(a->shape, b->shape, a->rank * sizeof *a->shape) == 0);
+}
+
 /* What planning tells of a subject, with no data read. */
 typedef struct td_outline {
     uint64_t elements, shape[TD_MAX_RANK];

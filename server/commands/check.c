@@ -10,6 +10,7 @@
 #include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
+#include "core/quant/decoded.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"
 #include "server/http/reply.h"
@@ -32,6 +33,7 @@ typedef struct checker {
 /* Of one model's tensors. */
 typedef struct tally {
     size_t read, faulty, undecoded;
+    td_error error; /* why they cannot be listed, unless the code is TD_OK */
 } tally;
 
 static td_status show_progress(void *context, uint64_t bytes, td_error *err)
@@ -98,9 +100,9 @@ static void append_model_lines(td_buffer *text, const td_model *model, const tal
         td_buffer_puts(text, "\n");
     }
     begin_line(text, model);
-    if (model->code != TD_OK) {
+    if (t->error.code != TD_OK) {
         td_buffer_puts(text, "broken: ");
-        td_append_printable(text, td_text_of(model->message));
+        td_append_printable(text, td_text_of(t->error.message));
     } else {
         if (t->faulty)
             td_buffer_printf(text, "faults in %zu of ", t->faulty);
@@ -145,13 +147,13 @@ static void end_model_json(td_buffer *text, const td_model *model, const tally *
     json_t *warnings = json_array();
     for (size_t i = 0; i < model->warning_count; i++)
         warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
-    const char *status = model->code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
+    const char *status = t->error.code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
     td_buffer_printf(text, "],\"status\":\"%s\",\"tensors_read\":%zu,\"warnings\":", status,
                      t->read);
     td_json_append(text, warnings);
-    if (model->code != TD_OK) {
+    if (t->error.code != TD_OK) {
         td_buffer_puts(text, ",\"error\":");
-        td_json_append(text, td_error_json(model->code, model->message));
+        td_json_append(text, td_error_json(t->error.code, t->error.message));
     }
     td_buffer_puts(text, "}");
 }
@@ -171,11 +173,19 @@ static td_status print(checker *c, td_error *err)
 static td_status check_tensors(tally *t, checker *c, td_model *model, td_error *err)
 {
     td_work work = {.engine = &c->engine, .heed = show_progress, .context = c};
-    while (t->read < model->tensor_count) {
-        size_t count = td_min(model->tensor_count - t->read, TD_BATCH_TENSORS);
+    const td_tensor *tensors;
+    size_t tensor_count;
+    td_status status = model->code == TD_OK
+                           ? td_decoded_tensors(&tensors, &tensor_count, model, err)
+                           : td_fail(err, model->code, "%s", model->message);
+    if (status != TD_OK) {
+        t->error = *err;
+        return TD_OK;
+    }
+    while (t->read < tensor_count) {
+        size_t count = td_min(tensor_count - t->read, TD_BATCH_TENSORS);
         for (size_t i = 0; i < count; i++)
-            c->batch[i] =
-                (td_check){.subject = {.model = model, .tensor = &model->tensors[t->read++]}};
+            c->batch[i] = (td_check){.subject = {.model = model, .tensor = &tensors[t->read++]}};
         TD_TRY(td_check_take(c->batch, count, &work, err));
         for (const td_check *item = c->batch; item < c->batch + count; item++) {
             t->faulty += td_check_is_fault(item);
@@ -200,10 +210,9 @@ static td_status check_models(checker *c, td_error *err)
         tally t = {0};
         if (c->json)
             begin_model_json(&c->text, models[i], i == 0);
-        if (models[i]->code == TD_OK)
-            TD_TRY(check_tensors(&t, c, models[i], err));
+        TD_TRY(check_tensors(&t, c, models[i], err));
         (c->json ? end_model_json : append_model_lines)(&c->text, models[i], &t);
-        c->faulty_models += models[i]->code != TD_OK || t.faulty;
+        c->faulty_models += t.error.code != TD_OK || t.faulty;
         TD_TRY(print(c, err));
     }
     if (c->json)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "core/base/json.h"
+#include "core/quant/decoded.h"
 #include "server/routes/long_work.h"
 #include "server/routes/routes.h"
 
@@ -63,8 +64,7 @@ static void add_pair(comparison *c, const td_tensor *here, const td_tensor *ther
 {
     if (!here || !there)
         note(&c->only[!here], here ? here : there);
-    else if (here->rank != there->rank ||
-             (here->rank && memcmp(here->shape, there->shape, here->rank * sizeof *here->shape)))
+    else if (!td_same_shape(here, there))
         note(&c->shape_differs, here);
     else
         c->batch[c->count++] = (td_diff){.subjects = {{.model = c->models[0], .tensor = here},
@@ -75,14 +75,16 @@ static td_status compare(td_buffer *text, comparison *c, const td_request *reque
                          const td_work *work, td_error *err)
 {
     TD_TRY(find_other(&c->models[1], request, err));
-    const td_model *a = c->models[0], *b = c->models[1];
+    const td_model *other = c->models[1];
+    const td_tensor *a, *b;
+    size_t a_count, b_count;
+    TD_TRY(td_decoded_tensors(&a, &a_count, c->models[0], err));
+    TD_TRY(td_decoded_tensors(&b, &b_count, c->models[1], err));
     td_buffer_puts(text, "{\"tensors\":[");
-    for (size_t i = 0, j = 0; i < a->tensor_count || j < b->tensor_count;) {
-        int order = i == a->tensor_count   ? 1
-                    : j == b->tensor_count ? -1
-                                           : td_tensor_order(&a->tensors[i], &b->tensors[j]);
-        const td_tensor *here = order <= 0 ? &a->tensors[i++] : NULL;
-        const td_tensor *there = order >= 0 ? &b->tensors[j++] : NULL;
+    for (size_t i = 0, j = 0; i < a_count || j < b_count;) {
+        int order = i == a_count ? 1 : j == b_count ? -1 : td_tensor_order(&a[i], &b[j]);
+        const td_tensor *here = order <= 0 ? &a[i++] : NULL;
+        const td_tensor *there = order >= 0 ? &b[j++] : NULL;
         if (td_request_matches(request, here ? here : there))
             add_pair(c, here, there);
         if (c->count == TD_BATCH_TENSORS)
@@ -97,7 +99,8 @@ static td_status compare(td_buffer *text, comparison *c, const td_request *reque
     td_buffer_puts(text, ",\n\"shape_differs\":");
     td_json_append(text, json_incref(c->shape_differs));
     td_buffer_puts(text, ",\n\"against\":");
-    td_json_append(text, json_pack("{soss}", "id", td_json_string(b->id), "revision", b->revision));
+    td_json_append(
+        text, json_pack("{soss}", "id", td_json_string(other->id), "revision", other->revision));
     td_buffer_puts(text, "}");
     return TD_OK;
 }

@@ -44,12 +44,7 @@ td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_erro
                 td_now_ms() + LOOK_EVERY_MS};
     td_work work = {&service->engine, service->results, heed_client, &c};
     td_buffer text = {0};
-
-    /* Switching the timeout on again restarts its clock. */
-    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0u);
     td_status status = answer(&text, request, &work, err);
-    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT,
-                              (unsigned)service->config->idle_timeout);
     if (status == TD_OK)
         return td_reply_json_text(request, &text, err);
     td_buffer_free(&text);

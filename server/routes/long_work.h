@@ -1,5 +1,6 @@
 /* Handlers that read whole models before they answer. Their work ends when the client leaves or the
- * daemon stops, and does not count as idleness. */
+ * daemon stops. The idle timeout cannot cut it: libmicrohttpd restarts that clock when the answer
+ * is queued. */
 #pragma once
 
 #include "core/stats/work.h"

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "core/base/json.h"
+#include "core/quant/decoded.h"
 #include "server/routes/ask.h"
 #include "server/routes/long_work.h"
 #include "server/routes/routes.h"
@@ -78,7 +79,7 @@ static td_status answer_tensor(td_buffer *text, const td_request *request, const
                                td_error *err)
 {
     td_stats item = {.subject.model = request->model};
-    TD_TRY(td_model_find_tensor(&item.subject.tensor, request->model, request->name, err));
+    TD_TRY(td_find_decoded(&item.subject.tensor, request->model, request->name, err));
     if (take_selection(&item, request, work, err) != TD_OK)
         return td_error_context(err, "tensor '%.*s'", TD_SHOW(request->name));
     td_buffer_puts(text, "{");
@@ -95,13 +96,15 @@ static td_status list_stats(td_buffer *text, td_stats *batch, const td_request *
                             const td_work *work, td_error *err)
 {
     td_model *model = request->model;
+    const td_tensor *tensors;
+    size_t tensor_count;
+    TD_TRY(td_decoded_tensors(&tensors, &tensor_count, model, err));
     td_buffer_puts(text, "{\"tensors\":[");
-    for (size_t next = 0; next < model->tensor_count;) {
+    for (size_t next = 0; next < tensor_count;) {
         size_t count = 0;
-        for (; next < model->tensor_count && count < TD_BATCH_TENSORS; next++)
-            if (td_request_matches(request, &model->tensors[next]))
-                batch[count++] =
-                    (td_stats){.subject = {.model = model, .tensor = &model->tensors[next]}};
+        for (; next < tensor_count && count < TD_BATCH_TENSORS; next++)
+            if (td_request_matches(request, &tensors[next]))
+                batch[count++] = (td_stats){.subject = {.model = model, .tensor = &tensors[next]}};
         TD_TRY(td_stats_take(batch, count, work, err));
         for (const td_stats *item = batch; item < batch + count; item++) {
             td_begin_entry(text, item->subject.tensor);

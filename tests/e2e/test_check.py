@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.daemon import BINARY, environment, tensord
-from support.figures import save
+from support.figures import save, save_quantized
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES
 
@@ -84,6 +84,15 @@ def test_a_block_whose_scale_is_nan_is_found(tmp_path):
     blocks = b"".join(np.float16(scale).tobytes() + b"\1" * 32 for scale in (1, np.nan))
     path = write_gguf(tmp_path / "m.gguf", {"w": Raw("Q8_0", (2, 32), blocks)})
     assert "w: 32 NaN, the first at [1,0]" in tensord("check", path).stdout
+
+
+def test_a_bad_scale_shows_in_its_weight(tmp_path):
+    models = save_quantized(tmp_path)
+    for id, model in report(tmp_path, status=1).items():
+        values, _ = models["gptq" if "gptq" in id else "fp8"]
+        assert [(t["name"], t["nan"], t["inf"]) for t in model["tensors"]] == [
+            ("a.weight", np.isnan(values).sum(), np.isinf(values).sum())
+        ]
 
 
 def test_a_broken_file_is_a_fault_and_the_others_are_still_read(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support.figures import assert_close, assert_distance, save
+from support.figures import assert_close, assert_distance, save, save_quantized
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES
 
@@ -129,6 +129,18 @@ def test_a_repeat_reads_nothing_until_either_file_changes(serve, tmp_path, chang
     assert (diff(daemon), daemon.bytes_read()) == (first, before)
     save(tmp_path / f"{changed}.safetensors", {"w": 4 * ones})
     assert diff(daemon)["tensors"]["w"]["rmse"] == 3
+
+
+def test_a_weight_with_scales_is_paired_by_its_logical_name_and_shape(serve, tmp_path):
+    models = save_quantized(tmp_path)
+    original = models["gptq"][0] + np.float32(0.25)
+    save(tmp_path / "b.safetensors", {"a.weight": original})
+    daemon = serve(tmp_path)
+    for model, (values, _) in models.items():
+        got = diff(daemon, model)
+        assert got["only_here"] == got["only_there"] == got["shape_differs"] == []
+        assert_distance(got["tensors"]["a.weight"], values, original)
+        assert diff(daemon, "b", model)["tensors"] == got["tensors"]
 
 
 def test_a_quantized_copy_of_a_real_model_equals_numpy(serve, hub_file, ggml, tmp_path):

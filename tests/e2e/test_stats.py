@@ -14,7 +14,7 @@ import pytest
 from safetensors import safe_open
 
 from support.daemon import BUILD, Daemon, wait_until
-from support.figures import assert_close, assert_figures, save
+from support.figures import assert_close, assert_figures, save, save_quantized
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES
 
@@ -188,6 +188,22 @@ def test_blocks_are_decoded_and_hashed_unless_cut(serve, ggml, tmp_path):
             got = daemon.get(f"/models/m/stats/{dtype}", slice=selection).json()
             assert_figures(got, want, (dtype, selection))
             assert got["sha256"] == digest
+
+
+def test_a_weight_with_scales_is_measured_by_its_real_values(serve, tmp_path):
+    models = save_quantized(tmp_path)
+    daemon = serve(tmp_path)
+    for model, (values, codes) in models.items():
+        entries = whole(daemon, model)
+        assert list(entries) == ["a.weight"]
+        assert_figures(entries["a.weight"], values, model)
+        route = f"/models/{model}/stats/a.weight"
+        assert entries["a.weight"]["sha256"] == sha256(codes)
+        assert daemon.get(route, slice=":").json()["sha256"] == sha256(codes)
+        part = daemon.get(route, slice="2:4").json()
+        assert_figures(part, values[2:4], model)
+        assert part["sha256"] == (sha256(codes[2048:4096]) if model == "fp8" else None)
+    assert daemon.get("/models/gptq/stats/a.scales").json()["inf"] == 8
 
 
 def test_what_cannot_be_decoded_gets_its_own_entry(serve, tmp_path):
