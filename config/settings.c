@@ -124,7 +124,7 @@ static td_status parse_etag(void *field, const td_setting *setting, const char *
 
 #define FIELD(member) .field = offsetof(td_config, member)
 
-enum { ALL = TD_SERVE | TD_INSPECT, DAY = 24 * 60 * 60 };
+enum { ALL = TD_SERVE | TD_INSPECT | TD_CHECK, DAY = 24 * 60 * 60 };
 
 // clang-format off
 const td_setting td_settings[] = {
@@ -150,17 +150,19 @@ const td_setting td_settings[] = {
      .help = "Also rescan this often, for changes that inotify misses; 0 means never."},
     {"device", "auto|cpu|cuda[:N]", parse_device, FIELD(device), "auto", TD_SERVE,
      .help = "Who may convert. cuda refuses to start without a working GPU."},
-    {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE, .max = 1024,
+    {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE | TD_CHECK, .max = 1024,
      .help = "Conversion threads; 0 means one for each usable core."},
-    {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE,
+    {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE | TD_CHECK,
      .help = "Cap the instruction set. It changes speed, never bytes."},
     {"compute-dtype", "f32|f16|bf16", parse_dtype, FIELD(compute_dtype), .commands = TD_SERVE,
      .help = "What dtype=compute means. Without it: f16 with CUDA, else f32."},
     {"compute-dtype-for", "GLOB=f32|f16|bf16", parse_dtype_rule, FIELD(compute_dtype_for),
      .commands = TD_SERVE, .is_list = true,
      .help = "The same, for models whose id matches. The first match wins."},
-    {"staging-cache", "SIZE", parse_size, FIELD(staging_cache), "512M", TD_SERVE,
+    {"staging-cache", "SIZE", parse_size, FIELD(staging_cache), "512M", TD_SERVE | TD_CHECK,
      .help = "Memory for tensors that must be decoded to be read, such as deflated ones."},
+    {"stats-cache", "SIZE", parse_size, FIELD(stats_cache), "64M", TD_SERVE,
+     .help = "Memory for the results of stats and diff, about 1K for a tensor."},
     {"max-connections", "N", parse_count, FIELD(max_connections), "4096", TD_SERVE,
      .min = 1, .max = 1000000, .help = "Connections beyond this are closed at once."},
     {"idle-timeout", "SECONDS", parse_count, FIELD(idle_timeout), "60", TD_SERVE,
@@ -169,6 +171,8 @@ const td_setting td_settings[] = {
      .help = "How long transfers may go on after SIGTERM."},
     {"json", NULL, parse_switch, FIELD(json), .commands = TD_INSPECT, .flag_only = true,
      .help = "Print what GET /models would answer."},
+    {"json", NULL, parse_switch, FIELD(json), .commands = TD_CHECK, .flag_only = true,
+     .help = "Print the report as JSON."},
     {"help", NULL, parse_switch, FIELD(help), .commands = ALL, .flag_only = true,
      .help = "Print this text."},
     {0},

@@ -8,7 +8,7 @@
 #include "core/base/buffer.h"
 #include "core/pool/pool.h"
 
-typedef enum td_command { TD_SERVE = 1 << 0, TD_INSPECT = 1 << 1 } td_command;
+typedef enum td_command { TD_SERVE = 1 << 0, TD_INSPECT = 1 << 1, TD_CHECK = 1 << 2 } td_command;
 
 /* A value of --compute-dtype-for. */
 typedef struct td_dtype_rule {
@@ -28,7 +28,7 @@ typedef struct td_config {
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;
-    uint64_t workers, rescan_interval, staging_cache;
+    uint64_t workers, rescan_interval, staging_cache, stats_cache;
     uint64_t max_connections, idle_timeout, shutdown_timeout;
     bool demo, allow_anonymous, portable_etags, watch, json, help;
     td_arena arena;

@@ -8,3 +8,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(td_kernels PRIVATE cpu/avx2.c)
   set_source_files_properties(cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mfma")
 endif()
+
+add_subdirectory(reduce)
+target_link_libraries(td_kernels PUBLIC td_reduce)

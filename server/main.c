@@ -16,6 +16,8 @@ static const command commands[] = {
      TD_SERVE, td_serve},
     {"inspect", "PATH... [options]", "Say what each model is. Exits with 1 if any is broken.",
      TD_INSPECT, td_inspect},
+    {"check", "PATH... [options]", "Read every tensor and report faults. Exits with 1 on any.",
+     TD_CHECK, td_check_command},
 };
 
 static void print_command_help(const command *c)

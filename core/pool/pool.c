@@ -33,6 +33,8 @@ struct td_pool {
     pthread_t threads[];
 };
 
+static _Thread_local bool in_job;
+
 /* Runs the batch's next job. The lock is held before and after. */
 static void run_job(td_pool *pool, batch *b)
 {
@@ -55,6 +57,7 @@ static void run_job(td_pool *pool, batch *b)
 static void *work(void *argument)
 {
     td_pool *pool = argument;
+    in_job = true;
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
         if (pool->open && pool->busy < pool->workers)
@@ -72,7 +75,7 @@ static unsigned idle_cores(const td_pool *pool)
     return busy < pool->workers ? pool->workers - busy : 0;
 }
 
-void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count)
+static void run_batch(td_pool *pool, td_job_fn *job, void *context, size_t count)
 {
     if (count <= 1 || idle_cores(pool) <= 1) {
         pool->busy++;
@@ -96,6 +99,17 @@ void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count)
         pthread_cond_wait(&b.finished, &pool->lock);
     pthread_mutex_unlock(&pool->lock);
     pthread_cond_destroy(&b.finished);
+}
+
+/* A job that forks is counted as busy once, or workers would sleep beside idle cores. */
+void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count)
+{
+    bool nested = in_job;
+    in_job = true;
+    pool->busy -= nested;
+    run_batch(pool, job, context, count);
+    pool->busy += nested;
+    in_job = nested;
 }
 
 static unsigned usable_cores(void)

@@ -74,6 +74,7 @@ static td_status start(daemon_parts *d, const td_config *config, td_error *err)
     TD_TRY(td_access_init(&service->access, &d->address, config->token_file,
                           config->allow_anonymous, err));
     TD_TRY(start_engine(&service->engine, config, err));
+    TD_TRY(td_cache_new(&service->results, config->stats_cache, err));
     TD_TRY(td_guard_new(&service->guard, err));
     td_catalog_options options = {.roots = &d->roots,
                                   .portable_revisions = config->portable_etags,
@@ -124,6 +125,7 @@ static void stop(daemon_parts *d)
     td_server_stop(d->server);
     td_catalog_free(d->service.catalog);
     td_guard_free(d->service.guard);
+    td_cache_free(d->service.results);
     td_staging_free(d->service.engine.staging);
     td_pool_free(d->service.engine.pool);
     td_access_free(&d->service.access);

@@ -5,6 +5,7 @@
 
 #include "config/settings.h"
 #include "core/catalog/catalog.h"
+#include "core/stats/cache.h"
 #include "core/view/view.h"
 #include "server/http/access.h"
 #include "server/http/guard.h"
@@ -18,6 +19,7 @@ typedef struct td_service {
     td_access access;
     td_catalog *catalog;
     td_engine engine;
+    td_cache *results; /* of stats and diff */
     td_guard *guard;
     atomic_bool draining;
 } td_service;

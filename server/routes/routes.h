@@ -15,3 +15,6 @@ td_status td_route_tensors(td_request *request, td_error *err);
 td_status td_route_tensor_info(td_request *request, td_error *err);
 td_status td_route_tensor_bytes(td_request *request, td_error *err);
 td_status td_route_file(td_request *request, td_error *err);
+td_status td_route_tensor_stats(td_request *request, td_error *err);
+td_status td_route_model_stats(td_request *request, td_error *err);
+td_status td_route_diff(td_request *request, td_error *err);
