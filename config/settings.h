@@ -11,7 +11,8 @@
 typedef enum td_command {
     TD_SERVE = 1 << 0,
     TD_INSPECT = 1 << 1,
-    TD_COMPATIBLE = 1 << 2
+    TD_COMPATIBLE = 1 << 2,
+    TD_CHECK = 1 << 3,
 } td_command;
 
 /* A value of --compute-dtype-for. */
@@ -32,7 +33,7 @@ typedef struct td_config {
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;
-    uint64_t workers, rescan_interval, staging_cache, cuda_memory;
+    uint64_t workers, rescan_interval, staging_cache, stats_cache, cuda_memory;
     uint64_t max_connections, idle_timeout, shutdown_timeout;
     bool demo, allow_anonymous, portable_etags, watch, json, help;
     td_arena arena;

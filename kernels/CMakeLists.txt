@@ -16,3 +16,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(td_kernels PRIVATE cpu/neon.c)
 endif()
+
+add_subdirectory(reduce)
+target_link_libraries(td_kernels PUBLIC td_reduce)

@@ -18,6 +18,8 @@ static const command commands[] = {
      TD_INSPECT, td_inspect},
     {"compatible", "DELTA (BASE | --family FAMILY) [options]",
      "Say whether a LoRA fits. Exits with 0 only if it does.", TD_COMPATIBLE, td_compatible},
+    {"check", "PATH... [options]", "Read every tensor and report faults. Exits with 1 on any.",
+     TD_CHECK, td_check_command},
 };
 
 static void print_command_help(const command *c)
