@@ -4,17 +4,17 @@
 #include <inttypes.h>
 
 #include "core/arch/declared.h"
-#include "core/arch/survey.h"
+#include "core/arch/census.h"
 #include "core/base/util.h"
 
 static const char unknown[] = "unknown", delta_prefix[] = "lora:",
                   controlnet_prefix[] = "controlnet:", checkpoint_suffix[] = "-checkpoint";
 
 /* A delta may bring a few whole matrices, such as a head, and a whole model may keep an adapter. */
-static bool is_delta(const td_survey *survey)
+static bool is_delta(const td_census *census)
 {
     enum { FEW_MATRICES = 16 };
-    return survey->deltas && survey->matrices <= td_max(survey->deltas, FEW_MATRICES);
+    return census->deltas && census->matrices <= td_max(census->deltas, FEW_MATRICES);
 }
 
 static bool applies(td_role role, bool to_delta)
@@ -25,22 +25,22 @@ static bool applies(td_role role, bool to_delta)
 }
 
 /* td_rule_count when none holds. */
-static size_t find_rule(const td_survey *survey, size_t from, bool to_delta)
+static size_t find_rule(const td_census *census, size_t from, bool to_delta)
 {
     while (from < td_rule_count &&
-           !(applies(td_rules[from].role, to_delta) && td_survey_upholds(survey, from)))
+           !(applies(td_rules[from].role, to_delta) && td_census_upholds(census, from)))
         from++;
     return from;
 }
 
-static void append_markers(td_buffer *why, const td_survey *survey, size_t rule)
+static void append_markers(td_buffer *why, const td_census *census, size_t rule)
 {
     const char *separator = "; has ";
     for (size_t i = 0; i < TD_MOST_CLUES && td_rules[rule].clues[i].pattern; i++) {
         const td_clue *clue = &td_rules[rule].clues[i];
-        const td_sighting *seen = &survey->sightings[rule][i];
+        const td_sighting *seen = &census->sightings[rule][i];
         td_module module;
-        if ((clue->test == TD_MOSTLY && i > 0) || !td_survey_example(&module, survey, rule, i))
+        if ((clue->test == TD_MOSTLY && i > 0) || !td_census_example(&module, census, rule, i))
             continue;
         td_buffer_puts(why, separator);
         separator = ", ";
@@ -53,21 +53,21 @@ static void append_markers(td_buffer *why, const td_survey *survey, size_t rule)
 }
 
 /* A packed token table hides the width, which the last norm then gives. */
-static uint64_t find_width(const td_survey *survey, size_t rule, const td_module *tokens)
+static uint64_t find_width(const td_census *census, size_t rule, const td_module *tokens)
 {
     td_module norm;
     if (tokens->in)
         return tokens->in;
-    return td_survey_example(&norm, survey, rule, 2) ? norm.length : 0;
+    return td_census_example(&norm, census, rule, 2) ? norm.length : 0;
 }
 
-static void measure_language_model(td_kind *kind, td_buffer *why, const td_survey *survey,
+static void measure_language_model(td_kind *kind, td_buffer *why, const td_census *census,
                                    size_t rule)
 {
     td_module tokens = {0};
-    td_survey_example(&tokens, survey, rule, 0);
-    kind->layers = survey->sightings[rule][1].last_block + UINT64_C(1);
-    kind->width = find_width(survey, rule, &tokens);
+    td_census_example(&tokens, census, rule, 0);
+    kind->layers = census->sightings[rule][1].last_block + UINT64_C(1);
+    kind->width = find_width(census, rule, &tokens);
     kind->vocabulary = tokens.out;
     td_buffer_printf(why, "; %" PRIu64 " layer%s", kind->layers, kind->layers == 1 ? "" : "s");
     if (kind->width)
@@ -88,28 +88,28 @@ static const char *name_family(const td_kind *kind, bool is_controlnet, td_arena
     return td_arena_printf(arena, "%s%s", family, checkpoint_suffix);
 }
 
-static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const char *declared,
+static void judge(td_kind *kind, td_buffer *why, const td_census *census, const char *declared,
                   td_arena *arena)
 {
-    kind->is_delta = is_delta(survey);
-    td_buffer_printf(why, "%zu tensor%s", survey->tensor_count,
-                     survey->tensor_count == 1 ? "" : "s");
+    kind->is_delta = is_delta(census);
+    td_buffer_printf(why, "%zu tensor%s", census->tensor_count,
+                     census->tensor_count == 1 ? "" : "s");
     if (kind->is_delta)
-        td_buffer_printf(why, " in %s form, for %zu module%s", survey->delta_form, survey->deltas,
-                         survey->deltas == 1 ? "" : "s");
+        td_buffer_printf(why, " in %s form, for %zu module%s", census->delta_form, census->deltas,
+                         census->deltas == 1 ? "" : "s");
 
-    size_t at = find_rule(survey, 0, kind->is_delta);
+    size_t at = find_rule(census, 0, kind->is_delta);
     bool is_controlnet = at < td_rule_count && td_rules[at].role == TD_CONTROLNET;
     if (is_controlnet) {
-        append_markers(why, survey, at);
-        at = find_rule(survey, at + 1, false);
+        append_markers(why, census, at);
+        at = find_rule(census, at + 1, false);
         if (at < td_rule_count && td_rules[at].role != TD_DENOISER)
             at = td_rule_count;
     }
 
     const td_rule *rule = at < td_rule_count && td_rules[at].name ? &td_rules[at] : NULL;
     if (rule)
-        append_markers(why, survey, at);
+        append_markers(why, census, at);
     if (!rule) {
         td_buffer_puts(why, "; the names and shapes settle on no known family");
         kind->family = kind->is_delta && declared ? td_declared_family(declared, why) : NULL;
@@ -123,18 +123,18 @@ static void judge(td_kind *kind, td_buffer *why, const td_survey *survey, const 
         kind->family = rule->name;
     }
     if (rule && rule->role == TD_LANGUAGE)
-        measure_language_model(kind, why, survey, at);
+        measure_language_model(kind, why, census, at);
     kind->name = name_family(kind, is_controlnet, arena);
 }
 
 void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const char *declared,
                  td_arena *arena)
 {
-    td_survey survey;
+    td_census census;
     td_buffer why = {0};
     *kind = (td_kind){0};
-    td_survey_take(&survey, tensors, count);
-    judge(kind, &why, &survey, declared, arena);
+    td_census_take(&census, tensors, count);
+    judge(kind, &why, &census, declared, arena);
     kind->why = td_arena_text(arena, why.data, why.length);
     arena->failed |= why.failed;
     td_buffer_free(&why);

@@ -13,15 +13,15 @@ typedef struct td_sighting {
     bool shape_differs; /* in some other module of such a name */
 } td_sighting;
 
-typedef struct td_survey {
+typedef struct td_census {
     const td_tensor *tensors;
     size_t tensor_count;
     size_t deltas, matrices; /* modules that patch a weight, and that hold one */
     const char *delta_form;
     td_sighting sightings[TD_MOST_RULES][TD_MOST_CLUES];
-} td_survey;
+} td_census;
 
-void td_survey_take(td_survey *survey, const td_tensor *tensors, size_t count);
-bool td_survey_upholds(const td_survey *survey, size_t rule);
+void td_census_take(td_census *census, const td_tensor *tensors, size_t count);
+bool td_census_upholds(const td_census *census, size_t rule);
 /* The module that a clue matched. False if it matched none. */
-bool td_survey_example(td_module *module, const td_survey *survey, size_t rule, size_t clue);
+bool td_census_example(td_module *module, const td_census *census, size_t rule, size_t clue);

@@ -1,4 +1,4 @@
-#include "core/arch/survey.h"
+#include "core/arch/census.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -66,10 +66,10 @@ static agreement compare_size(const uint32_t allowed[TD_MOST_SIZES], uint64_t si
     return DIFFERS;
 }
 
-static void note(td_survey *survey, link at, const td_module *module, size_t first, uint32_t block)
+static void note(td_census *census, link at, const td_module *module, size_t first, uint32_t block)
 {
     const td_clue *clue = &td_rules[at.rule].clues[at.clue];
-    td_sighting *seen = &survey->sightings[at.rule][at.clue];
+    td_sighting *seen = &census->sightings[at.rule][at.clue];
     if (block < clue->from_block ||
         (clue->spelling &&
          !memmem(module->name.data, module->name.length, clue->spelling, strlen(clue->spelling))))
@@ -146,13 +146,13 @@ static step follow_word(step at, td_text name)
     return (step){(uint32_t)i + 1, at.block, (uint16_t)td_trie_step(nodes, node, SEPARATOR)};
 }
 
-static void note_all(td_survey *survey, step at, const td_module *module, size_t first)
+static void note_all(td_census *census, step at, const td_module *module, size_t first)
 {
     for (size_t l = nodes[at.node].value; l; l = links[l].next)
-        note(survey, links[l], module, first, at.block);
+        note(census, links[l], module, first, at.block);
 }
 
-static void match(td_survey *survey, walk *w, const td_module *module, size_t first)
+static void match(td_census *census, walk *w, const td_module *module, size_t first)
 {
     td_text name = td_strip_wrappers(module->name);
     size_t shared = shared_length(w->name, name);
@@ -168,17 +168,17 @@ static void match(td_survey *survey, walk *w, const td_module *module, size_t fi
         w->steps[w->count++] = at;
     }
     for (size_t i = 1; i < w->count; i++)
-        note_all(survey, w->steps[i], module, first);
+        note_all(census, w->steps[i], module, first);
     if (at.node && at.offset > name.length) {
         at.node = (uint16_t)td_trie_step(nodes, at.node, END);
-        note_all(survey, at, module, first);
+        note_all(census, at, module, first);
     }
 }
 
-void td_survey_take(td_survey *survey, const td_tensor *tensors, size_t count)
+void td_census_take(td_census *census, const td_tensor *tensors, size_t count)
 {
     pthread_once(&trie_filled, fill_trie);
-    *survey = (td_survey){.tensors = tensors, .tensor_count = count};
+    *census = (td_census){.tensors = tensors, .tensor_count = count};
     walk w = {.count = 1};
     td_module module;
     for (size_t first = 0; first < count; first += module.tensors) {
@@ -188,10 +188,10 @@ void td_survey_take(td_survey *survey, const td_tensor *tensors, size_t count)
         __builtin_prefetch(ahead->name + ahead->name_length);
         __builtin_prefetch(ahead->shape);
         td_module_read(&module, tensors + first, tensors + count);
-        if (module.form && (!survey->deltas++ || module.out))
-            survey->delta_form = module.form;
-        survey->matrices += !module.form && (module.out || module.elements);
-        match(survey, &w, &module, first);
+        if (module.form && (!census->deltas++ || module.out))
+            census->delta_form = module.form;
+        census->matrices += !module.form && (module.out || module.elements);
+        match(census, &w, &module, first);
     }
 }
 
@@ -211,20 +211,20 @@ static bool holds(td_test test, const td_sighting *seen, size_t tensor_count)
     }
 }
 
-bool td_survey_upholds(const td_survey *survey, size_t rule)
+bool td_census_upholds(const td_census *census, size_t rule)
 {
     const td_clue *clues = td_rules[rule].clues;
     for (size_t i = 0; i < TD_MOST_CLUES && clues[i].pattern; i++)
-        if (!holds(clues[i].test, &survey->sightings[rule][i], survey->tensor_count))
+        if (!holds(clues[i].test, &census->sightings[rule][i], census->tensor_count))
             return false;
     return true;
 }
 
-bool td_survey_example(td_module *module, const td_survey *survey, size_t rule, size_t clue)
+bool td_census_example(td_module *module, const td_census *census, size_t rule, size_t clue)
 {
-    const td_sighting *seen = &survey->sightings[rule][clue];
+    const td_sighting *seen = &census->sightings[rule][clue];
     if (seen->tensors)
-        td_module_read(module, survey->tensors + seen->example,
-                       survey->tensors + survey->tensor_count);
+        td_module_read(module, census->tensors + seen->example,
+                       census->tensors + census->tensor_count);
     return seen->tensors;
 }
