@@ -28,6 +28,7 @@ typedef struct segment_list {
 struct td_view {
     td_model *model;
     segment_list segments;
+    td_buffer taken; /* td_buffer: those that literals lie in */
     size_t chunk_bytes;
     td_arena arena;
     td_computer computer;
@@ -50,6 +51,9 @@ void td_view_free(td_view *view)
         return;
     td_computer_free(&view->computer);
     td_buffer_free(&view->segments.items);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&view->taken, td_buffer); i++)
+        td_buffer_free(&TD_ITEMS(&view->taken, td_buffer)[i]);
+    td_buffer_free(&view->taken);
     td_arena_free(&view->arena);
     td_model_unref(view->model);
     free(view);
@@ -85,9 +89,22 @@ td_status td_view_plan(const td_output **output, td_view *view, const td_tensor 
                           err);
 }
 
-td_status td_view_add_literal(td_view *view, td_text bytes, td_error *err)
+td_status td_view_add_constant(td_view *view, td_text bytes, td_error *err)
 {
-    return append_literal(&view->segments, &view->arena, bytes, err);
+    return append(&view->segments,
+                  (segment){LITERAL, .literal = bytes.data, .length = bytes.length}, err);
+}
+
+td_status td_view_take_literal(td_view *view, td_buffer *bytes, td_error *err)
+{
+    td_buffer taken = *bytes;
+    *bytes = (td_buffer){0};
+    if (!taken.failed)
+        td_buffer_append(&view->taken, &taken, sizeof taken);
+    if (!taken.failed && !view->taken.failed)
+        return td_view_add_constant(view, td_text_in(&taken), err);
+    td_buffer_free(&taken);
+    return td_fail_memory(err);
 }
 
 td_status td_view_add_file(td_view *view, const td_file *file, td_error *err)
@@ -139,6 +156,20 @@ td_status td_view_splice(td_view *view, const td_piece *pieces, size_t count, td
     if (status == TD_OK)
         view->segments = spliced;
     return status;
+}
+
+void td_view_hash(td_hash *hash, const td_view *view)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&view->segments.items, segment); i++) {
+        const segment *s = &TD_ITEMS(&view->segments.items, segment)[i];
+        td_hash_bytes(hash, (uint64_t[]){s->kind, s->offset, s->length}, 3 * sizeof(uint64_t));
+        if (s->kind == LITERAL)
+            td_hash_bytes(hash, s->literal + s->offset, s->length);
+        else if (s->kind == EXTENT)
+            td_hash_field(hash, s->file->name, strlen(s->file->name));
+        else
+            td_output_hash(hash, s->output);
+    }
 }
 
 uint64_t td_view_length(const td_view *view)

@@ -24,7 +24,10 @@ void td_view_free(td_view *view);
 /* The output lives as long as the view. */
 td_status td_view_plan(const td_output **output, td_view *view, const td_tensor *tensor,
                        const td_ask *ask, td_error *err);
-td_status td_view_add_literal(td_view *view, td_text bytes, td_error *err);
+/* Takes over the buffer's bytes, or frees them; either way it is left empty. */
+td_status td_view_take_literal(td_view *view, td_buffer *bytes, td_error *err);
+/* The bytes must outlive the view. */
+td_status td_view_add_constant(td_view *view, td_text bytes, td_error *err);
 td_status td_view_add_file(td_view *view, const td_file *file, td_error *err);
 td_status td_view_add_output(td_view *view, const td_output *output, td_error *err);
 
@@ -35,6 +38,9 @@ typedef struct td_piece {
 
 /* Replaces the view by these ranges of it, each after its literal prefix. */
 td_status td_view_splice(td_view *view, const td_piece *pieces, size_t count, td_error *err);
+
+/* Hashes all that decides the view's bytes, given the model's revision. */
+void td_view_hash(td_hash *hash, const td_view *view);
 
 /* ---- Reading ---- */
 

@@ -5,32 +5,19 @@
 
 #include "core/base/json.h"
 #include "core/base/util.h"
+#include "core/export/container.h"
 #include "kernels/number.h"
 
-static td_status fail_format(const char *format, const td_output *output, td_error *err)
+td_status td_fail_format(const char *format, const td_output *output, td_error *err)
 {
-    bool convertible = td_can_convert(output->source, TD_TO_F32);
-    return td_fail(err, convertible ? TD_DTYPE_REQUIRED : TD_UNSUPPORTED_DTYPE,
-                   "format=%s cannot hold %s; %sask for format=raw", format, output->dtype_name,
-                   convertible ? "add dtype=f32, or " : "");
-}
-
-/* Pads with spaces, leaving `spare` bytes before the next multiple of the alignment. */
-static void pad(td_buffer *header, size_t alignment, size_t spare)
-{
-    while (!header->failed && (header->length + spare) % alignment != 0)
-        td_buffer_puts(header, " ");
-}
-
-/* Frees the header. */
-static td_status add_after_header(td_view *view, td_buffer *header, const td_output *output,
-                                  td_error *err)
-{
-    td_status status = td_buffer_check(header, err);
-    if (status == TD_OK)
-        status = td_view_add_literal(view, td_text_in(header), err);
-    td_buffer_free(header);
-    return status == TD_OK ? td_view_add_output(view, output, err) : status;
+    if (td_can_convert(output->source, TD_TO_F32))
+        return td_fail(
+            err, TD_DTYPE_REQUIRED,
+            "format=%s cannot hold %s; add dtype=%s, or fetch the tensor with format=raw", format,
+            output->dtype_name, td_dtype_is_real(output->source) ? "f32" : "i64");
+    return td_fail(err, TD_UNSUPPORTED_DTYPE,
+                   "format=%s cannot hold %s; fetch the tensor with format=raw", format,
+                   output->dtype_name);
 }
 
 static td_status write_npy(td_view *view, const td_output *output, td_error *err)
@@ -38,7 +25,7 @@ static td_status write_npy(td_view *view, const td_output *output, td_error *err
     static const char preamble[10] = "\x93NUMPY\x01"; /* version 1.0, then a u16 length */
     const char *descr = td_dtypes[output->dtype].npy_descr;
     if (!descr)
-        return fail_format("npy", output, err);
+        return td_fail_format("npy", output, err);
 
     const td_selection *selection = &output->selection;
     td_buffer header = {0};
@@ -47,41 +34,18 @@ static td_status write_npy(td_view *view, const td_output *output, td_error *err
     for (size_t axis = 0; axis < selection->rank; axis++)
         td_buffer_printf(&header, "%s%" PRIu64, axis ? ", " : "", selection->shape[axis]);
     td_buffer_puts(&header, selection->rank == 1 ? ",), }" : "), }");
-    pad(&header, 64, 1);
-    td_buffer_puts(&header, "\n");
+    td_buffer_printf(&header, "%*s\n", (int)(-(header.length + 1) % 64), "");
     if (!header.failed)
         memcpy(header.data + 8, &(uint16_t){(uint16_t)(header.length - sizeof preamble)}, 2);
-    return add_after_header(view, &header, output, err);
-}
-
-static bool fits_safetensors(const td_output *output)
-{
-    const td_dtype_info *type = &td_dtypes[output->dtype];
-    if (type->type_class == TD_CLASS_FLOAT)
-        return output->selection.elements % type->block_elements == 0;
-    return type->type_class != TD_CLASS_NONE && type->block_elements == 1 && type->block_bytes <= 8;
+    TD_TRY(td_view_take_literal(view, &header, err));
+    return td_view_add_output(view, output, err);
 }
 
 static td_status write_safetensors(td_view *view, const td_output *output, td_error *err)
 {
-    td_text name = td_tensor_name(output->tensor);
-    if (!fits_safetensors(output))
-        return fail_format("safetensors", output, err);
-    if (td_text_is(name, "__metadata__"))
-        return td_fail(err, TD_UNSUPPORTED_CONVERSION,
-                       "safetensors reserves this name; ask for format=raw or npy");
-
-    td_buffer header = {0};
-    td_buffer_append(&header, &(uint64_t){0}, 8);
-    td_buffer_puts(&header, "{");
-    td_json_append(&header, td_json_text(name));
-    td_buffer_printf(&header, ":{\"dtype\":\"%s\",\"shape\":", output->dtype_name);
-    td_append_shape(&header, output->selection.shape, output->selection.rank);
-    td_buffer_printf(&header, ",\"data_offsets\":[0,%" PRIu64 "]}}", output->bytes);
-    pad(&header, 8, 0);
-    if (!header.failed)
-        memcpy(header.data, &(uint64_t){header.length - 8}, 8);
-    return add_after_header(view, &header, output, err);
+    td_named_output only = {td_tensor_name(output->tensor), output};
+    TD_TRY(td_container_safetensors.check(&only, err));
+    return td_container_safetensors.write(view, &(td_contents){.tensors = &only, .count = 1}, err);
 }
 
 /* Widens to the type that holds every value exactly, and prints each. */
@@ -117,7 +81,7 @@ static td_status write_json(td_view *view, const td_output *output, td_error *er
     const td_selection *selection = &output->selection;
     if (td_dtypes[output->dtype].type_class == TD_CLASS_BLOCK ||
         !td_can_convert(output->dtype, TD_TO_F64))
-        return fail_format("json", output, err);
+        return td_fail_format("json", output, err);
     if (selection->elements > TD_MAX_JSON_ELEMENTS)
         return td_fail(err, TD_RESULT_TOO_LARGE,
                        "format=json is limited to %d elements, and this has %" PRIu64

@@ -13,3 +13,6 @@ typedef struct td_writer {
 
 /* Ends with a NULL name. The first is the default. */
 extern const td_writer td_writers[];
+
+/* Says that the format cannot hold the output's type, and what would help. */
+td_status td_fail_format(const char *format, const td_output *output, td_error *err);

@@ -1,0 +1,120 @@
+#include "core/export/heads.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "core/base/util.h"
+#include "core/export/metadata.h"
+
+enum { LARGEST_CONFIG = 4 << 20, MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
+
+/* As reals, so that one huge integer elsewhere in a config does not spoil it. */
+static const size_t json_flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
+
+static uint64_t common_divisor(uint64_t a, uint64_t b)
+{
+    return b ? common_divisor(b, a % b) : a;
+}
+
+/* A number, or a list with one for each layer, where 0 marks a layer without attention. */
+static uint64_t count_of(const json_t *value)
+{
+    double number = json_number_value(value);
+    uint64_t count = number >= 1 && number <= MOST_HEADS ? (uint64_t)number : 0;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (json_is_number(json_array_get(value, i)))
+            count = common_divisor(count, count_of(json_array_get(value, i)));
+    return count;
+}
+
+static td_heads heads_of(const json_t *query, const json_t *key_value)
+{
+    return (td_heads){count_of(query),
+                      count_of(key_value && !json_is_null(key_value) ? key_value : query)};
+}
+
+/* *value is NULL if the key is absent. */
+static td_status read_key(json_t **value, const td_model *model, const char *key, td_error *err)
+{
+    td_meta meta = {.only_key = td_text_of(key)};
+    td_status status = td_model_read_meta(&meta, model, err);
+    const char *text = status == TD_OK ? td_meta_find(&meta, key) : NULL;
+    *value = text ? json_loads(text, json_flags, NULL) : NULL;
+    td_meta_free(&meta);
+    return status;
+}
+
+static td_status read_gguf_count(json_t **count, const td_model *model, const json_t *architecture,
+                                 const char *name, td_error *err)
+{
+    char key[LONGEST_KEY];
+    snprintf(key, sizeof key, "%.200s.attention.%s", json_string_value(architecture), name);
+    TD_TRY(read_key(count, model, key, err));
+    if (json_is_string(*count)) { /* as it is in the export of a GGUF */
+        json_t *text = *count;
+        *count = json_loads(json_string_value(text), json_flags, NULL);
+        json_decref(text);
+    }
+    return TD_OK;
+}
+
+static td_status read_from_metadata(td_heads *heads, const td_model *model, td_error *err)
+{
+    json_t *architecture, *query = NULL, *key_value = NULL;
+    td_status status = read_key(&architecture, model, "general.architecture", err);
+    if (json_is_string(architecture))
+        status = read_gguf_count(&query, model, architecture, "head_count", err);
+    if (query)
+        status = read_gguf_count(&key_value, model, architecture, "head_count_kv", err);
+    *heads = heads_of(query, key_value);
+    json_decref(architecture);
+    json_decref(query);
+    json_decref(key_value);
+    return status;
+}
+
+/* *config is NULL if the model has no such file, or it is not JSON. */
+static td_status load_config(json_t **config, const td_model *model, const char *name,
+                             td_error *err)
+{
+    const td_file *file;
+    int fd;
+    *config = NULL;
+    if (td_model_find_file(&file, model, td_text_of(name), err) != TD_OK ||
+        file->stamp.size > LARGEST_CONFIG)
+        return TD_OK;
+    TD_TRY(td_file_open(&fd, file, err));
+    char *bytes = malloc(file->stamp.size + 1);
+    td_status status =
+        bytes ? td_file_read(bytes, file, fd, 0, file->stamp.size, err) : td_fail_memory(err);
+    if (status == TD_OK) {
+        td_text text = td_text_skip_bom((td_text){bytes, file->stamp.size});
+        *config = json_loadb(text.data, text.length, json_flags, NULL);
+    }
+    free(bytes);
+    close(fd);
+    return status;
+}
+
+td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)
+{
+    static const struct {
+        const char *file, *query, *key_value;
+    } configs[] = {
+        {"config.json", "num_attention_heads", "num_key_value_heads"},
+        {"params.json", "n_heads", "n_kv_heads"},
+    };
+    TD_TRY(read_from_metadata(heads, model, err));
+    for (size_t i = 0; i < TD_COUNT(configs) && !heads->query; i++) {
+        json_t *config;
+        TD_TRY(load_config(&config, model, configs[i].file, err));
+        const json_t *text = json_object_get(config, "text_config"); /* of a multimodal model */
+        if (!json_object_get(text, configs[i].query))
+            text = config;
+        *heads = heads_of(json_object_get(text, configs[i].query),
+                          json_object_get(text, configs[i].key_value));
+        json_decref(config);
+    }
+    return TD_OK;
+}

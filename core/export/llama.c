@@ -1,0 +1,211 @@
+#include "core/export/llama.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "core/base/util.h"
+#include "core/formats/limits.h"
+
+typedef enum role { QUERY, KEY_VALUE, ATTENTION_OUT, UP, DOWN, VOCABULARY, FUSED } role;
+
+/* A layer is known by one dotted part of its tensors' names. */
+typedef struct layer_kind {
+    const char *word;
+    role role;
+    const char *partner; /* the layer beside it that its size must agree with */
+} layer_kind;
+
+// clang-format off
+static const layer_kind kinds[] = {
+    /* Hugging Face */
+    {"q_proj", QUERY, NULL}, {"k_proj", KEY_VALUE, "q_proj"}, {"v_proj", KEY_VALUE, "q_proj"},
+    {"o_proj", ATTENTION_OUT, NULL},
+    {"gate_proj", UP, "down_proj"}, {"up_proj", UP, "down_proj"}, {"down_proj", DOWN, NULL},
+    {"embed_tokens", VOCABULARY, NULL}, {"lm_head", VOCABULARY, NULL},
+    /* GGUF */
+    {"attn_q", QUERY, NULL}, {"attn_k", KEY_VALUE, "attn_q"}, {"attn_v", KEY_VALUE, "attn_q"},
+    {"attn_output", ATTENTION_OUT, NULL},
+    {"ffn_gate", UP, "ffn_down"}, {"ffn_up", UP, "ffn_down"}, {"ffn_down", DOWN, NULL},
+    {"ffn_gate_shexp", UP, NULL}, {"ffn_up_shexp", UP, "ffn_down_shexp"},
+    {"ffn_down_shexp", DOWN, NULL},
+    {"token_embd", VOCABULARY, NULL}, {"output", VOCABULARY, NULL},
+    /* Meta's and Mistral's own files, and Mixtral's experts */
+    {"wq", QUERY, NULL}, {"wk", KEY_VALUE, "wq"}, {"wv", KEY_VALUE, "wq"},
+    {"wo", ATTENTION_OUT, NULL},
+    {"w1", UP, "w2"}, {"w3", UP, "w2"}, {"w2", DOWN, NULL},
+    {"tok_embeddings", VOCABULARY, NULL},
+    /* Several projections, or several experts, in one tensor */
+    {"qkv_proj", FUSED, NULL}, {"qkv", FUSED, NULL}, {"wqkv", FUSED, NULL}, {"Wqkv", FUSED, NULL},
+    {"query_key_value", FUSED, NULL}, {"W_pack", FUSED, NULL}, {"c_attn", FUSED, NULL},
+    {"in_proj_weight", FUSED, NULL}, {"in_proj_qkv", FUSED, NULL}, {"in_proj_qkvz", FUSED, NULL},
+    {"kv_proj", FUSED, NULL}, {"kv_a_proj_with_mqa", FUSED, NULL}, {"kv_b_proj", FUSED, NULL},
+    {"gate_up_proj", FUSED, NULL}, {"gate_up_proj_blocks", FUSED, NULL}, {"w13", FUSED, NULL},
+    {"attn_qkv", FUSED, NULL}, {"attn_kv_a_mqa", FUSED, NULL}, {"attn_kv_b", FUSED, NULL},
+    {"ffn_gate_exps", FUSED, NULL}, {"ffn_up_exps", FUSED, NULL}, {"ffn_down_exps", FUSED, NULL},
+    {"ffn_gate_up_exps", FUSED, NULL},
+};
+// clang-format on
+
+/* The head counts are those of the language model, and not of these. */
+static const char *const other_towers[] = {"vision", "visual", "audio"};
+
+/* A tensor's name, as prefix + the kind's word + "." + member. */
+typedef struct layer {
+    const layer_kind *kind; /* NULL if the plan does not know it */
+    td_text prefix, member;
+} layer;
+
+static layer layer_of(const td_tensor *tensor)
+{
+    layer found = {0};
+    for (td_text word, rest = td_tensor_name(tensor); td_text_next(&word, &rest, '.');) {
+        td_text member = rest.data ? rest : td_text_of("");
+        /* In other families, "output" is a block that has layers of its own. */
+        if (td_text_is(word, "output") && memchr(member.data, '.', member.length))
+            continue;
+        for (const layer_kind *kind = kinds; kind < kinds + TD_COUNT(kinds); kind++)
+            if (word.length && word.data[0] == kind->word[0] && td_text_is(word, kind->word))
+                found = (layer){kind, {tensor->name, (size_t)(word.data - tensor->name)}, member};
+    }
+    return found;
+}
+
+static bool cuts_columns(const layer *l)
+{
+    return l->kind->role == ATTENTION_OUT || l->kind->role == DOWN;
+}
+
+/* NULL unless the layer has a partner with a plain matrix for a weight. */
+static const td_tensor *partner_weight(const td_llama_plan *plan, const layer *l)
+{
+    char name[TD_MAX_NAME_BYTES + 32];
+    if (!l->kind->partner)
+        return NULL;
+    snprintf(name, sizeof name, "%.*s%s.weight", (int)l->prefix.length, l->prefix.data,
+             l->kind->partner);
+    const td_tensor *weight = td_model_tensor(plan->model, td_text_of(name));
+    bool is_plain =
+        weight && weight->rank == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
+    return is_plain ? weight : NULL;
+}
+
+static td_status fail_fused(td_error *err)
+{
+    return td_fail(err, TD_CANNOT_SPLIT,
+                   "it is several projections fused into one, which equal parts would mix up; name "
+                   "it in a split=, whose axis none keeps it whole");
+}
+
+static td_status fail_quantized(const td_llama_plan *plan, const td_tensor *part, td_error *err)
+{
+    return td_fail(err, TD_CANNOT_SPLIT,
+                   "plan=llama cuts plain weights and biases, and '%.200s' is packed, a scale or "
+                   "something else; %sname the layer's tensors in a split=",
+                   part->name, plan->decodes ? "" : "add dtype= to cut the real values, or ");
+}
+
+/* A weight can be cut as stored only if whatever goes with it holds for every part of it. */
+static td_status check_companions(const td_llama_plan *plan, const td_tensor *weight,
+                                  const layer *l, td_error *err)
+{
+    const td_model *model = plan->model;
+    td_text stem = {weight->name, (size_t)(l->member.data - weight->name)};
+    for (size_t i = td_model_seek(model, stem); i < model->tensor_count; i++) {
+        const td_tensor *other = &model->tensors[i];
+        if (other->name_length < stem.length || memcmp(other->name, stem.data, stem.length) != 0)
+            break;
+        if (other != weight && strcmp(other->name + stem.length, "bias") != 0 &&
+            td_tensor_elements(other) > 1 && !td_rank_find_split(plan->rank, other))
+            return fail_quantized(plan, other, err);
+    }
+    return TD_OK;
+}
+
+static td_status check_weight(const td_llama_plan *plan, const td_tensor *weight, const layer *l,
+                              td_error *err)
+{
+    td_class type_class = td_dtypes[weight->dtype].type_class;
+    if (type_class == TD_CLASS_UNSIGNED || weight->dtype == TD_I32)
+        return fail_quantized(plan, weight, err);
+    if (weight->rank != 2)
+        return td_fail(err, TD_CANNOT_SPLIT,
+                       "plan=llama expects a matrix here; name it in a split=");
+    return plan->decodes ? TD_OK : check_companions(plan, weight, l, err);
+}
+
+static uint64_t count_heads(const td_llama_plan *plan, const layer *l)
+{
+    for (size_t i = 0; i < TD_COUNT(other_towers); i++)
+        if (memmem(l->prefix.data, l->prefix.length, other_towers[i], strlen(other_towers[i])))
+            return 0;
+    return l->kind->role == KEY_VALUE ? plan->heads.key_value : plan->heads.query;
+}
+
+static td_status check_heads(const td_llama_plan *plan, const layer *l, uint64_t size,
+                             td_error *err)
+{
+    uint64_t heads = count_heads(plan, l), parts = plan->rank->parts;
+    if (parts == 1)
+        return TD_OK;
+    if (!heads)
+        return td_fail(err, TD_CANNOT_SPLIT,
+                       "neither config.json nor the metadata gives its number of attention heads, "
+                       "so one might be cut; put the model's config.json beside it, or name the "
+                       "tensor in a split=");
+    if (heads % parts != 0)
+        return td_fail(err, TD_UNEVEN_SHARD,
+                       "%" PRIu64 " ranks would cut one of its %" PRIu64 " attention heads; take a "
+                       "number of ranks that divides them, or keep it whole with split=GLOB:none",
+                       parts, heads);
+
+    const td_tensor *query = partner_weight(plan, l);
+    uint64_t head_size = query && plan->heads.query ? query->shape[0] / plan->heads.query : 0;
+    if (size % heads != 0 || (head_size && size / parts % head_size != 0))
+        return td_fail(err, TD_CANNOT_SPLIT,
+                       "its size, %" PRIu64 ", does not fit the %" PRIu64 " attention heads that "
+                       "the model states; check config.json, or name the tensor in a split=",
+                       size, heads);
+    return TD_OK;
+}
+
+static td_status check_size(const td_llama_plan *plan, const layer *l, uint64_t size, td_error *err)
+{
+    if (l->kind->role <= ATTENTION_OUT)
+        return check_heads(plan, l, size, err);
+    /* GGUF's Phi-3 and GLM keep gate and up together, under the name of up. */
+    const td_tensor *down = partner_weight(plan, l);
+    return down && size == 2 * down->shape[1] ? fail_fused(err) : TD_OK;
+}
+
+td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const td_tensor *tensor,
+                             td_error *err)
+{
+    layer l = layer_of(tensor);
+    *axis = NULL;
+    if (!l.kind)
+        return TD_OK;
+    if (l.kind->role == FUSED)
+        return fail_fused(err);
+
+    if (td_text_is(l.member, "weight"))
+        TD_TRY(check_weight(plan, tensor, &l, err));
+    else if (!td_text_is(l.member, "bias") || tensor->rank != 1)
+        return td_tensor_elements(tensor) > 1 ? fail_quantized(plan, tensor, err) : TD_OK;
+    else if (cuts_columns(&l)) /* this bias is added once, to the sum over the ranks */
+        return TD_OK;
+    *axis = cuts_columns(&l) ? "1" : "0";
+    return check_size(plan, &l, tensor->shape[cuts_columns(&l)], err);
+}
+
+td_status td_llama_plan_init(td_llama_plan *plan, const td_model *model, const td_rank *rank,
+                             bool decodes, td_error *err)
+{
+    *plan = (td_llama_plan){.model = model, .rank = rank, .decodes = decodes};
+    for (size_t i = 0; i < model->tensor_count; i++)
+        if (layer_of(&model->tensors[i]).kind)
+            return td_read_heads(&plan->heads, model, err);
+    if (rank->split_count)
+        return TD_OK;
+    return td_fail(err, TD_CANNOT_SPLIT,
+                   "plan=llama knows none of its tensors' names; say how to cut them with split=");
+}

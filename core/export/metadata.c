@@ -1,0 +1,93 @@
+#include "core/export/metadata.h"
+
+#include <fnmatch.h>
+
+#include "core/base/json.h"
+#include "core/base/util.h"
+
+/* Of the header's 100 MB, as JSON text. The rest is for the tensors. */
+enum { MOST_METADATA_BYTES = 64 * 1000 * 1000 };
+
+static const struct {
+    const char *glob;
+    unsigned falsified_by;
+} perishable_keys[] = {
+    {"general.alignment", TD_CHANGED_FILE}, /* GGUF */
+    {"split.no", TD_CHANGED_FILE},
+    {"split.count", TD_CHANGED_FILE},
+    {"split.tensors.count", TD_CHANGED_FILE},
+    {"modelspec.hash_*", TD_CHANGED_DATA},
+    {"sshs_*_hash", TD_CHANGED_DATA}, /* kohya */
+    {"general.file_type", TD_CHANGED_TYPES},
+    {"general.quantiz*", TD_CHANGED_TYPES},
+    {"_quantization_metadata", TD_CHANGED_TYPES}, /* ComfyUI */
+    {"quantiz*", TD_CHANGED_TYPES},               /* quantization_config, quantize.imatrix.file */
+    {"quant_*", TD_CHANGED_TYPES},
+    {"gptq_*", TD_CHANGED_TYPES},
+    {"group_size", TD_CHANGED_TYPES},
+    {"torch_dtype", TD_CHANGED_TYPES},
+};
+
+td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err)
+{
+    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
+        TD_TRY(td_meta_read(meta, model->members[i].table, err));
+    return TD_OK;
+}
+
+static bool stays_true(const char *key, unsigned changes)
+{
+    for (size_t i = 0; i < TD_COUNT(perishable_keys); i++)
+        if (changes & perishable_keys[i].falsified_by && !fnmatch(perishable_keys[i].glob, key, 0))
+            return false;
+    return true;
+}
+
+/* A string is itself, and any other value is its JSON. */
+static json_t *as_string(json_t *json_text)
+{
+    const char *text = json_string_value(json_text);
+    return text[0] == '"' ? json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL)
+                          : json_incref(json_text);
+}
+
+static json_t *keep_values(json_t *values, unsigned changes)
+{
+    json_t *kept = json_object();
+    td_buffer omitted = {0};
+    size_t room = MOST_METADATA_BYTES;
+    for (void *at = json_object_iter(values); at; at = json_object_iter_next(values, at)) {
+        const char *key = json_object_iter_key(at);
+        json_t *value = json_object_iter_value(at);
+        size_t bytes = strlen(key) + json_string_length(value);
+        if (!stays_true(key, changes))
+            continue;
+        if (json_string_value(value)[0] != '"')
+            bytes *= 2; /* its quotes and backslashes will be escaped */
+        if (bytes <= room) {
+            room -= bytes;
+            kept = td_json_with(kept, key, as_string(value));
+        } else {
+            td_buffer_printf(&omitted, "%s%.200s", omitted.length ? ", " : "", key);
+        }
+    }
+    if (omitted.length || omitted.failed)
+        kept = td_json_with(kept, "tensord.omitted",
+                            omitted.failed ? NULL : td_json_text(td_text_in(&omitted)));
+    td_buffer_free(&omitted);
+    return kept;
+}
+
+td_status td_export_metadata(json_t **strings, const td_model *model, unsigned changes,
+                             td_error *err)
+{
+    td_meta meta = {0};
+    td_status status = td_model_read_meta(&meta, model, err);
+    *strings = status == TD_OK ? keep_values(meta.values, changes) : NULL;
+    td_meta_free(&meta);
+    TD_TRY(status);
+    /* This names the framework whose conventions the tensors follow, and transformers checks it. */
+    if (strcmp(model->format, "pytorch") == 0)
+        *strings = td_json_with(*strings, "format", json_string("pt"));
+    return *strings ? TD_OK : td_fail_memory(err);
+}

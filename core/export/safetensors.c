@@ -1,0 +1,87 @@
+/* Writes safetensors: a u64 length, JSON padded to a multiple of 8, and the tensors. The format
+ * allows no gaps, so it is their order that aligns them. */
+#include <inttypes.h>
+
+#include "core/base/json.h"
+#include "core/export/container.h"
+#include "core/view/writers.h"
+
+static bool holds(const td_output *output)
+{
+    const td_dtype_info *type = &td_dtypes[output->dtype];
+    if (type->type_class == TD_CLASS_FLOAT)
+        return output->selection.elements % type->block_elements == 0;
+    return type->type_class != TD_CLASS_NONE && type->block_elements == 1 && type->block_bytes <= 8;
+}
+
+static td_status check(const td_named_output *tensor, td_error *err)
+{
+    if (td_text_is(tensor->name, "__metadata__"))
+        return td_fail(err, TD_UNSUPPORTED_CONVERSION,
+                       "safetensors reserves this name; ask for another format");
+    return holds(tensor->output) ? TD_OK : td_fail_format("safetensors", tensor->output, err);
+}
+
+static uint32_t alignment_of(const td_output *output)
+{
+    const td_dtype_info *type = &td_dtypes[output->dtype];
+    return type->block_elements == 1 ? type->block_bytes : 1;
+}
+
+/* Widest type first, and then as they are stored, so that the disk is read forwards. */
+static int order(const void *a, const void *b)
+{
+    const td_output *x = ((const td_named_output *)a)->output;
+    const td_output *y = ((const td_named_output *)b)->output;
+    if (alignment_of(x) != alignment_of(y))
+        return alignment_of(x) > alignment_of(y) ? -1 : 1;
+    if (x->tensor->file != y->tensor->file)
+        return x->tensor->file < y->tensor->file ? -1 : 1;
+    if (x->tensor->offset != y->tensor->offset)
+        return x->tensor->offset < y->tensor->offset ? -1 : 1;
+    return td_named_output_order(a, b);
+}
+
+static void append_tensor(td_buffer *header, const td_named_output *tensor, uint64_t start)
+{
+    const td_output *output = tensor->output;
+    td_json_append(header, td_json_text(tensor->name));
+    td_buffer_printf(header, ":{\"dtype\":\"%s\",\"shape\":", output->dtype_name);
+    td_append_shape(header, output->selection.shape, output->selection.rank);
+    td_buffer_printf(header, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", start,
+                     start + output->bytes);
+}
+
+static td_status make_header(td_buffer *header, const td_contents *contents, td_error *err)
+{
+    uint64_t offset = 0;
+    bool has_metadata = json_object_size(contents->metadata) > 0;
+    td_buffer_append(header, &(uint64_t){0}, 8);
+    td_buffer_puts(header, has_metadata ? "{\"__metadata__\":" : "{");
+    if (has_metadata)
+        td_json_append(header, json_incref(contents->metadata));
+    for (size_t i = 0; i < contents->count; i++) {
+        td_buffer_puts(header, i || has_metadata ? "," : "");
+        append_tensor(header, &contents->tensors[i], offset);
+        TD_TRY(td_container_advance(&offset, contents->tensors[i].output->bytes, err));
+        TD_TRY(td_container_check_header(header, err));
+    }
+    td_buffer_printf(header, "}%*s", (int)(-(header->length + 1) % 8), "");
+    TD_TRY(td_container_check_header(header, err));
+    memcpy(header->data, &(uint64_t){header->length - 8}, 8);
+    return TD_OK;
+}
+
+static td_status write_file(td_view *view, const td_contents *contents, td_error *err)
+{
+    td_buffer header = {0};
+    td_status status = make_header(&header, contents, err);
+    if (status == TD_OK)
+        status = td_view_take_literal(view, &header, err);
+    td_buffer_free(&header);
+    for (size_t i = 0; status == TD_OK && i < contents->count; i++)
+        status = td_view_add_output(view, contents->tensors[i].output, err);
+    return status;
+}
+
+const td_container td_container_safetensors = {"safetensors", check, order, write_file};
