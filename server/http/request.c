@@ -72,7 +72,8 @@ td_status td_request_read_params(td_request *request, const char *const *known, 
         TD_TRY(td_percent_decode(&p->key, &request->arena, p->key, err));
         TD_TRY(td_percent_decode(&p->value, &request->arena, p->value, err));
         TD_TRY(check_known(p->key, known, err));
-        if (td_request_param(request, p->key.data).data != p->value.data)
+        if (!td_text_is(p->key, "split") &&
+            td_request_param(request, p->key.data).data != p->value.data)
             return td_fail(err, TD_INVALID_PARAMETER, "%s is given twice; give it once",
                            p->key.data);
         if (strlen(p->value.data) != p->value.length)

@@ -30,7 +30,8 @@ typedef struct td_request {
     td_service *service;
     struct MHD_Connection *connection;
     const char *method, *path; /* the path is still percent-encoded */
-    uint64_t body_bytes;
+    td_buffer body;
+    uint64_t body_bytes; /* received, whether kept or not */
 
     td_param *params;
     size_t param_count;
@@ -48,7 +49,8 @@ typedef struct td_request {
 /* NULL when it is absent. */
 const char *td_request_header(const td_request *request, const char *name);
 
-/* Decodes the query, and refuses a parameter that is repeated or not in the NULL-ended list. */
+/* Decodes the query, and refuses a parameter that is not in the NULL-ended list, or that is
+ * repeated and is not `split`. */
 td_status td_request_read_params(td_request *request, const char *const *known, td_error *err);
 /* `data` is NULL when it is absent. */
 td_text td_request_param(const td_request *request, const char *key);

@@ -6,7 +6,12 @@
 #include "server/http/reply.h"
 #include "server/http/router.h"
 
-enum { STACK_BYTES = 512 * 1024, LARGEST_BODY = 1024 * 1024 };
+enum {
+    STACK_BYTES = 512 * 1024,
+    LARGEST_BODY = 1024 * 1024,
+    /* A client that is cut off while it sends never reads why, so this much is heard out. */
+    LARGEST_DRAINED = 64 * LARGEST_BODY,
+};
 
 struct td_server {
     td_service *service;
@@ -31,6 +36,30 @@ static enum MHD_Result queue(td_request *request)
                : MHD_NO;
 }
 
+static enum MHD_Result refuse_body(td_request *request)
+{
+    td_error err;
+    err.code = request->body.failed
+                   ? td_fail_memory(&err)
+                   : td_fail(&err, TD_BODY_TOO_LARGE,
+                             "a request's body is limited to %d bytes; send several requests",
+                             LARGEST_BODY);
+    td_reply_error(request, &err);
+    return queue(request);
+}
+
+/* Only a client that is let in gets memory for its body. */
+static enum MHD_Result receive_body(td_request *request, const char *bytes, size_t length)
+{
+    td_error unused;
+    const char *token = td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION);
+    request->body_bytes += length;
+    if (request->body_bytes <= LARGEST_BODY &&
+        td_access_check_token(&request->service->access, token, &unused) == TD_OK)
+        td_buffer_append(&request->body, bytes, length);
+    return request->body_bytes <= LARGEST_DRAINED ? MHD_YES : MHD_NO;
+}
+
 static enum MHD_Result begin_request(td_server *server, struct MHD_Connection *connection,
                                      void **state)
 {
@@ -41,31 +70,31 @@ static enum MHD_Result begin_request(td_server *server, struct MHD_Connection *c
     server->under_way++;
 
     const char *declared = td_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
+    bool waits_to_send = td_request_header(request, MHD_HTTP_HEADER_EXPECT) != NULL;
     uint64_t length;
-    if (!declared || !td_parse_u64(&length, td_text_of(declared)) || length <= LARGEST_BODY)
-        return MHD_YES; /* an answer on this first call would cost the keep-alive */
-    td_error err;
-    err.code =
-        td_fail(&err, TD_BODY_TOO_LARGE, "a request's body is limited to %d bytes", LARGEST_BODY);
-    td_reply_error(request, &err);
-    return queue(request);
+    if (declared && td_parse_u64(&length, td_text_of(declared)) &&
+        length > (waits_to_send ? LARGEST_BODY : LARGEST_DRAINED))
+        return refuse_body(request);
+    return MHD_YES; /* an answer on this first call would cost the keep-alive */
 }
 
 static enum MHD_Result on_request(void *server, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *body,
                                   size_t *body_length, void **state)
 {
-    (void)version, (void)body;
+    (void)version;
     td_request *request = *state;
     if (!request)
         return begin_request(server, connection, state);
-    if (*body_length) { /* no route reads a body */
-        request->body_bytes += *body_length;
+    if (*body_length) {
+        size_t length = *body_length;
         *body_length = 0;
-        return request->body_bytes <= LARGEST_BODY ? MHD_YES : MHD_NO;
+        return receive_body(request, body, length);
     }
     if (request->response) /* the answer was refused, as it is while the daemon stops */
         return MHD_NO;
+    if (request->body_bytes > LARGEST_BODY || request->body.failed)
+        return refuse_body(request);
     request->method = method;
     request->path = path;
     td_route_request(request);
@@ -85,6 +114,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     if (request->response)
         MHD_destroy_response(request->response);
     td_model_unref(request->model);
+    td_buffer_free(&request->body);
     td_buffer_free(&request->headers);
     td_arena_free(&request->arena);
     free(request);
