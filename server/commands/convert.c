@@ -1,0 +1,190 @@
+/* tensord convert: one scan, one export, and its view written to a file. */
+#include "core/base/log.h"
+#include "core/base/util.h"
+#include "core/catalog/scan.h"
+#include "core/export/export.h"
+#include "server/commands/commands.h"
+#include "server/commands/new_file.h"
+#include "server/commands/progress.h"
+
+typedef struct converter {
+    const td_config *config;
+    const char *source, *target;
+    td_export export;
+    td_roots roots;
+    td_snapshot *snapshot;
+    td_engine engine;
+    td_view *view;
+    td_arena arena;
+} converter;
+
+static td_text text_or_absent(const char *string)
+{
+    return string ? td_text_of(string) : (td_text){NULL, 0};
+}
+
+static td_status read_arguments(converter *c, td_error *err)
+{
+    const td_config *config = c->config;
+    if (TD_ITEM_COUNT(&config->dirs, const char *) != 2)
+        return td_fail(err, TD_BAD_SETTING,
+                       "name a model and a file to write: tensord convert MODEL OUT.safetensors");
+    c->source = TD_ITEMS(&config->dirs, const char *)[0];
+    c->target = TD_ITEMS(&config->dirs, const char *)[1];
+
+    const char *dot = strrchr(td_base_name(c->target), '.');
+    td_export_params params = {.format = td_text_of(dot ? dot + 1 : ""),
+                               .dtype = text_or_absent(config->dtype),
+                               .match = text_or_absent(config->match),
+                               .shard = text_or_absent(config->shard),
+                               .plan = text_or_absent(config->plan),
+                               .splits = TD_ITEMS(&config->splits, const char *),
+                               .split_count = TD_ITEM_COUNT(&config->splits, const char *),
+                               .compute_dtype = TD_F32};
+    if (td_container_find(&c->export.container, params.format, err) != TD_OK)
+        return td_fail(err, TD_BAD_SETTING,
+                       "the extension of '%s' picks the format; end it in .safetensors or .bpk",
+                       c->target);
+    return td_export_parse(&c->export, &params, &c->arena, err) == TD_OK ? TD_OK : TD_BAD_SETTING;
+}
+
+/* Its only model, or else its main weights. */
+static td_status find_model(td_model **model, converter *c, td_error *err)
+{
+    td_config source_only = *c->config;
+    source_only.dirs.length = sizeof(const char *);
+    TD_TRY(td_prepare_scan(&c->roots, &source_only, err));
+    TD_TRY(td_scan_roots(&c->snapshot, &(td_scan_options){.roots = &c->roots}, err));
+
+    td_model **models = c->snapshot->models;
+    size_t count = c->snapshot->model_count;
+    const char *alias = TD_ITEMS(&c->roots.served, td_root)->alias;
+    if (!count)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "'%s' holds no tensors in a format that tensord reads", c->source);
+    *model = models[0];
+    if (count > 1 && td_snapshot_resolve(model, c->snapshot, td_text_of(alias), err) != TD_OK)
+        return td_fail(err, TD_AMBIGUOUS_ALIAS,
+                       "'%s' holds %zu models, such as %.200s and %.200s; name the file of one",
+                       c->source, count, models[0]->id, models[1]->id);
+    return TD_OK;
+}
+
+static td_status check_target(const converter *c, const td_model *model, td_error *err)
+{
+    struct stat info;
+    bool exists = stat(c->target, &info) == 0;
+    for (size_t i = 0; exists && i < model->member_count; i++) {
+        const td_file *input = &model->members[i].file;
+        if (input->stamp.device == info.st_dev && input->stamp.inode == info.st_ino)
+            return td_fail(
+                err, TD_IO_ERROR,
+                "%s is the input's own %s, which is never overwritten; name another file",
+                c->target, input->name);
+    }
+    if (exists && !S_ISREG(info.st_mode))
+        return td_fail(err, TD_IO_ERROR, "%s is not a regular file; name another", c->target);
+    if (!c->config->force && lstat(c->target, &info) == 0)
+        return td_fail(err, TD_IO_ERROR, "%s exists; add --force to overwrite it", c->target);
+    return TD_OK;
+}
+
+static td_status plan(converter *c, td_model *model, td_error *err)
+{
+    const td_config *config = c->config;
+    if (model->code != TD_OK)
+        return td_fail(err, model->code, "%s", model->message);
+    TD_TRY(td_pool_new(&c->engine.pool, (unsigned)config->workers, config->isa_mask, NULL, err));
+    TD_TRY(td_staging_new(&c->engine.staging, config->staging_cache, err));
+    TD_TRY(td_view_new(&c->view, model, &c->engine, err));
+    return td_export_plan(c->view, model, &c->export, err);
+}
+
+/* Two jobs run at once: one chunk is produced while the one before it is written. */
+enum { PRODUCE, WRITE, JOBS };
+
+typedef struct relay {
+    td_view *view;
+    td_new_file file;
+    uint64_t at; /* of the chunk to produce */
+    struct chunk {
+        uint8_t *bytes;
+        size_t length;
+    } chunks[JOBS];
+    td_status results[JOBS];
+    td_error errors[JOBS];
+} relay;
+
+static void run_relay_job(void *context, size_t job)
+{
+    relay *r = context;
+    const struct chunk *chunk = &r->chunks[job];
+    td_error *err = &r->errors[job];
+    r->results[job] = job == PRODUCE
+                          ? td_view_read(r->view, chunk->bytes, r->at, chunk->length, err)
+                          : td_new_file_write(&r->file, chunk->bytes, chunk->length, err);
+}
+
+static td_status copy_view(relay *r, td_pool *pool, td_progress *progress, td_error *err)
+{
+    uint64_t length = td_view_length(r->view);
+    do {
+        r->chunks[PRODUCE].length = td_min(length - r->at, td_view_chunk_bytes(r->view));
+        td_pool_run(pool, run_relay_job, r, JOBS);
+        for (size_t job = 0; job < JOBS; job++)
+            if (r->results[job] != TD_OK)
+                return (*err = r->errors[job]).code;
+        td_progress_update(progress, r->at);
+
+        struct chunk produced = r->chunks[PRODUCE];
+        r->chunks[PRODUCE] = r->chunks[WRITE];
+        r->chunks[WRITE] = produced;
+        r->at += produced.length;
+    } while (r->chunks[WRITE].length);
+    return TD_OK;
+}
+
+static td_status write_target(converter *c, td_error *err)
+{
+    size_t chunk_bytes = td_view_chunk_bytes(c->view);
+    relay r = {.view = c->view};
+    for (size_t job = 0; job < JOBS; job++)
+        r.chunks[job].bytes = td_arena_alloc(&c->arena, chunk_bytes);
+    TD_TRY(td_arena_check(&c->arena, err));
+    TD_TRY(td_new_file_open(&r.file, c->target, td_view_length(c->view), err));
+
+    td_progress progress = td_progress_begin(td_view_length(c->view));
+    td_status status = copy_view(&r, c->engine.pool, &progress, err);
+    td_progress_clear(&progress);
+    if (status == TD_OK)
+        status = td_new_file_commit(&r.file, c->config->force, err);
+    td_new_file_discard(&r.file);
+    return status;
+}
+
+static td_status convert(converter *c, td_error *err)
+{
+    td_model *model = NULL;
+    TD_TRY(read_arguments(c, err));
+    TD_TRY(find_model(&model, c, err));
+    for (size_t i = 0; i < model->warning_count; i++)
+        td_log("warning: %s: %s", model->id, model->warnings[i]);
+    TD_TRY(check_target(c, model, err));
+    if (plan(c, model, err) != TD_OK)
+        return td_error_context(err, "model '%.300s'", model->id);
+    return write_target(c, err);
+}
+
+int td_convert(const td_config *config)
+{
+    converter c = {.config = config};
+    td_error err;
+    td_status status = convert(&c, &err);
+    td_view_free(c.view);
+    td_staging_free(c.engine.staging);
+    td_pool_free(c.engine.pool);
+    td_snapshot_unref(c.snapshot);
+    td_roots_free(&c.roots);
+    td_arena_free(&c.arena);
+    return td_exit_status(status, &err);
+}
