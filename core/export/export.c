@@ -42,6 +42,8 @@ typedef struct planner {
     td_view *view;
     const td_model *model;
     const td_export *export;
+    const td_tensor *offered; /* the model's, as stored or as decoded */
+    size_t offered_count;
     td_llama_plan llama;
     td_buffer tensors; /* td_named_output */
 } planner;
@@ -87,14 +89,34 @@ static td_status add_tensor(planner *p, const td_tensor *tensor, td_error *err)
     return td_buffer_check(&p->tensors, err);
 }
 
+static bool is_wanted(const td_export *export, const td_tensor *tensor)
+{
+    return !export->glob || fnmatch(export->glob, tensor->name, 0) == 0;
+}
+
+/* This comes first, or a plan would blame the companions that such a weight leaves behind. */
+static td_status check_decodable(planner *p, const td_tensor *tensor, td_error *err)
+{
+    const td_weight *weight;
+    TD_TRY(td_weight_of(&weight, p->model, tensor, err));
+    return weight ? td_weight_check(weight, p->model, err) : TD_OK;
+}
+
+static td_status
+for_each_wanted(planner *p, td_status step(planner *, const td_tensor *, td_error *), td_error *err)
+{
+    for (const td_tensor *tensor = p->offered; tensor < p->offered + p->offered_count; tensor++)
+        if (is_wanted(p->export, tensor) && step(p, tensor, err) != TD_OK)
+            return td_error_context(err, "tensor '%.200s'", tensor->name);
+    return TD_OK;
+}
+
 static td_status add_tensors(planner *p, td_error *err)
 {
     const char *glob = p->export->glob;
-    for (size_t i = 0; i < p->model->tensor_count; i++) {
-        const td_tensor *tensor = &p->model->tensors[i];
-        if ((!glob || fnmatch(glob, tensor->name, 0) == 0) && add_tensor(p, tensor, err) != TD_OK)
-            return td_error_context(err, "tensor '%.200s'", tensor->name);
-    }
+    if (decodes(p->export))
+        TD_TRY(for_each_wanted(p, check_decodable, err));
+    TD_TRY(for_each_wanted(p, add_tensor, err));
     if (glob && !p->tensors.length)
         return td_fail(err, TD_TENSOR_NOT_FOUND,
                        "no tensor matches '%.200s'; a glob covers the whole name, as *.weight does",
@@ -133,10 +155,15 @@ static td_status write_container(planner *p, td_error *err)
     return status;
 }
 
-td_status td_export_plan(td_view *view, const td_model *model, const td_export *export,
-                         td_error *err)
+td_status td_export_plan(td_view *view, td_model *model, const td_export *export, td_error *err)
 {
-    planner p = {.view = view, .model = model, .export = export};
+    planner p = {.view = view,
+                 .model = model,
+                 .export = export,
+                 .offered = model->tensors,
+                 .offered_count = model->tensor_count};
+    if (decodes(export))
+        TD_TRY(td_decoded_tensors(&p.offered, &p.offered_count, model, err));
     if (export->rank.follows_llama)
         TD_TRY(td_llama_plan_init(&p.llama, model, &export->rank, decodes(export), err));
     td_status status = add_tensors(&p, err);

@@ -25,5 +25,4 @@ typedef struct td_export {
 td_status td_export_parse(td_export *export, const td_export_params *params, td_arena *arena,
                           td_error *err);
 /* Fills an empty view of the model, or names the first tensor that stands in the way. */
-td_status td_export_plan(td_view *view, const td_model *model, const td_export *export,
-                         td_error *err);
+td_status td_export_plan(td_view *view, td_model *model, const td_export *export, td_error *err);

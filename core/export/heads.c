@@ -1,11 +1,12 @@
 #include "core/export/heads.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "core/base/util.h"
 #include "core/export/metadata.h"
+#include "core/formats/json_reader.h"
+#include "core/formats/registry.h"
 
 enum { LARGEST_CONFIG = 4 << 20, MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
 
@@ -74,6 +75,23 @@ static td_status read_from_metadata(td_heads *heads, const td_model *model, td_e
     return status;
 }
 
+/* The streaming reader takes what jansson does not: a byte order mark, and Python's Infinity. */
+static td_status read_as_strict_json(td_buffer *strict, td_cursor *in, td_error *err)
+{
+    td_json_reader json;
+    TD_TRY(td_json_reader_open_file(&json, in, err));
+    td_meta meta = {.values = json_object()};
+    td_json_enter(&json, '{');
+    while (meta.values && td_json_next_key(&json)) {
+        td_meta_key(&meta, td_buffer_text(&json.text), json.text.length);
+        td_json_read_value(&json, &meta);
+    }
+    td_meta_append_raw(strict, &meta);
+    td_status status = meta.values ? td_buffer_check(strict, err) : td_fail_memory(err);
+    td_meta_free(&meta);
+    return td_importer_result(td_json_reader_end(&json, status, err), in, err);
+}
+
 /* *config is NULL if the model has no such file, or it is not JSON. */
 static td_status load_config(json_t **config, const td_model *model, const char *name,
                              td_error *err)
@@ -85,16 +103,16 @@ static td_status load_config(json_t **config, const td_model *model, const char 
         file->stamp.size > LARGEST_CONFIG)
         return TD_OK;
     TD_TRY(td_file_open(&fd, file, err));
-    char *bytes = malloc(file->stamp.size + 1);
-    td_status status =
-        bytes ? td_file_read(bytes, file, fd, 0, file->stamp.size, err) : td_fail_memory(err);
-    if (status == TD_OK) {
-        td_text text = td_text_skip_bom((td_text){bytes, file->stamp.size});
-        *config = json_loadb(text.data, text.length, json_flags, NULL);
-    }
-    free(bytes);
+    td_cursor in;
+    td_buffer strict = {0};
+    td_cursor_init(&in, file, fd);
+    td_status status = read_as_strict_json(&strict, &in, err);
+    if (status == TD_OK)
+        *config = json_loadb(strict.data, strict.length, json_flags, NULL);
+    td_buffer_free(&strict);
+    td_cursor_free(&in);
     close(fd);
-    return status;
+    return status == TD_INVALID_MODEL ? TD_OK : status;
 }
 
 td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)

@@ -217,7 +217,9 @@ static td_status read_part(uint8_t *dst, td_view *view, const segment *part, td_
 td_status td_view_read(td_view *view, void *dst, uint64_t at, size_t length, td_error *err)
 {
     for (size_t done = 0; done < length;) {
-        segment part = part_at(view, at + done, length - done);
+        segment part = part_at(view, at + done, td_view_length(view) - at - done);
+        view->computer.wanted_end = part.offset + part.length;
+        part.length = td_min(part.length, length - done);
         TD_TRY(read_part((uint8_t *)dst + done, view, &part, err));
         done += part.length;
     }

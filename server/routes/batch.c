@@ -111,20 +111,20 @@ static td_status add_entry(batch *b, json_t *entry, size_t position, td_error *e
     td_param params[TD_COUNT(fields)];
     td_request query = {.service = request->service, .model = request->model, .params = params};
     TD_TRY(read_entry(&query, entry, &request->arena, err));
+    query.name = td_request_param(&query, "name");
 
-    td_text name = td_request_param(&query, "name"), alias = td_request_param(&query, "as");
-    td_named_output named = {.name = alias.data ? alias : name};
     const td_tensor *tensor;
     td_ask ask;
-    TD_TRY(td_model_find_tensor(&tensor, request->model, name, err));
-    TD_TRY(td_read_ask(&ask, &query, tensor, err));
+    TD_TRY(td_find_asked_tensor(&tensor, &ask, &query, err));
     TD_TRY(td_read_device(&ask.device, request, err));
-    TD_TRY(td_check_expectations(&query, tensor, err));
     if (ask.selector.rows.data && !ask.selector.rows.length && !ask.selector.slice.data) {
         ask.selector.rows.data = NULL; /* an empty array, which rows= cannot spell */
         ask.selector.slice = td_text_of("0:0");
     }
+    td_named_output named = {.name = td_request_param(&query, "as")};
     TD_TRY(td_view_plan(&named.output, b->view, tensor, &ask, err));
+    if (!named.name.data)
+        named.name = td_tensor_name(named.output->tensor);
     TD_TRY(b->container->check(&named, err));
     TD_TRY(claim_name(b, named.name, position, err));
     td_buffer_append(&b->tensors, &named, sizeof named);

@@ -27,7 +27,7 @@ ARRAYS |= {
 }
 METADATA = {"format": "pt", "note": 'a "b"\n\0 \u00e9', "": ""}
 FORMATS = pytest.mark.parametrize("container", READERS)
-LLAMA_CONFIG = {"num_attention_heads": 8, "num_key_value_heads": 4}
+LLAMA_CONFIG = {"num_attention_heads": 8, "num_key_value_heads": 4, "limit": float("inf")}
 # Hugging Face's name, GGUF's, the shape, and the axis that is cut.
 LLAMA = [
     ("model.embed_tokens.weight", "token_embd.weight", (48, 64), 0),
@@ -325,6 +325,32 @@ def test_one_scale_for_a_whole_weight_holds_for_every_rank(serve, tmp_path):
     )
     got = export(daemon, "m", shard="1/2", plan="llama").tensors
     assert_same_tensors(got, raws({"up_proj.weight": codes[4:], "up_proj.weight_scale": scale}))
+
+
+def test_packed_weights_are_cut_as_their_real_values(serve, tmp_path):
+    codes, scales = RNG.integers(0, 16, (16, 32), np.uint32), RNG.random((2, 32), np.float32)
+    words = sum(codes[i::8] << np.uint32(4 * i) for i in range(8)).view(np.int32)
+    layer = {"qweight": words, "scales": scales, "qzeros": np.full((2, 4), 0x77777777, np.int32)}
+    tensors = raws({f"down_proj.{k}": a for k, a in layer.items()} | {"ids": ARRAYS["i16"]})
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 8}
+    write_llama(tmp_path / "m", tensors, {"quantization_config": settings})
+    write_safetensors(tmp_path / "m" / "model.safetensors", tensors, {"gptq_bits": "4", "k": "v"})
+    write_llama(tmp_path / "odd", tensors, {"quantization_config": settings | {"format": "marlin"}})
+    real = ((codes.astype(np.float32) - 8) * scales.repeat(8, 0)).T
+    daemon = serve(tmp_path)
+
+    assert export(daemon, "m")[:2] == (tensors, {"gptq_bits": "4", "k": "v"})
+    params = {"dtype": "f32,i64", "shard": "1/2", "plan": "llama"}
+    got = export(daemon, "m", **params)
+    want = {"down_proj.weight": real[:, 8:], "ids": ARRAYS["i16"].astype(np.int64)}
+    assert_same_tensors(got.tensors, raws(want))
+    assert got.metadata == {"k": "v"}
+    daemon.get("/models/odd/export", **params).error(422, "needs_scales")
+
+    entry = {"name": "down_proj.weight", "rows": [3, 1], "dtype": "f32"}
+    answer = daemon.request("POST", "/models/m/batch", body=json.dumps({"tensors": [entry]}))
+    got = read_safetensors(answer.ok())
+    assert_same_tensors(got.tensors, raws({"down_proj.weight": real[[3, 1]]}))
 
 
 def test_three_ranks_of_a_real_model_join_into_it(serve, hub_file):
