@@ -114,7 +114,7 @@ for_each_wanted(planner *p, td_status step(planner *, const td_tensor *, td_erro
 static td_status add_tensors(planner *p, td_error *err)
 {
     const char *glob = p->export->glob;
-    if (decodes(p->export))
+    if (decodes(p->export) && p->export->rank.follows_llama)
         TD_TRY(for_each_wanted(p, check_decodable, err));
     TD_TRY(for_each_wanted(p, add_tensor, err));
     if (glob && !p->tensors.length)
