@@ -406,7 +406,7 @@ def test_a_file_that_burn_wrote_keeps_all_it_holds(serve, corpus):
     assert_same_tensors(got.tensors, want)
     assert (got.param_ids, got.metadata) == (
         {n: t["param_id"] for n, t in stored},
-        index["metadata"],
+        index.get("metadata", {}),
     )
 
 
