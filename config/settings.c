@@ -5,6 +5,7 @@
 
 #include "core/base/text.h"
 #include "core/base/util.h"
+#include "core/pool/lanes.h"
 
 static td_status refuse(const td_setting *setting, const char *text, td_error *err)
 {
@@ -124,7 +125,7 @@ static td_status parse_etag(void *field, const td_setting *setting, const char *
 
 #define FIELD(member) .field = offsetof(td_config, member)
 
-enum { ALL = TD_SERVE | TD_INSPECT, DAY = 24 * 60 * 60 };
+enum { ALL = TD_SERVE | TD_INSPECT | TD_COMPATIBLE, DAY = 24 * 60 * 60 };
 
 // clang-format off
 const td_setting td_settings[] = {
@@ -150,6 +151,8 @@ const td_setting td_settings[] = {
      .help = "Also rescan this often, for changes that inotify misses; 0 means never."},
     {"device", "auto|cpu|cuda[:N]", parse_device, FIELD(device), "auto", TD_SERVE,
      .help = "Who may convert. cuda refuses to start without a working GPU."},
+    {"cuda-memory", "SIZE", parse_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_LANE_BYTES,
+     .help = "The most GPU memory for conversions, and as much pinned host memory."},
     {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE, .max = 1024,
      .help = "Conversion threads; 0 means one for each usable core."},
     {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE,
@@ -167,8 +170,10 @@ const td_setting td_settings[] = {
      .min = 1, .max = DAY, .help = "Close a connection that moves no byte for this long."},
     {"shutdown-timeout", "SECONDS", parse_count, FIELD(shutdown_timeout), "10", TD_SERVE, .max = DAY,
      .help = "How long transfers may go on after SIGTERM."},
-    {"json", NULL, parse_switch, FIELD(json), .commands = TD_INSPECT, .flag_only = true,
-     .help = "Print what GET /models would answer."},
+    {"json", NULL, parse_switch, FIELD(json), .commands = TD_INSPECT | TD_COMPATIBLE, .flag_only = true,
+     .help = "Print the JSON that the daemon would answer."},
+    {"family", "FAMILY", parse_text, FIELD(family), .commands = TD_COMPATIBLE, .flag_only = true,
+     .help = "Compare with a family, such as sdxl or flux, in place of a base."},
     {"help", NULL, parse_switch, FIELD(help), .commands = ALL, .flag_only = true,
      .help = "Print this text."},
     {0},

@@ -95,7 +95,8 @@ static bool could_be_codes(const td_model *model, const td_tensor *tensor)
 
 bool td_may_be_quantized(const td_model *model, const td_tensor *tensor)
 {
-    return could_be_codes(model, tensor) || find_scheme(model, tensor);
+    return tensor->flags & TD_TENSOR_NEEDS_SCALES || could_be_codes(model, tensor) ||
+           find_scheme(model, tensor);
 }
 
 /* Whether a neighbour, given what follows the stem in its name, may bear on the weight's values. */
@@ -147,6 +148,8 @@ td_status td_recognise(td_layer *layer, td_error *err)
         layer->stem = stem_of(stored, found->ending);
         layer->clue = td_tensor_named(layer->model, layer->stem, found->clue);
     }
+    if (stored->flags & TD_TENSOR_NEEDS_SCALES && !found)
+        return td_refuse(err, "tensord does not apply the scales that the model pairs it with");
     if (config->unreadable.code != TD_OK)
         return (*err = config->unreadable).code;
     if (config->comfy && ends_in_word(td_tensor_name(stored), "weight") && is_narrow(stored)) {

@@ -1,0 +1,114 @@
+/* The vector kernels of the block types. See vector.h.
+ *
+ * Everything is inlined and unrolled, with the type and the target as constants. */
+#pragma once
+
+#include "kernels/blocks/blocks.h"
+#include "kernels/cpu/vector_io.h"
+
+typedef struct block_type {
+    td_dtype dtype;
+    size_t elements, bytes, group;
+    bool has_offsets;
+    void (*unpack)(int8_t *restrict codes, float *restrict scales, float *restrict offsets,
+                   const uint8_t *restrict block);
+    void (*decode_c)(uint8_t *restrict dst, const uint8_t *restrict src, size_t blocks,
+                     td_target to);
+} block_type;
+
+TD_INLINE bool is_finite(float value)
+{
+    return td_bits_of(value) << 1 < 0xFF000000u;
+}
+
+TD_INLINE v_f32 dequantize(const int8_t *codes, const td_unpacked *parts, size_t at,
+                           block_type type)
+{
+    /* The product is exact in every type with offsets, so the compiler may fuse the two steps. */
+    v_f32 product =
+        __builtin_convertvector(load_codes(codes), v_f32) * parts->scales[at / type.group];
+    return type.has_offsets ? product - parts->offsets[at / type.group] : product;
+}
+
+#if LANES == 16
+#include "kernels/cpu/avx512_nibbles.h"
+#else
+#define reads_nibbles(type) false
+#define store_nibbles(dst, block, parts, at, type, to) (void)0
+#endif
+
+TD_INLINE void unpack(td_unpacked *parts, const uint8_t *block, block_type type)
+{
+    td_unpacked unused; /* the compiler drops the work that fills it */
+    type.unpack(reads_nibbles(type) ? unused.codes : parts->codes, parts->scales, parts->offsets,
+                block);
+}
+
+TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
+                           const td_unpacked *parts, block_type type, td_target to)
+{
+    TD_UNROLL(32)
+    for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
+        /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
+        prefetch(block, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
+        __asm__ volatile("");
+        if (reads_nibbles(type))
+            store_nibbles(dst, block, parts, at, type, to);
+        else
+            store_step(dst,
+                       (v_pair){dequantize(parts->codes + at, parts, at, type),
+                                dequantize(parts->codes + at + LANES, parts, at + LANES, type)},
+                       to);
+    }
+}
+
+TD_INLINE void convert_block(uint8_t *restrict dst, const uint8_t *restrict block,
+                             const td_unpacked *parts, block_type type, td_target to)
+{
+    /* Finite scales and offsets cannot give a NaN, so only the reference needs the NaN rule. */
+    bool finite =
+        is_finite(parts->scales[0]) && (!type.has_offsets || is_finite(parts->offsets[0]));
+    if (__builtin_expect(finite, true))
+        store_block(dst, block, parts, type, to);
+    else
+        type.decode_c(dst, block, 1, to);
+}
+
+TD_INLINE void convert_blocks(uint8_t *restrict dst, const uint8_t *restrict src, size_t n,
+                              block_type type, td_target to)
+{
+    size_t dst_bytes = type.elements * TD_TARGET_BYTES(to);
+    if (type.group == type.elements) {
+        /* A block with one scale goes from the unpacker to the store in registers. */
+        for (; n; n--, src += type.bytes, dst += dst_bytes) {
+            td_unpacked parts;
+            unpack(&parts, src, type);
+            convert_block(dst, src, &parts, type, to);
+        }
+    } else if (n) {
+        /* The others are unpacked into memory, where loads widen codes and broadcast scales for
+         * nothing, and one block ahead, so that those loads do not wait. */
+        td_unpacked turns[2], *now = &turns[0], *next = &turns[1];
+        unpack(now, src, type);
+        for (; n; n--, src += type.bytes, dst += dst_bytes) {
+            if (n > 1)
+                unpack(next, src + type.bytes, type);
+            convert_block(dst, src, now, type, to);
+            td_unpacked *done = now;
+            now = next;
+            next = done;
+        }
+    }
+}
+
+#define DEFINE_BLOCK_KERNELS(ID, name, elements, bytes, group, has_offsets, ggml_id)               \
+    TD_INLINE void convert_##name(uint8_t *restrict dst, const uint8_t *restrict src, size_t n,    \
+                                  td_target to)                                                    \
+    {                                                                                              \
+        block_type type = {                                                                        \
+            TD_##ID, elements, bytes, group, has_offsets, td_unpack_##name, td_decode_##name##_c}; \
+        convert_blocks(dst, src, n, type, to);                                                     \
+    }                                                                                              \
+    TD_DEFINE_KERNELS(name, convert_##name)
+
+TD_BLOCK_TYPES(DEFINE_BLOCK_KERNELS)
