@@ -125,7 +125,7 @@ static td_status parse_etag(void *field, const td_setting *setting, const char *
 
 #define FIELD(member) .field = offsetof(td_config, member)
 
-enum { ALL = TD_SERVE | TD_INSPECT | TD_COMPATIBLE, DAY = 24 * 60 * 60 };
+enum { ALL = TD_SERVE | TD_INSPECT | TD_COMPATIBLE | TD_CONVERT, DAY = 24 * 60 * 60 };
 
 // clang-format off
 const td_setting td_settings[] = {
@@ -153,9 +153,9 @@ const td_setting td_settings[] = {
      .help = "Who may convert. cuda refuses to start without a working GPU."},
     {"cuda-memory", "SIZE", parse_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_LANE_BYTES,
      .help = "The most GPU memory for conversions, and as much pinned host memory."},
-    {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE, .max = 1024,
+    {"workers", "N", parse_count, FIELD(workers), "0", TD_SERVE | TD_CONVERT, .max = 1024,
      .help = "Conversion threads; 0 means one for each usable core."},
-    {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE,
+    {"isa", "auto|scalar|avx2|avx512|neon", parse_isa, FIELD(isa_mask), "auto", TD_SERVE | TD_CONVERT,
      .help = "Cap the instruction set. It changes speed, never bytes."},
     {"compute-dtype", "f32|f16|bf16", parse_dtype, FIELD(compute_dtype), .commands = TD_SERVE,
      .help = "What dtype=compute means. Without it: f16 with CUDA, else f32."},
@@ -174,6 +174,18 @@ const td_setting td_settings[] = {
      .help = "Print the JSON that the daemon would answer."},
     {"family", "FAMILY", parse_text, FIELD(family), .commands = TD_COMPATIBLE, .flag_only = true,
      .help = "Compare with a family, such as sdxl or flux, in place of a base."},
+    {"dtype", "f32|f16|bf16|f64[,i64]", parse_text, FIELD(dtype), .commands = TD_CONVERT,
+     .flag_only = true, .help = "Convert floats and quantized weights; ,i64 also widens integers."},
+    {"match", "GLOB", parse_text, FIELD(match), .commands = TD_CONVERT, .flag_only = true,
+     .help = "Write only the tensors whose names match."},
+    {"shard", "R/N", parse_text, FIELD(shard), .commands = TD_CONVERT, .flag_only = true,
+     .help = "Write tensor-parallel rank R (from 0) of N. Needs --plan or --split."},
+    {"plan", "llama", parse_text, FIELD(plan), .commands = TD_CONVERT, .flag_only = true,
+     .help = "Cut the tensors that no --split names as this family of models is cut."},
+    {"split", "GLOB:AXIS", parse_text, FIELD(splits), .commands = TD_CONVERT, .is_list = true,
+     .flag_only = true, .help = "Cut matching tensors on this axis, or none. The first match wins."},
+    {"force", NULL, parse_switch, FIELD(force), .commands = TD_CONVERT, .flag_only = true,
+     .help = "Overwrite OUT, unless it is a file of the model."},
     {"help", NULL, parse_switch, FIELD(help), .commands = ALL, .flag_only = true,
      .help = "Print this text."},
     {0},

@@ -11,7 +11,8 @@
 typedef enum td_command {
     TD_SERVE = 1 << 0,
     TD_INSPECT = 1 << 1,
-    TD_COMPATIBLE = 1 << 2
+    TD_COMPATIBLE = 1 << 2,
+    TD_CONVERT = 1 << 3
 } td_command;
 
 /* A value of --compute-dtype-for. */
@@ -29,12 +30,14 @@ typedef struct td_config {
     td_buffer dirs, allow_links_to, plugin_dirs; /* const char * */
     td_buffer compute_dtype_for;                 /* td_dtype_rule */
     const char *listen, *token_file, *family;
+    const char *dtype, *match, *shard, *plan;
+    td_buffer splits; /* const char * */
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;
     uint64_t workers, rescan_interval, staging_cache, cuda_memory;
     uint64_t max_connections, idle_timeout, shutdown_timeout;
-    bool demo, allow_anonymous, portable_etags, watch, json, help;
+    bool demo, allow_anonymous, portable_etags, watch, json, force, help;
     td_arena arena;
 } td_config;
 

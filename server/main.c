@@ -18,6 +18,8 @@ static const command commands[] = {
      TD_INSPECT, td_inspect},
     {"compatible", "DELTA (BASE | --family FAMILY) [options]",
      "Say whether a LoRA fits. Exits with 0 only if it does.", TD_COMPATIBLE, td_compatible},
+    {"convert", "MODEL OUT [options]", "Write a model as one .safetensors or .bpk file.",
+     TD_CONVERT, td_convert},
 };
 
 static void print_command_help(const command *c)

@@ -9,6 +9,7 @@ enum { TD_EXIT_DONE, TD_EXIT_FAILED, TD_EXIT_USAGE };
 int td_serve(const td_config *config);
 int td_inspect(const td_config *config);
 int td_compatible(const td_config *config);
+int td_convert(const td_config *config);
 
 /* Logs a failure, and gives the exit status for it. */
 int td_exit_status(td_status status, const td_error *err);

@@ -32,6 +32,7 @@ static const struct {
     [TD_DEVICE_UNAVAILABLE] = {422, "device_unavailable"},
     [TD_OUT_OF_BOUNDS] = {422, "out_of_bounds"},
     [TD_UNEVEN_SHARD] = {422, "uneven_shard"},
+    [TD_CANNOT_SPLIT] = {422, "cannot_split"},
     [TD_RESULT_TOO_LARGE] = {422, "result_too_large"},
     [TD_IO_ERROR] = {500, "io_error"},
     [TD_BAD_SETTING] = {500, "bad_setting"},

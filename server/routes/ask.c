@@ -34,7 +34,7 @@ static td_status read_dtype(td_ask *ask, const td_request *request, const td_ten
                    TD_SHOW(text));
 }
 
-static td_status read_device(td_device *device, const td_request *request, td_error *err)
+td_status td_read_device(td_device *device, const td_request *request, td_error *err)
 {
     td_text text = td_request_param(request, "device");
     for (*device = 0; *device < TD_DEVICE_COUNT; ++*device)
@@ -52,7 +52,7 @@ td_status td_read_ask(td_ask *ask, const td_request *request, const td_tensor *t
                                  .shard = td_request_param(request, "shard"),
                                  .axis = td_request_param(request, "axis")}};
     TD_TRY(read_dtype(ask, request, tensor, err));
-    return read_device(&ask->device, request, err);
+    return td_read_device(&ask->device, request, err);
 }
 
 td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err)

@@ -17,8 +17,8 @@ static td_status add_tensor_headers(td_request *request, const td_output *output
     return status;
 }
 
-static td_status find_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
-                             td_error *err)
+td_status td_find_asked_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
+                               td_error *err)
 {
     td_tensor named;
     TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
@@ -39,7 +39,7 @@ static td_status plan_tensor(td_view *view, td_hash *identity, const char **cont
     const td_output *output;
     td_ask ask;
     TD_TRY(td_read_format(&writer, request, err));
-    TD_TRY(find_tensor(&tensor, &ask, request, err));
+    TD_TRY(td_find_asked_tensor(&tensor, &ask, request, err));
     TD_TRY(td_view_plan(&output, view, tensor, &ask, err));
     if (td_tensor_is_decoded(output->tensor))
         TD_TRY(td_weight_verify(td_weight_behind(output->tensor), request->model, err));
