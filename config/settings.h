@@ -13,6 +13,7 @@ typedef enum td_command {
     TD_INSPECT = 1 << 1,
     TD_COMPATIBLE = 1 << 2,
     TD_CHECK = 1 << 3,
+    TD_CONVERT = 1 << 4,
 } td_command;
 
 /* A value of --compute-dtype-for. */
@@ -30,12 +31,14 @@ typedef struct td_config {
     td_buffer dirs, allow_links_to, plugin_dirs; /* const char * */
     td_buffer compute_dtype_for;                 /* td_dtype_rule */
     const char *listen, *token_file, *family;
+    const char *dtype, *match, *shard, *plan;
+    td_buffer splits; /* const char * */
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;
     uint64_t workers, rescan_interval, staging_cache, stats_cache, cuda_memory;
     uint64_t max_connections, idle_timeout, shutdown_timeout;
-    bool demo, allow_anonymous, portable_etags, watch, json, help;
+    bool demo, allow_anonymous, portable_etags, watch, json, force, help;
     td_arena arena;
 } td_config;
 

@@ -20,6 +20,8 @@ static const command commands[] = {
      "Say whether a LoRA fits. Exits with 0 only if it does.", TD_COMPATIBLE, td_compatible},
     {"check", "PATH... [options]", "Read every tensor and report faults. Exits with 1 on any.",
      TD_CHECK, td_check_command},
+    {"convert", "MODEL OUT [options]", "Write a model as one .safetensors or .bpk file.",
+     TD_CONVERT, td_convert},
 };
 
 static void print_command_help(const command *c)
