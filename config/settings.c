@@ -167,7 +167,7 @@ const td_setting td_settings[] = {
     {"compute-dtype-for", "GLOB=f32|f16|bf16", parse_dtype_rule, FIELD(compute_dtype_for),
      .commands = TD_SERVE, .is_list = true,
      .help = "The same, for models whose id matches. The first match wins."},
-    {"staging-cache", "SIZE", parse_size, FIELD(staging_cache), "512M", TD_SERVE | TD_CHECK,
+    {"staging-cache", "SIZE", parse_size, FIELD(staging_cache), "512M", CONVERTERS,
      .help = "Memory for tensors that must be decoded to be read, such as deflated ones."},
     {"stats-cache", "SIZE", parse_size, FIELD(stats_cache), "64M", TD_SERVE,
      .help = "Memory for the results of stats and diff, about 1K for a tensor."},

@@ -3,8 +3,8 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 
-#include "core/arch/declared.h"
 #include "core/arch/census.h"
+#include "core/arch/declared.h"
 #include "core/base/util.h"
 
 static const char unknown[] = "unknown", delta_prefix[] = "lora:",

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/base/nearest.h"
+#include "core/formats/meta.h"
 #include "core/quant/decoded.h"
 
 td_model *td_model_ref(td_model *model)
@@ -69,6 +70,13 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
         td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
     return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),
                    td_nearest_hint(&nearest));
+}
+
+td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err)
+{
+    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
+        TD_TRY(td_meta_read(meta, model->members[i].table, err));
+    return TD_OK;
 }
 
 td_status td_model_verify(const td_model *model, td_error *err)

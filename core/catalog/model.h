@@ -53,6 +53,9 @@ td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, 
 td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
                              td_error *err);
 
+/* td_meta_read for all its shards; the first that has a key gives its value. */
+td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err);
+
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
 td_status td_model_verify(const td_model *model, td_error *err);
 

@@ -28,13 +28,6 @@ static const struct {
     {"torch_dtype", TD_CHANGED_TYPES},
 };
 
-td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err)
-{
-    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
-        TD_TRY(td_meta_read(meta, model->members[i].table, err));
-    return TD_OK;
-}
-
 static bool stays_true(const char *key, unsigned changes)
 {
     for (size_t i = 0; i < TD_COUNT(perishable_keys); i++)

@@ -13,6 +13,3 @@ enum {
 /* *strings is a new object, to be released even after a failure. */
 td_status td_export_metadata(json_t **strings, const td_model *model, unsigned changes,
                              td_error *err);
-
-/* td_meta_read for all the model's shards. */
-td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err);

@@ -19,19 +19,11 @@ td_status td_route_model(td_request *request, td_error *err)
     return td_reply_json(request, td_describe_model(request->snapshot, request->model), err);
 }
 
-/* Of all the model's shards; the first that has a key gives its value. */
-static td_status read_metadata(td_meta *meta, const td_model *model, td_error *err)
-{
-    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
-        TD_TRY(td_meta_read(meta, model->members[i].table, err));
-    return TD_OK;
-}
-
 static td_status fail_no_key(const td_model *model, td_text key, td_error *err)
 {
     td_meta all = {0};
     td_nearest nearest = {.wanted = key, .most = TD_NEAREST_MOST};
-    td_status status = read_metadata(&all, model, err);
+    td_status status = td_model_read_meta(&all, model, err);
     for (void *at = json_object_iter(all.values); at; at = json_object_iter_next(all.values, at))
         td_nearest_offer(&nearest, td_text_of(json_object_iter_key(at)));
     if (status == TD_OK)
@@ -62,7 +54,7 @@ static td_status reply_metadata(td_request *request, const td_meta *meta, td_err
 td_status td_route_metadata(td_request *request, td_error *err)
 {
     td_meta meta = {.only_key = td_request_param(request, "key")};
-    td_status status = read_metadata(&meta, request->model, err);
+    td_status status = td_model_read_meta(&meta, request->model, err);
     if (status == TD_OK)
         status = reply_metadata(request, &meta, err);
     td_meta_free(&meta);
