@@ -178,9 +178,7 @@ static td_status parse_comfy(td_quant_config *config, const char *value, td_erro
 static td_status read_comfy(td_quant_config *config, const td_model *model, td_error *err)
 {
     td_meta meta = {.only_key = td_text_of(comfy_key)};
-    td_status status = TD_OK;
-    for (size_t i = 0; i < model->member_count && model->members[i].table && status == TD_OK; i++)
-        status = td_meta_read(&meta, model->members[i].table, err);
+    td_status status = td_model_read_meta(&meta, model, err);
     if (status == TD_OK && td_meta_find(&meta, comfy_key))
         status = parse_comfy(config, td_meta_find(&meta, comfy_key), err);
     td_meta_free(&meta);

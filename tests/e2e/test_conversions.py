@@ -209,4 +209,4 @@ def test_fp8_with_a_sibling_scale_is_never_a_bare_cast(serve, tmp_path):
     }
     daemon = serve(write_safetensors(tmp_path / "m.safetensors", tensors))
     answer = daemon.tensor("m", "a.weight", dtype="f32")
-    assert "a.weight_scale" in answer.error(422, "needs_scales")
+    assert answer.ok() == (codes.astype(np.float32) * 3).tobytes()
