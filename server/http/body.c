@@ -8,6 +8,7 @@
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
+#include "server/http/crowd.h"
 #include "server/http/reply.h"
 
 enum {
@@ -65,6 +66,7 @@ static td_status reply_streamed(td_request *request, unsigned status, td_view *v
 
 static td_status reply_buffered(td_request *request, unsigned status, td_view *view, td_error *err)
 {
+    td_crowd_note_answer();
     size_t length = td_view_length(view);
     void *bytes = malloc(length + 1);
     td_status result = bytes ? td_view_read(view, bytes, 0, length, err) : td_fail_memory(err);

@@ -1,6 +1,7 @@
 """Ranges, conditions, paths, listings and access, as HTTP clients meet them."""
 
 import email
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -265,3 +266,17 @@ def test_ipv6(serve, root):
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
     assert serve(root, "--listen", "[::1]:0").get(URL, slice=0).ok() == W[0].tobytes()
+
+
+def test_only_a_crowd_of_small_requests_yields_its_wake_ups(serve, root):
+    daemon = serve(root)
+    clients = [daemon.connect() for _ in range(6)]
+
+    def yielding_after(busy):
+        for client in busy * 70:
+            client.request("GET", f"{URL}?range=0-3")
+            assert client.getresponse().read() == W[0, :1].tobytes()
+        threads = os.listdir(f"/proc/{daemon.process.pid}/task")
+        return sum(os.sched_getscheduler(int(thread)) == os.SCHED_BATCH for thread in threads)
+
+    assert [yielding_after(busy) for busy in (clients[:1], clients, clients[:1])] == [0, 6, 5]
