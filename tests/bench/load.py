@@ -53,16 +53,23 @@ def nginx(root: Path, scratch: Path) -> Iterator[int]:
             process.terminate()
 
 
-def bytes_per_second(port: int, target: str, size: int, seconds: float) -> float:
-    """Fetches again and again, at least once, over one connection into one 256 KiB buffer."""
+def bytes_per_second(port: int, target: str, size: int, seconds: float, first: int = -1) -> float:
+    """Fetches again and again, at least once, over one connection into one 256 KiB buffer.
+
+    With `first`, it asks for `size` bytes from there on.
+    """
+    wanted = f"Range: bytes={first}-{first + size - 1}\r\n" if first >= 0 else ""
     buffer = bytearray(256 * 1024)
     total, start = 0, time.perf_counter()
     with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
         connection.settimeout(None)  # or Python polls before every read
         while not total or time.perf_counter() - start < seconds:
-            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n{wanted}\r\n".encode())
             head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
-            if b" 200 " not in head or f"Content-Length: {size}".encode() not in head:
+            if (
+                not head.startswith(b"HTTP/1.1 20")
+                or f"Content-Length: {size}".encode() not in head
+            ):
                 raise RuntimeError(f"{target}: {head + body!r}")
             left = size - len(body)
             while left:

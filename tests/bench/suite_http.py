@@ -15,7 +15,7 @@ from support.numbers import NUMPY_TYPES, assert_same_bytes, converted
 MIB = 1 << 20
 SIZE = 32 * MIB
 WIDTH = 4096
-ROUNDS = 7
+ROUNDS = 15
 
 
 def weights(rows: int) -> np.typing.NDArray[np.float32]:
@@ -31,7 +31,6 @@ def make_cases(models: Path) -> Iterator[tuple[str, str, bytes, float]]:
         "bf16": Raw("BF16", half.shape, half.tobytes()),
     }
     write_safetensors(models / "plain.safetensors", tensors)
-    yield "stored tensor, 32 MiB", "/models/plain/tensors/f32", stored.tobytes(), 0.9
     yield "BF16 to f32", "/models/plain/tensors/bf16?dtype=f32", stored.tobytes(), 0.5
 
     path = library_path()
@@ -47,10 +46,12 @@ def make_cases(models: Path) -> Iterator[tuple[str, str, bytes, float]]:
         yield f"{dtype} to f16", f"/models/{dtype}/tensors/w?dtype=f16", want, 0.5
 
 
-def stream_row(work: str, port: int, url: str, peer: int, file: str, target: float) -> Row:
+def stream_row(
+    work: str, port: int, url: str, peer: int, file: str, target: float, first: int = -1
+) -> Row:
     ours, theirs, ratio = take_turns(
-        lambda: bytes_per_second(port, url, SIZE, 0.7),
-        lambda: bytes_per_second(peer, file, SIZE, 0.7),
+        lambda: bytes_per_second(port, url, SIZE, 0.5),
+        lambda: bytes_per_second(peer, file, SIZE, 0.5, first),
         ROUNDS,
     )
     return Row(
@@ -84,9 +85,14 @@ def run(scratch: Path) -> Iterator[Row]:
     files.mkdir()
     cases = list(make_cases(models))
     with Daemon(models) as daemon, nginx(files, scratch) as peer:
+        # Stored bytes come from the very same file, since files differ in how they lie in memory.
+        (files / "same").symlink_to(models / "plain.safetensors")
+        stored, offset = "/models/plain/tensors/f32", daemon.tensors("plain")["f32"]["offset"]
+        assert_same_bytes(daemon.get(stored).ok(), (files / "same").read_bytes()[offset:][:SIZE])
+        yield stream_row("stored tensor, 32 MiB", daemon.port, stored, peer, "/same", 0.9, offset)
+        yield ranges_row(daemon.port, stored, peer, "/same", scratch)
         for number, (work, url, want, target) in enumerate(cases):
             (files / str(number)).write_bytes(want)
             assert_same_bytes(daemon.get(url).ok(), want, work)
             yield stream_row(work, daemon.port, url, peer, f"/{number}", target)
-        yield ranges_row(daemon.port, cases[0][1], peer, "/0", scratch)
     yield memory_row(scratch)
