@@ -1,10 +1,13 @@
 #include "core/export/export.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <strings.h>
 
+#include "core/base/util.h"
 #include "core/export/llama.h"
 #include "core/export/metadata.h"
+#include "core/formats/limits.h"
 
 static td_status parse_dtypes(td_export *export, const td_export_params *params, td_arena *arena,
                               td_error *err)
@@ -91,7 +94,20 @@ static td_status add_tensor(planner *p, const td_tensor *tensor, td_error *err)
 
 static bool is_wanted(const td_export *export, const td_tensor *tensor)
 {
-    return !export->glob || fnmatch(export->glob, tensor->name, 0) == 0;
+    static const char *const packed_endings[] = {"qweight", "weight_packed"};
+    if (!export->glob || fnmatch(export->glob, tensor->name, 0) == 0)
+        return true;
+    /* A packed weight that cannot be decoded keeps its stored name. It must fail an export that
+     * asks for its logical one, not go missing. */
+    for (size_t i = 0; decodes(export) && i < TD_COUNT(packed_endings); i++) {
+        char logical[TD_MAX_NAME_BYTES];
+        if (!td_ends_with(tensor->name, packed_endings[i]))
+            continue;
+        int stem = (int)(strlen(tensor->name) - strlen(packed_endings[i]));
+        snprintf(logical, sizeof logical, "%.*sweight", stem, tensor->name);
+        return fnmatch(export->glob, logical, 0) == 0;
+    }
+    return false;
 }
 
 /* This comes first, or a plan would blame the companions that such a weight leaves behind. */

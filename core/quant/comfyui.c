@@ -16,7 +16,7 @@ json_t *td_comfy_entry(const td_layer *layer)
 static td_status check_keys(json_t *settings, td_error *err)
 {
     static const char *const harmless[] = {"format", "full_precision_matrix_mult", "orig_dtype",
-                                           "group_size"};
+                                           "group_size", "orig_shape"};
     const char *key;
     json_t *value;
     json_object_foreach(settings, key, value)
@@ -30,7 +30,7 @@ static td_status check_keys(json_t *settings, td_error *err)
     return TD_OK;
 }
 
-static td_status describe_by_settings(td_layer *layer, json_t *settings, td_error *err)
+static td_status describe_format(td_layer *layer, json_t *settings, td_error *err)
 {
     td_weight *weight = &layer->weight;
     const char *format = json_is_string(settings) ? json_string_value(settings)
@@ -55,6 +55,18 @@ static td_status describe_by_settings(td_layer *layer, json_t *settings, td_erro
     TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
     weight->scheme = "fp8";
     return td_describe_bytes(layer, codes, scales, err);
+}
+
+static td_status describe_by_settings(td_layer *layer, json_t *settings, td_error *err)
+{
+    TD_TRY(describe_format(layer, settings, err));
+    const json_t *shape = json_object_get(settings, "orig_shape");
+    bool equal = json_array_size(shape) == layer->rank;
+    for (size_t axis = 0; equal && axis < layer->rank; axis++)
+        equal = json_integer_value(json_array_get(shape, axis)) == (json_int_t)layer->shape[axis];
+    if (td_setting_is_set(shape) && !equal)
+        return td_refuse(err, "its orig_shape is not the shape of its codes, which are padded");
+    return TD_OK;
 }
 
 td_status td_describe_comfy(td_layer *layer, td_error *err)

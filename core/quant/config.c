@@ -18,6 +18,7 @@ static const struct {
     {"config.json", NULL, "quantization_config", NULL},
     {"config.json", NULL, "compression_config", "compressed-tensors"},
     {"config.json", "text_config", "quantization_config", NULL},
+    {"config.json", "llm_config", "quantization_config", NULL},
     {"quantize_config.json", NULL, NULL, "gptq"},
     {"quant_config.json", NULL, NULL, "awq"},
     {"hf_quant_config.json", NULL, "quantization", "modelopt"},
@@ -51,8 +52,9 @@ bool td_is_quant_config_file(const char *name)
     return false;
 }
 
-/* Python writes Infinity and NaN, which JSON lacks. No setting of ours can be either. */
-static void zero_nonfinite(char *text)
+/* Python writes Infinity, NaN and integers past 64 bits, which jansson refuses. No setting of ours
+ * can be any of them. */
+static void zero_unreadable_numbers(char *text)
 {
     for (bool quoted = false; *text; text++) {
         if (*text == '\\' && text[1]) {
@@ -62,6 +64,13 @@ static void zero_nonfinite(char *text)
         } else if (!quoted && (td_starts_with(text, "Infinity") || td_starts_with(text, "NaN"))) {
             memset(text, ' ', *text == 'I' ? strlen("Infinity") : strlen("NaN"));
             *text = '0';
+        } else if (!quoted && *text >= '0' && *text <= '9') {
+            size_t length = strspn(text, "0123456789.eE+-");
+            if (length > 18 && strspn(text, "0123456789") == length) {
+                memset(text, ' ', length);
+                *text = '0';
+            }
+            text += length - 1;
         }
     }
 }
@@ -106,7 +115,7 @@ static td_status read_json(json_t **root, const td_model *model, const char *nam
     td_status status = read_text(&text, &member->file, err);
     if (status == TD_OK &&
         (strstr(name, "quant") || strstr(text.data, "quant") || strlen(text.data) < text.length)) {
-        zero_nonfinite(text.data);
+        zero_unreadable_numbers(text.data);
         status = parse(root, td_text_skip_bom(td_text_in(&text)), name, err);
     }
     td_buffer_free(&text);
@@ -117,7 +126,8 @@ static const char *method_of(const json_t *settings, const char *implied)
 {
     if (!implied && json_object_get(settings, "quant_algo"))
         implied = "modelopt";
-    return td_setting_text(settings, "quant_method", implied ? implied : "unnamed");
+    const char *method = td_setting_text(settings, "quant_method", implied ? implied : "unnamed");
+    return td_starts_with(method, "modelopt") ? "modelopt" : method; /* as in modelopt_fp4 */
 }
 
 static td_status adopt(td_quant_config *config, json_t *settings, size_t place, td_error *err)

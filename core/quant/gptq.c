@@ -40,6 +40,36 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
     return TD_OK;
 }
 
+/* GPTQModel takes one from each zero point of format gptq by a subtraction on the whole word. A
+ * true zero then shows as all ones and borrows from its neighbour, and readers disagree on both. */
+static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error *err)
+{
+    const json_t *settings = layer->config->settings;
+    const json_t *writer = json_object_get(json_object_get(settings, "meta"), "quantizer");
+    const char *name =
+        json_string_value(json_is_array(writer) ? json_array_get(writer, 0) : writer);
+    const td_tensor *zeros = layer->weight.zeros.tensor;
+    if (!name || !td_starts_with(name, "gptqmodel") ||
+        !json_is_false(json_object_get(settings, "sym")) || !td_tensor_is_extent(zeros))
+        return TD_OK;
+
+    const td_file *file = td_model_file_of(layer->model, zeros);
+    TD_TRY(td_source_open_file(layer->source, file, err));
+    uint8_t bytes[16 * 1024];
+    unsigned pending = 0, held = 0, ones = (1u << bits) - 1;
+    for (uint64_t at = 0; at < zeros->bytes; at += sizeof bytes) {
+        size_t length = td_min(zeros->bytes - at, sizeof bytes);
+        TD_TRY(td_file_read(bytes, file, layer->source->fd, zeros->offset + at, length, err));
+        for (size_t i = 0; i < length; i++)
+            for (pending |= (unsigned)bytes[i] << held, held += 8; held >= bits;
+                 held -= bits, pending >>= bits)
+                if ((pending & ones) == ones)
+                    return td_refuse(err, "GPTQModel wrote a zero point of 0, which format gptq "
+                                          "cannot hold; save the model as gptq_v2");
+    }
+    return TD_OK;
+}
+
 static td_status describe_gptq(td_layer *layer, td_error *err)
 {
     const json_t *settings = layer->config->settings;
@@ -64,6 +94,8 @@ static td_status describe_gptq(td_layer *layer, td_error *err)
     td_weight *weight = &layer->weight;
     weight->scheme = is_v2 ? "gptq_v2" : "gptq";
     weight->zero_offset = is_v2 ? 0 : 1;
+    if (!is_v2)
+        TD_TRY(check_no_zero_borrowed(layer, (unsigned)bits, err));
     const td_tensor *index = td_layer_take(layer, "g_idx");
     if (index) {
         weight->group_index = td_plane_of(index, TD_WHOLE, 1);

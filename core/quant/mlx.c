@@ -12,6 +12,18 @@ static const struct {
     {"nvfp4", "mlx-nvfp4", TD_F4, TD_F8_E4M3, 4, 16},
 };
 
+/* Mixed recipes leave a layer's group_size null, which means its mode's default. */
+static int64_t group_of(const json_t *settings)
+{
+    enum { AFFINE_GROUP = 64 };
+    if (!json_is_null(json_object_get(settings, "group_size")))
+        return td_setting_number(settings, "group_size");
+    for (size_t i = 0; i < TD_COUNT(float_modes); i++)
+        if (strcmp(td_setting_text(settings, "mode", ""), float_modes[i].mode) == 0)
+            return float_modes[i].group;
+    return AFFINE_GROUP;
+}
+
 /* A layer's own settings may be filed under a name that it had when it was converted. If such
  * settings would fit the same shapes, the common ones cannot be trusted. */
 static td_status check_strays(const td_layer *layer, int64_t bits, int64_t group, td_error *err)
@@ -22,7 +34,7 @@ static td_status check_strays(const td_layer *layer, int64_t bits, int64_t group
     {
         int64_t own_bits = td_setting_number(own, "bits");
         if (own_bits > 0 && own_bits != bits && bits * group % own_bits == 0 &&
-            bits * group / own_bits == td_setting_number(own, "group_size") &&
+            bits * group / own_bits == group_of(own) &&
             !td_tensor_named(layer->model, td_text_of(name), ".scales"))
             return td_refuse(err,
                              "the settings for '%.200s', which is no layer of this model, would "
@@ -51,7 +63,7 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
     const json_t *common = layer->config->settings, *own = td_layer_entry(common, layer->stem);
     const json_t *settings = json_is_object(own) ? own : common;
     int64_t bits = td_setting_number(settings, "bits");
-    int64_t group = td_setting_number(settings, "group_size");
+    int64_t group = group_of(settings);
     if (json_is_false(own))
         return td_refuse(err, "the configuration says that this layer is not quantized");
     if (bits < 2 || bits > 8 || bits == 7 || group < 1 || group > INT32_MAX)

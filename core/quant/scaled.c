@@ -92,10 +92,12 @@ td_status td_describe_scaled(td_layer *layer, td_error *err)
     /* Others keep two 4-bit codes in an I8, or divide by the scale. */
     if (codes == TD_I8 && !is_modelopt)
         return td_refuse_method(layer, "compressed-tensors or modelopt", err);
-    bool is_plain_name = !strstr(layer->clue->name + layer->stem.length, "_scale");
+    bool is_plain_name = strcmp(layer->clue->name + layer->stem.length, "scale") == 0;
     if ((layer->config->method || is_plain_name) && !is_modelopt && !td_method_is(layer, "fp8") &&
         !td_method_is(layer, "fbgemm_fp8"))
         return td_refuse_method(layer, "fp8, fbgemm_fp8, compressed-tensors or modelopt", err);
+    if (td_method_is(layer, "fbgemm_fp8") && layer->stored->rank > 2)
+        return td_refuse(err, "fbgemm_fp8 scales its stacked experts along differing axes");
 
     layer->weight.scheme = codes == TD_I8 ? "int8" : "fp8";
     return td_describe_bytes(layer, codes, layer->clue, err);

@@ -2,6 +2,7 @@
  * it were and fits no scheme is refused: a bare cast would give plausible wrong numbers. */
 #include "core/base/util.h"
 #include "core/quant/layer.h"
+#include "kernels/plain.h"
 
 /* A row fits a tensor whose name ends in the word `ending` if, with that swapped for `clue`, the
  * name is another tensor's. The first that fits counts. */
@@ -23,6 +24,7 @@ static const scheme schemes[] = {
     {"weight", "weight_scale_inv", td_describe_scaled, false},
     {"weight", "weight_scale", td_describe_scaled, false},
     {"weight", "scale_weight", td_describe_old_comfy, false},
+    {"weight", "qscale_weight", td_describe_scaled, false}, /* Mistral's own files */
     {"weight", "scales", td_describe_mlx, false},
     {"wq", "scales", td_describe_mlx, false},
     {"qweight", "qweight", td_describe_gptq_or_awq, false}, /* these names alone mean packed */
@@ -38,8 +40,9 @@ static const scheme schemes[] = {
     {"weight", "scale", td_describe_scaled, false}, /* DeepSeek's own files */
     {"weight", "weight_scaler", NULL, false},
     {"weight", "biases", NULL, false},
-    {"W_q", "scale", NULL, true},        /* HQQ */
-    {"data", "scale", NULL, false},      /* quanto */
+    {"W_q", "scale", NULL, true},   /* HQQ */
+    {"data", "scale", NULL, false}, /* quanto */
+    {"float8_data", "scale", NULL, false},
     {"qdata", "scale", NULL, false},     /* torchao */
     {"quantized", "scale", NULL, false}, /* ONNX Runtime */
     {"Q4", "scales", NULL, false},
@@ -95,18 +98,42 @@ static bool could_be_codes(const td_model *model, const td_tensor *tensor)
            !ends_in_word(name, "ids") && !ends_in_word(name, "index");
 }
 
+/* A wide float with one of FP8's own scales beside it may be codes that were cast bare, or real
+ * values whose scale was left behind. */
+static const td_tensor *fp8_scale_of_wide(const td_model *model, const td_tensor *tensor)
+{
+    if (td_dtypes[tensor->dtype].type_class != TD_CLASS_FLOAT || is_narrow(tensor) ||
+        !ends_in_word(td_tensor_name(tensor), "weight"))
+        return NULL;
+    const td_tensor *scale = td_tensor_named(model, stem_of(tensor, "weight"), "scale_weight");
+    return scale ? scale : td_tensor_named(model, stem_of(tensor, "weight"), "weight_scale_inv");
+}
+
+static td_status check_scale_is_one(td_layer *layer, const td_tensor *scale, td_error *err)
+{
+    uint8_t value[sizeof(float)] = {0};
+    if (td_tensor_elements(scale) == 1 && scale->bytes <= sizeof value)
+        TD_TRY(td_layer_read(value, sizeof value, layer, scale, err));
+    if ((scale->dtype == TD_F32 && td_read_f32(value) == 1) ||
+        (scale->dtype == TD_F16 && td_read_f16(value) == 1) ||
+        (scale->dtype == TD_BF16 && td_read_bf16(value) == 1))
+        return TD_OK;
+    return td_refuse(err, "it is %s, and nothing says whether '%.200s' has been applied to it",
+                     td_tensor_dtype_name(layer->stored), scale->name);
+}
+
 bool td_may_be_quantized(const td_model *model, const td_tensor *tensor)
 {
     return tensor->flags & TD_TENSOR_NEEDS_SCALES || could_be_codes(model, tensor) ||
-           find_scheme(model, tensor);
+           find_scheme(model, tensor) || fp8_scale_of_wide(model, tensor);
 }
 
 /* Whether a neighbour, given what follows the stem in its name, may bear on the weight's values. */
 static bool bears_on_weight(const char *rest)
 {
-    static const char *const of_activations[] = {"input",      "output",      "activation",
-                                                 "k_",         "v_",          "q_scale",
-                                                 "prob_scale", "scale_input", "scaled_fp8"};
+    static const char *const of_activations[] = {
+        "input",   "output",     "activation",  "k_",         "v_",
+        "q_scale", "prob_scale", "scale_input", "scaled_fp8", "qscale_act"};
     static const char *const words[] = {"weight", "scale", "zero",  "offset",   "shift", "biases",
                                         "g_idx",  "perm",  "rotat", "codebook", "SCB",   "smooth"};
     rest += *rest == '_' || *rest == '.';
@@ -132,10 +159,13 @@ static td_status check_nothing_is_left(const td_layer *layer, td_error *err)
         bool applied = other == layer->stored;
         for (size_t c = 0; c < layer->weight.companion_count; c++)
             applied |= other == layer->weight.companions[c];
-        if (!applied && bears_on_weight(other->name + stem.length))
+        const char *rest = other->name + stem.length, *known = layer->weight.scheme;
+        /* With no scheme at all, only what is plainly a scale speaks against a plain cast. */
+        if (!applied && bears_on_weight(rest) &&
+            (known || strstr(rest, "scale") || strstr(rest, "zero")))
             return td_refuse(err,
                              "'%.200s' lies beside it, and is no part of %s as tensord knows it",
-                             other->name, layer->weight.scheme);
+                             other->name, known ? known : "any scheme");
     }
     return TD_OK;
 }
@@ -152,6 +182,9 @@ td_status td_recognise(td_layer *layer, td_error *err)
     }
     if (stored->flags & TD_TENSOR_NEEDS_SCALES && !found)
         return td_refuse(err, "tensord does not apply the scales that the model pairs it with");
+    const td_tensor *doubtful = found ? NULL : fp8_scale_of_wide(layer->model, stored);
+    if (doubtful)
+        return check_scale_is_one(layer, doubtful, err);
     if (config->unreadable.code != TD_OK)
         return (*err = config->unreadable).code;
     if (config->comfy && ends_in_word(td_tensor_name(stored), "weight") && is_narrow(stored)) {
@@ -175,5 +208,8 @@ td_status td_recognise(td_layer *layer, td_error *err)
                          "the model is quantized (%.60s), and no scales that tensord knows lie "
                          "beside this tensor",
                          config->method);
-    return TD_OK;
+    if (!ends_in_word(td_tensor_name(stored), "weight"))
+        return TD_OK;
+    layer->stem = stem_of(stored, "weight");
+    return check_nothing_is_left(layer, err);
 }

@@ -20,7 +20,39 @@ def without(layer, name):
     return replace(layer, tensors={k: v for k, v in layer.tensors.items() if k != name})
 
 
+def configured(layer, config):
+    return replace(layer, settings=None, files={"config.json": config(layer.settings)})
+
+
+def gptqmodel(layer):
+    """Asymmetric, and with no zero point that borrows."""
+    zeros = np.full_like(layer.tensors["qzeros"], 0x66666666)
+    words = np.ascontiguousarray(layer.tensors["qweight"].T).view(np.uint8)
+    codes = np.stack([words & 15, words >> 4], -1).reshape(layer.values.shape)
+    values = (q.f32(codes) - 7) * q.f32(layer.tensors["scales"].T)[:, layer.tensors["g_idx"]]
+    settings = layer.settings | {"sym": False, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    return replace(
+        layer, tensors=layer.tensors | {"qzeros": zeros}, values=values, settings=settings
+    )
+
+
 LAYERS = {
+    "fp8-mistral": q.fp8_tensor((37, 50), "qscale_weight"),
+    "fp8-comfy-orig-shape": q.as_comfy(
+        q.fp8_tensor((37, 50)), {"format": "float8_e4m3fn", "orig_shape": [37, 50]}, True
+    ),
+    "gptq-gptqmodel": gptqmodel(q.gptq((64, 256))),
+    "awq-nested-config-with-a-huge-number": configured(
+        q.awq((64, 256)), lambda s: {"length": 10**30, "llm_config": {"quantization_config": s}}
+    ),
+    "nvfp4-modelopt-fp4": configured(
+        q.modelopt_nvfp4((16, 64)),
+        lambda _: {"quantization_config": {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}},
+    ),
+    "mlx-mixed-recipe": configured(
+        q.mlx((8, 128), 6, 64),
+        lambda s: {"quantization": s | {"bits": 4, "l": {"bits": 6, "group_size": None}}},
+    ),
     "fp8-tensor": q.fp8_tensor((37, 50)),
     "fp8-convolution": q.fp8_tensor((6, 4, 3, 3), dtype="F8_E5M2"),
     "fp8-old-comfy": q.fp8_tensor((37, 50), "scale_weight"),

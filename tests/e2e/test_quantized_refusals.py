@@ -39,7 +39,21 @@ def groups_of(*sizes):
     return {str(size): {"weights": {"num_bits": 4, "group_size": size}} for size in sizes}
 
 
+def widened(layer):
+    return having(layer, {"weight": q.f32(layer.tensors["weight"])})
+
+
 CASES = [
+    (q.fp8_tensor((8, 8), "w_scale"), "w_scale"),
+    (q.fp8_tensor((8, 8), "weight_quantizer._scale"), "weight_quantizer"),
+    (widened(q.fp8_tensor((8, 8), "scale_weight")), "has been applied"),
+    (widened(BLOCK), "has been applied"),
+    (saying(q.fp8_tensor((2, 4, 4)), quant_method="fbgemm_fp8"), "stacked experts"),
+    (saying(GPTQ, sym=False, meta={"quantizer": ["gptqmodel:2.2.0"]}), "gptq_v2"),
+    (
+        q.as_comfy(q.fp8_tensor((8, 8)), {"format": "float8_e4m3fn", "orig_shape": [7, 8]}, True),
+        "padded",
+    ),
     (unconfigured(GPTQ), "no config.json"),
     (unconfigured(AWQ), "no config.json"),
     (unconfigured(PACKED), "no config.json"),
@@ -147,3 +161,17 @@ def test_fp8_without_scales_or_configuration_is_a_plain_cast(serve, tmp_path):
     server = serve(q.Layer("", {"weight": weight}, weight).write(tmp_path / "m"))
     assert server.tensor("m", "l.weight", dtype="f32").ok() == q.f32(weight).tobytes()
     assert "quantization" not in server.tensors("m")["l.weight"]
+
+
+def test_an_export_fails_on_a_refused_weight_that_its_glob_means(serve, tmp_path):
+    server = serve(
+        having(unconfigured(GPTQ), {"norm.weight": q.floats((4,))}).write(tmp_path / "m")
+    )
+    server.get("/models/m/export", dtype="f16", match="*.weight").error(422, "needs_scales")
+
+
+def test_a_wide_weight_with_a_scale_of_one_is_its_own_value(serve, tmp_path):
+    weight = q.floats((4, 4))
+    layer = q.Layer("", {"weight": weight, "scale_weight": np.ones((), np.float32)}, weight)
+    answer = serve(layer.write(tmp_path / "m")).tensor("m", "l.weight", dtype="f64")
+    assert answer.ok() == weight.astype(np.float64).tobytes()
