@@ -8,7 +8,6 @@
 
 enum {
     CHUNK_BYTES = 256 * 1024, /* stays in the L2 cache, beside the bytes that it is decoded from */
-    STRIDED_CHUNK_BYTES = 16 * CHUNK_BYTES, /* a transposed chunk costs a read for each column */
     SHORTEST_SPAN = 512 * TD_TILE_VALUES,
     MOST_SPANS = 256,
 };
@@ -66,11 +65,6 @@ static td_status read_chunk(reader *r, uint64_t at, size_t length, td_error *err
     return td_view_read(r->view, r->chunk.data, at, length, err);
 }
 
-static size_t chunk_bytes_of(const td_tensor *tensor)
-{
-    return tensor->extra && tensor->extra->strides ? STRIDED_CHUNK_BYTES : CHUNK_BYTES;
-}
-
 static td_status fill_outline(td_outline *outline, const td_model *model, const td_output *output,
                               bool stored, td_error *err)
 {
@@ -110,7 +104,6 @@ typedef struct spans {
     const td_work *work;
     const td_pass *pass;
     uint64_t length;
-    size_t chunk_values;
     uint8_t *results;
 } spans;
 
@@ -130,7 +123,7 @@ static td_status reduce_span(void *result, reader *readers, const spans *s, uint
             td_view_splice(readers[i].view, &(td_piece){.length = end * sizeof(double)}, 1, err));
     }
     while (first < end) {
-        size_t count = td_min(s->chunk_values, end - first);
+        size_t count = td_min(CHUNK_BYTES / sizeof(double), end - first);
         for (size_t i = 0; i < pass->subject_count; i++)
             TD_TRY(read_chunk(&readers[i], first * sizeof(double), count * sizeof(double), err));
         for (size_t at = 0; at < count; at += TD_TILE_VALUES) {
@@ -172,9 +165,10 @@ td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td
     bool sequential = false;
     for (size_t i = 0; i < pass->subject_count; i++) {
         const td_tensor *tensor = pass->subjects[i].tensor;
-        s.chunk_values = td_max(s.chunk_values, chunk_bytes_of(tensor) / sizeof(double));
-        /* It may be streamed, and each span would decode all that comes before it. */
-        sequential |= (td_stored_tensor(tensor)->flags & TD_TENSOR_STAGED) != 0;
+        /* Each span would decode all that comes before it in a streamed tensor, and pass over the
+         * whole of a transposed one. */
+        sequential |= td_stored_tensor(tensor)->flags & TD_TENSOR_STAGED ||
+                      (tensor->extra && tensor->extra->strides);
     }
     if (sequential)
         s.length = td_max(pass->elements, 1);
@@ -205,11 +199,11 @@ double td_safe_scale(double largest)
 
 /* ---- Stored bytes ---- */
 
-static td_status read_bytes(td_hash *hash, reader *r, const td_work *work, const td_tensor *tensor,
-                            uint64_t at, uint64_t end, td_error *err)
+static td_status read_bytes(td_hash *hash, reader *r, const td_work *work, uint64_t at,
+                            uint64_t end, td_error *err)
 {
     for (size_t length; at < end; at += length) {
-        length = td_min(chunk_bytes_of(tensor), end - at);
+        length = td_min(CHUNK_BYTES, end - at);
         TD_TRY(read_chunk(r, at, length, err));
         if (hash)
             td_hash_bytes(hash, r->chunk.data, length);
@@ -224,7 +218,7 @@ td_status td_pass_stored(td_hash *hash, const td_work *work, const td_subject *s
     reader r = {0};
     td_status status = open_reader(&r, work, subject, true, err);
     if (status == TD_OK)
-        status = read_bytes(hash, &r, work, subject->tensor, 0, r.output->bytes, err);
+        status = read_bytes(hash, &r, work, 0, r.output->bytes, err);
     close_reader(&r);
     return status;
 }
@@ -239,7 +233,7 @@ td_status td_pass_unknown(const td_work *work, const td_subject *subject, td_err
     if (status == TD_OK)
         status = td_view_add_file(r.view, file, err);
     if (status == TD_OK)
-        status = read_bytes(NULL, &r, work, tensor, tensor->offset,
+        status = read_bytes(NULL, &r, work, tensor->offset,
                             td_min(tensor->offset + length, file->stamp.size), err);
     close_reader(&r);
     return status;

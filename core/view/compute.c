@@ -4,7 +4,7 @@
 
 #include "core/base/util.h"
 
-enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double), STREAMED_PIECE_BYTES = 32 << 20 };
+enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double), PIECE_BYTES = 32 << 20 };
 
 /* Fills dst with whole units: items of a walk, or blocks of the storage. */
 typedef td_status fill_fn(void *computer, uint8_t *dst, uint64_t first, size_t count,
@@ -50,12 +50,49 @@ static td_status read_blocks(void *computer, uint8_t *dst, uint64_t first, size_
     return td_source_read(&((td_computer *)computer)->source, dst, first, count, err);
 }
 
+/* Whether the walk goes across the storage's rows, as it does in a transposed tensor. */
+static bool is_crosswise(const td_walk *walk)
+{
+    for (size_t i = 0; i + 1 < walk->rank; i++)
+        if (walk->axes[i].stride && walk->axes[i].stride < walk->axes[walk->rank - 1].stride)
+            return true;
+    return false;
+}
+
+/* Gathers ahead, where each gathering may cost a pass over the whole tensor. */
+static td_status copy_from_piece(uint8_t *dst, td_computer *c, const td_items *blocks,
+                                 uint64_t first, size_t count, td_error *err)
+{
+    const td_output *output = c->output;
+    size_t size = blocks->item_bytes;
+    size_t output_size = output->dtype == output->source ? size : converted_block_bytes(output);
+    uint64_t end = td_max(td_ceil_div(c->wanted_end, output_size), first + count);
+    for (size_t taken; count; dst += taken * size, first += taken, count -= taken) {
+        if (first - c->piece_first >= c->piece_count) {
+            size_t ahead = td_min(end - first, PIECE_BYTES / size);
+            c->piece_count = 0;
+            TD_TRY(td_scratch_reserve(&c->piece, ahead * size, err));
+            TD_TRY(
+                td_walk_gather(c->piece.data, &output->selection.walk, blocks, first, ahead, err));
+            c->piece_first = first;
+            c->piece_count = ahead;
+        }
+        taken = td_min(count, c->piece_count - (first - c->piece_first));
+        memcpy(dst, c->piece.data + (first - c->piece_first) * size, taken * size);
+    }
+    return TD_OK;
+}
+
 static td_status gather_blocks(void *computer, uint8_t *dst, uint64_t first, size_t count,
                                td_error *err)
 {
     td_computer *c = computer;
+    const td_walk *walk = &c->output->selection.walk;
     td_items blocks = {read_blocks, c, stored_block_bytes(c->output), &c->window};
-    return td_walk_gather(dst, &c->output->selection.walk, &blocks, first, count, err);
+    bool streamed = c->output->tensor->flags & TD_TENSOR_STAGED && !c->source.staged;
+    if ((streamed && !td_walk_is_run(walk)) || is_crosswise(walk))
+        return copy_from_piece(dst, c, &blocks, first, count, err);
+    return td_walk_gather(dst, walk, &blocks, first, count, err);
 }
 
 /* Fetches on this thread, so that a slow disk holds no worker, and then converts on the pool. */
@@ -166,25 +203,6 @@ static td_status fill_output(uint8_t *dst, td_computer *computer, uint64_t at, s
                       err);
 }
 
-/* Each piece of a scattered selection may cost a pass over a streamed tensor, so there are few. */
-static td_status fill_from_piece(uint8_t *dst, td_computer *c, uint64_t at, size_t length,
-                                 td_error *err)
-{
-    for (size_t taken; length; dst += taken, at += taken, length -= taken) {
-        if (at < c->piece_start || at - c->piece_start >= c->piece_length) {
-            size_t size = td_min(c->output->bytes - at, STREAMED_PIECE_BYTES);
-            c->piece_length = 0;
-            TD_TRY(td_scratch_reserve(&c->piece, size, err));
-            TD_TRY(fill_output(c->piece.data, c, at, size, err));
-            c->piece_start = at;
-            c->piece_length = size;
-        }
-        taken = td_min(length, c->piece_length - (at - c->piece_start));
-        memcpy(dst, c->piece.data + (at - c->piece_start), taken);
-    }
-    return TD_OK;
-}
-
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
                      const td_output *output, uint64_t at, size_t length, td_error *err)
 {
@@ -193,11 +211,8 @@ td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
     const td_file *file = td_model_file_of(model, output->tensor);
     TD_TRY(td_source_open_tensor(&computer->source, file, output->tensor, err));
     if (computer->output != output)
-        computer->piece_length = 0;
+        computer->piece_count = 0;
     computer->output = output;
-    bool streamed = output->tensor->flags & TD_TENSOR_STAGED && !computer->source.staged;
-    if (streamed && !td_walk_is_run(&output->selection.walk))
-        return fill_from_piece(dst, computer, at, length, err);
     return fill_output(dst, computer, at, length, err);
 }
 

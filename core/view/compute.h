@@ -14,8 +14,9 @@ typedef struct td_computer {
     const td_output *output;
     td_decoder decoder;
     uint64_t wanted_end; /* how far into the output the reader will go on; a hint */
-    td_scratch piece;    /* of the output, made ahead: only where a staged tensor is streamed */
-    uint64_t piece_start, piece_length;
+    td_scratch
+        piece; /* of stored blocks, gathered ahead: only of a streamed or transposed tensor */
+    uint64_t piece_first, piece_count;
 } td_computer;
 
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,

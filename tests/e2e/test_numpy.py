@@ -216,3 +216,15 @@ def test_listing_and_one_row_read_under_a_hundredth(tmp_path, serve, model):
     assert daemon.tensors(model)["a"]["bytes"] == GIB
     assert daemon.tensor(model, "a", slice="-1").ok() == row
     assert len(row) <= daemon.bytes_read() - before < GIB // 100
+
+
+def test_a_wide_fortran_array_takes_few_passes(serve, tmp_path):
+    array = np.random.default_rng(0).integers(0, 256, (256, 65536), np.uint8)
+    np.save(tmp_path / "a.npy", np.asfortranarray(array))
+    daemon = serve(tmp_path)
+    daemon.models()
+    before = daemon.bytes_read()
+    assert daemon.tensor("a", "a").ok() == array.tobytes()
+    assert daemon.bytes_read() - before < 1.5 * array.nbytes
+    assert daemon.get("/models/a/stats/a").json()["zeros"] == np.count_nonzero(array == 0)
+    assert daemon.bytes_read() - before < 5 * array.nbytes
