@@ -1,5 +1,6 @@
 /* What zip members hold: tensors in place, or inflated on demand. */
 #include <stdlib.h>
+#include <unistd.h>
 #include <zlib.h>
 
 #include "core/base/util.h"
@@ -144,6 +145,42 @@ td_status td_zip_extract(void *dst, const td_zip_member *member, size_t length, 
 bool td_zip_crc_matches(const td_zip_member *member, const void *contents)
 {
     return crc32_z(0, contents, member->bytes) == member->crc;
+}
+
+static td_status verify_member(td_zip_member *member, td_cursor *in, td_error *err)
+{
+    if (member->method != TD_ZIP_STORED || !member->crc) /* PyTorch can be told to write 0 */
+        return TD_OK;
+    TD_TRY(td_zip_locate(member, in, err));
+    td_seek(in, member->offset);
+    uint8_t chunk[INPUT_BYTES];
+    uLong crc = 0;
+    for (uint64_t left = member->bytes, step; left; left -= step) {
+        step = td_min(left, sizeof chunk);
+        td_take_into(in, chunk, step);
+        TD_TRY(td_cursor_check(in, err));
+        crc = crc32_z(crc, chunk, step);
+    }
+    if (crc != member->crc)
+        return td_fail(err, TD_INVALID_MODEL, "member '%.*s' fails its CRC check" DAMAGED,
+                       TD_SHOW(member->name));
+    return TD_OK;
+}
+
+td_status td_zip_verify(const td_file *file, td_error *err)
+{
+    int fd;
+    TD_TRY(td_file_open(&fd, file, err));
+    td_cursor in;
+    td_cursor_init(&in, file, fd);
+    td_zip zip = {0};
+    td_status status = td_is_zip(td_cursor_peek(&in, 4)) ? td_zip_read(&zip, &in, err) : TD_OK;
+    for (size_t i = 0; status == TD_OK && i < TD_ITEM_COUNT(&zip.members, td_zip_member); i++)
+        status = verify_member(&TD_ITEMS(&zip.members, td_zip_member)[i], &in, err);
+    td_zip_free(&zip);
+    td_cursor_free(&in);
+    close(fd);
+    return status;
 }
 
 /* How many bytes lie between the tensor's first element and the end of its last; or UINT64_MAX. */

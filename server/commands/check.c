@@ -10,6 +10,7 @@
 #include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
+#include "core/formats/zip.h"
 #include "core/quant/decoded.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"
@@ -178,6 +179,9 @@ static td_status check_tensors(tally *t, checker *c, td_model *model, td_error *
     td_status status = model->code == TD_OK
                            ? td_decoded_tensors(&tensors, &tensor_count, model, err)
                            : td_fail(err, model->code, "%s", model->message);
+    for (size_t i = 0; status == TD_OK && i < model->member_count; i++)
+        if (model->members[i].table && td_zip_verify(&model->members[i].file, err) != TD_OK)
+            status = td_error_context(err, "%s", model->members[i].file.name);
     if (status != TD_OK) {
         t->error = *err;
         return TD_OK;

@@ -160,3 +160,11 @@ def test_checking_nothing_is_no_success(tmp_path):
     result = tensord("check", tmp_path)
     assert result.returncode == 1
     assert "nothing was checked" in result.stderr
+
+
+def test_a_stored_zip_member_is_compared_with_its_crc(tmp_path):
+    path, values = tmp_path / "m.npz", np.arange(100_000, dtype=np.int32)
+    np.savez(path, w=values)
+    report(path, status=0)
+    path.write_bytes(path.read_bytes().replace(values[-9:].tobytes(), bytes(36)))
+    assert "CRC" in report(path, status=1)["m.npz"]["error"]["message"]
