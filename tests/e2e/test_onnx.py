@@ -559,3 +559,19 @@ def test_a_real_model_equals_onnx(serve, hub_file):
     tensors |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     assert len(tensors) > len(graph.initializer) > 100
     assert_serves(serve(path.parents[3]), "Xenova/all-MiniLM-L6-v2/onnx/model.onnx", tensors)
+
+
+def test_codes_that_are_moved_before_they_are_dequantized_need_scales(serve, tmp_path):
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["rows"]),
+        helper.make_node("Transpose", ["rows"], ["turned"]),
+        helper.make_node("DequantizeLinear", ["turned", "step"], ["real"]),
+    ]
+    arrays = {"table": np.ones((2, 2), np.uint8), "ids": np.ones(1, np.int32)}
+    save(
+        tmp_path / "m.onnx",
+        model_of([numpy_helper.from_array(a, n) for n, a in arrays.items()], nodes),
+    )
+    daemon = serve(tmp_path)
+    daemon.tensor("m", "table", dtype="f32").error(422, "needs_scales")
+    assert daemon.tensor("m", "ids", dtype="i64").ok() == np.ones(1, np.int64).tobytes()

@@ -55,6 +55,14 @@ static const struct {
     {"QLinearMul", INPUT(0) | INPUT(3)},
 };
 
+/* Operators whose output has the numbers of their first input. */
+static const char *const moving_ops[] = {"Gather",  "Identity",  "Reshape",  "Slice",
+                                         "Squeeze", "Transpose", "Unsqueeze"};
+
+typedef struct move {
+    td_text to, from; /* `to` is first, for text_order */
+} move;
+
 /* A subgraph or a function; NULL is the top graph. Its label is read only if a name needs it. */
 typedef struct scope {
     const struct scope *parent;
@@ -175,6 +183,27 @@ static td_status note_quantized_inputs(td_onnx_finds *finds, const node *n, td_s
     return td_buffer_check(&finds->quantized, err);
 }
 
+static td_status note_move(td_onnx_finds *finds, const node *n, td_span message, td_error *err)
+{
+    bool moves = false;
+    td_text op_type = td_span_text(finds->in, n->op_type);
+    for (size_t i = 0; i < TD_COUNT(moving_ops); i++)
+        moves |= td_text_is(op_type, moving_ops[i]);
+
+    for (td_field f; moves && td_next_field(&f, finds->in, &message);) {
+        if (!td_field_is(&f, NODE_INPUT, TD_WIRE_BYTES))
+            continue;
+        if (f.value > TD_MAX_NAME_BYTES || td_span_length(n->output) > TD_MAX_NAME_BYTES)
+            break;
+        move m = {0};
+        TD_TRY(td_onnx_keep_name(&m.from, finds->in, f.payload, &finds->arena, err));
+        TD_TRY(td_onnx_keep_name(&m.to, finds->in, n->output, &finds->arena, err));
+        td_buffer_append(&finds->moves, &m, sizeof m);
+        break;
+    }
+    return td_buffer_check(&finds->moves, err);
+}
+
 static node read_node(td_cursor *in, td_span message)
 {
     node n = {0};
@@ -197,6 +226,7 @@ static td_status search_node(td_onnx_finds *finds, td_span message, const scope 
     bool is_constant = td_span_is(in, n.op_type, "Constant") &&
                        (!td_span_length(n.domain) || td_span_is(in, n.domain, "ai.onnx"));
     TD_TRY(note_quantized_inputs(finds, &n, message, err));
+    TD_TRY(note_move(finds, &n, message, err));
     for (td_field f; td_next_field(&f, in, &message);)
         if (td_field_is(&f, NODE_ATTRIBUTE, TD_WIRE_BYTES))
             TD_TRY(is_constant ? read_constant(finds, &n, f.payload, where, err)
@@ -273,6 +303,22 @@ static void append_path(td_buffer *path, td_cursor *in, const scope *where)
         td_buffer_printf(path, "%" PRIu64 "/", where->position - 1);
 }
 
+/* Whatever is moved into a quantized input is quantized too. Each move is followed once. */
+static td_status trace_quantized(td_onnx_finds *finds, td_error *err)
+{
+    size_t count = TD_ITEM_COUNT(&finds->moves, move);
+    td_buffer_sort(&finds->moves, sizeof(move), text_order);
+    for (size_t i = 0; count && i < TD_ITEM_COUNT(&finds->quantized, td_text); i++) {
+        move *m = bsearch(&TD_ITEMS(&finds->quantized, td_text)[i], finds->moves.data, count,
+                          sizeof *m, text_order);
+        if (!m || !m->from.data)
+            continue;
+        td_buffer_append(&finds->quantized, &m->from, sizeof m->from);
+        m->from.data = NULL;
+    }
+    return td_buffer_check(&finds->quantized, err);
+}
+
 static bool is_quantized(const td_onnx_finds *finds, td_text name)
 {
     size_t count = TD_ITEM_COUNT(&finds->quantized, td_text);
@@ -308,6 +354,7 @@ td_status td_onnx_report_finds(td_builder *table, td_onnx_finds *finds, td_error
         td_builder_warn(table, "%zu of its tensors have no name, and are not listed",
                         finds->unnamed);
     td_buffer_sort(&finds->tensors, sizeof(found_tensor), name_order);
+    TD_TRY(trace_quantized(finds, err));
     td_buffer_sort(&finds->quantized, sizeof(td_text), text_order);
     td_buffer path = {0};
     td_status status = report_tensors(table, finds, &path, err);
@@ -320,4 +367,5 @@ void td_onnx_finds_free(td_onnx_finds *finds)
     td_arena_free(&finds->arena);
     td_buffer_free(&finds->tensors);
     td_buffer_free(&finds->quantized);
+    td_buffer_free(&finds->moves);
 }

@@ -10,6 +10,7 @@ typedef struct td_onnx_finds {
     td_arena arena;
     td_buffer tensors;
     td_buffer quantized; /* td_text: the names that some node takes as quantized numbers */
+    td_buffer moves;     /* of numbers from one name to another, unchanged */
     size_t unnamed, scopes;
 } td_onnx_finds;
 
