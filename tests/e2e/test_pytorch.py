@@ -480,3 +480,18 @@ def test_listing_and_one_row_read_under_a_hundredth(tmp_path, serve, container, 
     assert daemon.model("m.pt")["bytes"] == 2 * size
     assert daemon.tensor("m.pt", "1", slice="-1").ok() == row
     assert len(row) <= daemon.bytes_read() - before < GIB // 100
+
+
+def test_modules_that_refer_to_each_other_do_not_multiply(serve, tmp_path, torch):
+    model = torch.nn.ModuleList([torch.nn.LSTM(2, 2), *(torch.nn.Linear(2, 2) for _ in range(80))])
+    for number, layer in enumerate(model):
+        layer.earlier = list(model)[:number]
+    torch.save(model, tmp_path / "m.pt")
+    assert set(serve(tmp_path).tensors("m")) == set(model.state_dict())
+
+
+def test_a_large_numpy_array_spares_the_tensors_beside_it(serve, tmp_path, torch):
+    torch.save({"w": torch.ones(2), "replay": np.zeros(70 << 20, np.uint8)}, tmp_path / "m.pt")
+    daemon = serve(tmp_path)
+    assert daemon.tensor("m", "w").ok() == np.ones(2, np.float32).tobytes()
+    assert "NumPy" in daemon.model("m")["warnings"][0]

@@ -150,6 +150,11 @@ static td_py join(machine *m, td_py_kind kind, td_text first, const char *betwee
 
 static td_py take_text(machine *m, td_py_kind kind, uint64_t length)
 {
+    enum { LONGEST_KEPT = 16 << 20 }; /* more is the data of an array, which is not served */
+    if (length > LONGEST_KEPT) {
+        td_skip(m->in, length);
+        return none;
+    }
     const char *bytes = td_take_bytes(m->in, length);
     return bytes ? join(m, kind, (td_text){bytes, length}, "", td_text_of("")) : none;
 }

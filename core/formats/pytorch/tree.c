@@ -84,16 +84,27 @@ static td_status visit_items(td_tree *t, td_py list, td_error *err)
     return TD_OK;
 }
 
+static bool is_module_slot(td_py key)
+{
+    return is_among(td_py_text(key), module_slots, TD_COUNT(module_slots));
+}
+
 static td_status visit_pairs(td_tree *t, td_py dict, bool are_attributes, td_error *err)
 {
     td_py_run pairs = td_py_pairs(dict);
+    bool of_module = false;
+    for (size_t i = 0; are_attributes && i < pairs.count; i += 2)
+        of_module |= is_module_slot(pairs.values[i]);
+
     for (size_t i = 0; i < pairs.count; i += 2) {
         td_py key = pairs.values[i], value = pairs.values[i + 1];
-        if (are_attributes && td_py_pairs(value).count &&
-            is_among(td_py_text(key), module_slots, TD_COUNT(module_slots)))
+        if (of_module && td_py_pairs(value).count && is_module_slot(key)) {
             TD_TRY(visit(t, value, err));
-        else
-            TD_TRY(visit_child(t, key, i / 2, value, err));
+            continue;
+        }
+        t->side_attributes_entered += of_module;
+        TD_TRY(visit_child(t, key, i / 2, value, err));
+        t->side_attributes_entered -= of_module;
     }
     return TD_OK;
 }
@@ -160,6 +171,11 @@ static td_status visit(td_tree *t, td_py value, td_error *err)
         return t->on_plain && !t->objects_entered ? t->on_plain(t, name_of(t), value, err) : TD_OK;
     if (value.node->entered)
         return TD_OK;
+    /* Modules point at each other and at their own parameters, which have their names already. */
+    if (value.node->walked && t->side_attributes_entered) {
+        t->tensors++; /* so that what holds it is not taken for barren */
+        return TD_OK;
+    }
     if (t->depth == TD_MAX_NESTING)
         return td_fail_limit(err, "levels of nesting", TD_MAX_NESTING);
 
@@ -169,6 +185,7 @@ static td_status visit(td_tree *t, td_py value, td_error *err)
     td_status status = visit_node(t, value, err);
     t->depth--;
     value.node->entered = false;
+    value.node->walked = true;
     value.node->barren = t->tensors == tensors;
     return status;
 }

@@ -19,6 +19,7 @@ typedef struct td_tree {
 
     td_buffer name;
     size_t keys, depth, objects_entered;
+    size_t side_attributes_entered; /* those of a module that its state_dict leaves out */
     uint64_t tensors, steps, most_steps;
 } td_tree;
 
