@@ -33,9 +33,10 @@ const td_rule td_rules[] = {
     /* UNets share their names. The width of the text that they attend to tells them apart. */
     {TD_LOOKALIKE, "a video UNet",
      {HAS("{" UNET_ATTENTION ".{time_stack,temporal_transformer_blocks},"
-          "{down,up}_blocks.#.{motion_modules,temp_attentions,temp_convs},"
+          "{down,up}_blocks.#.{motion_modules,temp_attentions,temporal_attentions,temp_convs},"
           "input_blocks.#.#.temopral_conv}.*")}}, /* sic */
     {TD_LOOKALIKE, "Kolors or Kandinsky", {HAS("encoder_hid_proj"), HAS(UNET_LABELS)}},
+    {TD_LOOKALIKE, "AudioLDM", {SHAPED(UNET_CONTEXT, .out = {256, 384})}},
     {TD_LOOKALIKE, "BrushNet", {HAS("brushnet_down_blocks.*")}},
     {TD_DENOISER, "sd1", {SHAPED(UNET_CONTEXT, .out = UNET_WIDTHS, .in = {768})}},
     {TD_DENOISER, "sd2", {SHAPED(UNET_CONTEXT, .out = UNET_WIDTHS, .in = {1024})}},
@@ -147,6 +148,8 @@ const td_rule td_rules[] = {
     {TD_DENOISER, "dit-adaln", {HAS("blocks.#.adaln_modulation_{cross_attn,self_attn,mlp}.*"),
                                 ALSO("llm_adapter.*")}},
     {TD_DELTA_ONLY, "dit-adaln", {HAS("blocks.#.{{self,cross}_attn.output_proj,mlp.layer1}")}},
+    {TD_LOOKALIKE, NULL, {SHAPED("blocks.#.cross_attn.q_proj", .out = {512, 768, 1024})}},
+    {TD_LOOKALIKE, NULL, {SHAPED("blocks.#.cross_attn.q_proj", .out = {1536, 3072, 4096})}},
     {TD_DELTA_ONLY, "dit-adaln", {HAS("blocks.#.cross_attn.{q,k,v}_proj"),
                                   NO("blocks.#.{cross_attn.{o,out}_proj,mlp.fc1,ffn.*}")}},
     {TD_DENOISER, "dit-adaln", {SHAPED("transformer_blocks.#.attn2.to_k", .out = {2048, 5120}, .in = {1024}),

@@ -56,6 +56,11 @@ STRANGERS = {
         UNET + "attn2.to_k": (640, 1024),
         "input_blocks.4.1.time_stack.0.ff.net.2": (640, 2560),
     },
+    "audioldm2": {
+        UNET + "attn2.to_k": (640, 768),
+        "input_blocks.1.1.transformer_blocks.{}.attn2.to_k": (256, 768),
+    },
+    "cross-attention": {"blocks.{}.cross_attn.q_proj": (512, 512)},
     "x4-upscaler": {UNET + "attn2.to_k": (512, 1024)},
     "latent-diffusion": {UNET + "attn2.to_k": (640, 1280)},
     "auraflow": {
