@@ -1,6 +1,7 @@
 #include "server/commands/commands.h"
 
 #include "core/base/log.h"
+#include "core/catalog/scan.h"
 #include "core/formats/plugins.h"
 
 int td_exit_status(td_status status, const td_error *err)
@@ -11,14 +12,57 @@ int td_exit_status(td_status status, const td_error *err)
     return status == TD_BAD_SETTING ? TD_EXIT_USAGE : TD_EXIT_FAILED;
 }
 
-td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err)
+td_status td_load_plugins(const td_config *config, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&config->dirs, const char *); i++)
-        TD_TRY(td_roots_add(roots, TD_ITEMS(&config->dirs, const char *)[i], err));
-    for (size_t i = 0; i < TD_ITEM_COUNT(&config->allow_links_to, const char *); i++)
-        TD_TRY(td_roots_allow_links_to(roots, TD_ITEMS(&config->allow_links_to, const char *)[i],
-                                       err));
     for (size_t i = 0; i < TD_ITEM_COUNT(&config->plugin_dirs, const char *); i++)
         TD_TRY(td_plugins_add_directory(TD_ITEMS(&config->plugin_dirs, const char *)[i], err));
     return TD_OK;
+}
+
+static td_status add_roots(td_roots *roots, const td_config *config, const char *const *paths,
+                           size_t count, td_error *err)
+{
+    const td_buffer *targets = &config->allow_links_to;
+    for (size_t i = 0; i < count; i++)
+        TD_TRY(td_roots_add(roots, paths[i], err));
+    for (size_t i = 0; i < TD_ITEM_COUNT(targets, const char *); i++)
+        TD_TRY(td_roots_allow_links_to(roots, TD_ITEMS(targets, const char *)[i], err));
+    return TD_OK;
+}
+
+td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err)
+{
+    TD_TRY(add_roots(roots, config, TD_ITEMS(&config->dirs, const char *),
+                     TD_ITEM_COUNT(&config->dirs, const char *), err));
+    return td_load_plugins(config, err);
+}
+
+static td_status choose_model(td_model **model, const td_snapshot *snapshot, const td_root *root,
+                              const char *path, td_error *err)
+{
+    size_t count = snapshot->model_count;
+    if (!count)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "'%s' holds no tensors in a format that tensord reads", path);
+    td_model *chosen = snapshot->models[0];
+    if (count > 1 && td_snapshot_resolve(&chosen, snapshot, td_text_of(root->alias), err) != TD_OK)
+        return td_fail(err, TD_AMBIGUOUS_ALIAS,
+                       "'%s' holds %zu models, such as %.200s and %.200s; name the file of one",
+                       path, count, snapshot->models[0]->id, snapshot->models[1]->id);
+    *model = td_model_ref(chosen);
+    return TD_OK;
+}
+
+td_status td_open_model(td_model **model, const td_config *config, const char *path, td_error *err)
+{
+    td_roots roots = {0};
+    td_snapshot *snapshot = NULL;
+    td_status status = add_roots(&roots, config, &path, 1, err);
+    if (status == TD_OK)
+        status = td_scan_roots(&snapshot, &(td_scan_options){.roots = &roots}, err);
+    if (status == TD_OK)
+        status = choose_model(model, snapshot, TD_ITEMS(&roots.served, td_root), path, err);
+    td_snapshot_unref(snapshot);
+    td_roots_free(&roots);
+    return status;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/settings.h"
+#include "core/catalog/model.h"
 #include "core/catalog/roots.h"
 
 enum { TD_EXIT_DONE, TD_EXIT_FAILED, TD_EXIT_USAGE };
@@ -16,3 +17,7 @@ int td_convert(const td_config *config);
 int td_exit_status(td_status status, const td_error *err);
 /* Takes in what the config says of finding models: directories, link targets and plugins. */
 td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err);
+/* For commands that take models one at a time: the plugins first, and then for each path a new
+ * reference to its only model, or else to its main weights. That model may be broken. */
+td_status td_load_plugins(const td_config *config, td_error *err);
+td_status td_open_model(td_model **model, const td_config *config, const char *path, td_error *err);

@@ -4,49 +4,28 @@
 #include <errno.h>
 
 #include "core/base/json.h"
-#include "core/catalog/scan.h"
 #include "server/commands/commands.h"
 
-/* A directory stands for its main weights, or for its only model. */
-static td_status choose_model(td_model **model, const td_snapshot *snapshot, const td_root *root,
-                              td_error *err)
+static td_status load(td_model **model, const td_config *config, const char *path, td_error *err)
 {
-    if (snapshot->model_count == 1)
-        *model = snapshot->models[0];
-    else if (td_snapshot_resolve(model, snapshot, td_text_of(root->alias), err) != TD_OK)
-        return td_fail(err, TD_BAD_SETTING, "it holds %zu models; name one model's file",
-                       snapshot->model_count);
-    return (*model)->code == TD_OK ? TD_OK : td_fail(err, (*model)->code, "%s", (*model)->message);
+    td_status status = td_open_model(model, config, path, err);
+    if (status != TD_OK)
+        return status == TD_AMBIGUOUS_ALIAS ? TD_BAD_SETTING : status;
+    if ((*model)->code != TD_OK)
+        return td_fail(err, (*model)->code, "'%.300s': %s", path, (*model)->message);
+    return TD_OK;
 }
 
-/* Scans the one root, so that the two paths need not have names that differ. */
-static td_status load(td_model **model, td_roots *roots, const char *path, td_error *err)
-{
-    td_buffer_truncate(&roots->served, 0);
-    TD_TRY(td_roots_add(roots, path, err));
-    td_snapshot *snapshot;
-    TD_TRY(td_scan_roots(&snapshot, &(td_scan_options){.roots = roots}, err));
-    td_model *chosen;
-    td_status status = choose_model(&chosen, snapshot, TD_ITEMS(&roots->served, td_root), err);
-    if (status == TD_OK)
-        *model = td_model_ref(chosen);
-    td_snapshot_unref(snapshot);
-    return status == TD_OK ? TD_OK : td_error_context(err, "'%.300s'", path);
-}
-
-static td_status judge(td_fit *fit, td_model *models[2], td_roots *roots, const td_config *config,
-                       td_error *err)
+static td_status judge(td_fit *fit, td_model *models[2], const td_config *config, td_error *err)
 {
     size_t path_count = TD_ITEM_COUNT(&config->dirs, const char *);
     if (path_count != (config->family ? 1 : 2))
         return td_fail(err, TD_BAD_SETTING,
                        "name a delta and what to try it on: tensord compatible DELTA BASE, or "
                        "tensord compatible DELTA --family FAMILY");
-    td_config without_paths = *config;
-    without_paths.dirs = (td_buffer){0};
-    TD_TRY(td_prepare_scan(roots, &without_paths, err));
+    TD_TRY(td_load_plugins(config, err));
     for (size_t i = 0; i < path_count; i++)
-        TD_TRY(load(&models[i], roots, TD_ITEMS(&config->dirs, const char *)[i], err));
+        TD_TRY(load(&models[i], config, TD_ITEMS(&config->dirs, const char *)[i], err));
 
     if (!config->family)
         return td_fit_base(fit, models[0], models[1], err);
@@ -72,17 +51,15 @@ static td_status print(const td_fit *fit, bool json, td_error *err)
 
 int td_compatible(const td_config *config)
 {
-    td_roots roots = {0};
     td_model *models[2] = {0};
     td_fit fit = {0};
     td_error err;
-    td_status status = judge(&fit, models, &roots, config, &err);
+    td_status status = judge(&fit, models, config, &err);
     if (status == TD_OK)
         status = print(&fit, config->json, &err);
     td_buffer_free(&fit.why);
     td_model_unref(models[0]);
     td_model_unref(models[1]);
-    td_roots_free(&roots);
     if (status == TD_OK && fit.verdict != TD_FITS)
         return TD_EXIT_FAILED;
     return td_exit_status(status, &err);

@@ -1,7 +1,6 @@
 /* tensord convert: one scan, one export, and its view written to a file. */
 #include "core/base/log.h"
 #include "core/base/util.h"
-#include "core/catalog/scan.h"
 #include "core/export/export.h"
 #include "server/commands/commands.h"
 #include "server/commands/new_file.h"
@@ -11,8 +10,7 @@ typedef struct converter {
     const td_config *config;
     const char *source, *target;
     td_export export;
-    td_roots roots;
-    td_snapshot *snapshot;
+    td_model *model;
     td_engine engine;
     td_view *view;
     td_arena arena;
@@ -46,28 +44,6 @@ static td_status read_arguments(converter *c, td_error *err)
                        "the extension of '%s' picks the format; end it in .safetensors or .bpk",
                        c->target);
     return td_export_parse(&c->export, &params, &c->arena, err) == TD_OK ? TD_OK : TD_BAD_SETTING;
-}
-
-/* Its only model, or else its main weights. */
-static td_status find_model(td_model **model, converter *c, td_error *err)
-{
-    td_config source_only = *c->config;
-    source_only.dirs.length = sizeof(const char *);
-    TD_TRY(td_prepare_scan(&c->roots, &source_only, err));
-    TD_TRY(td_scan_roots(&c->snapshot, &(td_scan_options){.roots = &c->roots}, err));
-
-    td_model **models = c->snapshot->models;
-    size_t count = c->snapshot->model_count;
-    const char *alias = TD_ITEMS(&c->roots.served, td_root)->alias;
-    if (!count)
-        return td_fail(err, TD_MODEL_NOT_FOUND,
-                       "'%s' holds no tensors in a format that tensord reads", c->source);
-    *model = models[0];
-    if (count > 1 && td_snapshot_resolve(model, c->snapshot, td_text_of(alias), err) != TD_OK)
-        return td_fail(err, TD_AMBIGUOUS_ALIAS,
-                       "'%s' holds %zu models, such as %.200s and %.200s; name the file of one",
-                       c->source, count, models[0]->id, models[1]->id);
-    return TD_OK;
 }
 
 static td_status check_target(const converter *c, const td_model *model, td_error *err)
@@ -164,9 +140,10 @@ static td_status write_target(converter *c, td_error *err)
 
 static td_status convert(converter *c, td_error *err)
 {
-    td_model *model = NULL;
     TD_TRY(read_arguments(c, err));
-    TD_TRY(find_model(&model, c, err));
+    TD_TRY(td_load_plugins(c->config, err));
+    TD_TRY(td_open_model(&c->model, c->config, c->source, err));
+    td_model *model = c->model;
     for (size_t i = 0; i < model->warning_count; i++)
         td_log("warning: %s: %s", model->id, model->warnings[i]);
     TD_TRY(check_target(c, model, err));
@@ -183,8 +160,7 @@ int td_convert(const td_config *config)
     td_view_free(c.view);
     td_staging_free(c.engine.staging);
     td_pool_free(c.engine.pool);
-    td_snapshot_unref(c.snapshot);
-    td_roots_free(&c.roots);
+    td_model_unref(c.model);
     td_arena_free(&c.arena);
     return td_exit_status(status, &err);
 }

@@ -242,22 +242,25 @@ def test_a_foreign_host_is_refused_on_loopback(daemon):
 
 
 def test_tokens(serve, root, tmp_path):
-    (tmp_path / "tokens").write_bytes(b"\xef\xbb\xbffirst\r\n# note\r\n\r\n second \r\n")
+    (tmp_path / "tokens").write_bytes(b"\xef\xbb\xbfprimary\r\n# note\r\n\r\n second \r\n")
     daemon = serve(root, "--token-file", tmp_path / "tokens")
-    for token in ["first", "second"]:
+    for token in ["primary", "second"]:
         daemon.get(
             URL, {"Authorization": f"bearer {token}", "Host": "models.example"}, slice=0
         ).ok()
     for headers in [
         {},
-        *({"Authorization": v} for v in ["Bearer firs", "Bearer ", "Bearer # note", "Basic first"]),
+        *(
+            {"Authorization": v}
+            for v in ["Bearer primar", "Bearer ", "Bearer # note", "Basic primary"]
+        ),
     ]:
         for url in [URL, "/models", "/info", "/nothing", "/models/nothing"]:
             answer = daemon.get(url, headers)
             answer.error(401, "unauthorized")
             assert answer.headers["WWW-Authenticate"] == "Bearer"
     daemon.get("/healthz").ok()
-    assert "first" not in daemon.log
+    assert "primary" not in daemon.log
 
 
 def test_ipv6(serve, root):
