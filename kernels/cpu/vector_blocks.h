@@ -51,6 +51,8 @@ TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
     for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
         /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
         prefetch(block, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
+        if (type.bytes > type.elements && at % CACHE_LINE == 0)
+            prefetch_page(block + at);
         __asm__ volatile("");
         if (reads_nibbles(type))
             store_nibbles(dst, block, parts, at, type, to);
