@@ -7,7 +7,7 @@
 #include "server/http/router.h"
 
 enum {
-    STACK_BYTES = 512 * 1024,
+    STACK_BYTES = 1024 * 1024, /* jansson recurses 2,048 levels before it refuses a body */
     LARGEST_BODY = 1024 * 1024,
     /* A client that is cut off while it sends never reads why, so this much is heard out. */
     LARGEST_DRAINED = 64 * LARGEST_BODY,
