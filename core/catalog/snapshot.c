@@ -82,13 +82,6 @@ static size_t find_run(size_t *first, const td_snapshot *snapshot, key_fn *key, 
     return high - low;
 }
 
-size_t td_snapshot_seek(const td_snapshot *snapshot, td_text id)
-{
-    size_t at;
-    find_run(&at, snapshot, model_id, snapshot->model_count, id);
-    return at;
-}
-
 td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id)
 {
     size_t at;

@@ -30,8 +30,6 @@ typedef struct td_snapshot {
 td_snapshot *td_snapshot_ref(td_snapshot *snapshot);
 void td_snapshot_unref(td_snapshot *snapshot);
 
-/* The position of the first model whose id is not before `id`. */
-size_t td_snapshot_seek(const td_snapshot *snapshot, td_text id);
 /* NULL when there is none. Models are borrowed from the snapshot. */
 td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id);
 bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name);
