@@ -155,6 +155,17 @@ td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
     return check_stamp(file, &info, err);
 }
 
+td_status td_file_read_start(void *dst, const td_file *file, size_t length, td_error *err)
+{
+    int fd;
+    TD_TRY(td_file_open(&fd, file, err));
+    td_status status = td_file_read(dst, file, fd, 0, length, err);
+    if (status == TD_OK)
+        status = td_file_check_unwritten(file, fd, err);
+    close(fd);
+    return status;
+}
+
 const char *td_base_name(const char *path)
 {
     const char *slash = strrchr(path, '/');

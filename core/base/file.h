@@ -28,6 +28,8 @@ td_status td_file_open(int *fd, const td_file *file, td_error *err);
 void td_file_close(const td_file *file, int fd);
 td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
                        td_error *err);
+/* Opens the file, reads its first `length` bytes, checks as below, and closes it. */
+td_status td_file_read_start(void *dst, const td_file *file, size_t length, td_error *err);
 /* Asked after reading: whether the open file may have been written to. One that was only deleted,
  * moved, replaced by a rename or given other permissions still has its bytes. */
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);

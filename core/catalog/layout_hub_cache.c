@@ -1,7 +1,5 @@
 /* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
  * blobs/, and refs/main names the current commit. It is served as org/name. */
-#include <unistd.h>
-
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
 
@@ -44,12 +42,7 @@ static td_status read_main_ref(const char **commit, td_folder *repo, td_error *e
 
     char text[LONGEST_REF];
     size_t length = td_min(ref.file.stamp.size, sizeof text);
-    int fd;
-    td_status status = td_file_open(&fd, &ref.file, err);
-    if (status == TD_OK) {
-        status = td_file_read(text, &ref.file, fd, 0, length, err);
-        close(fd);
-    }
+    td_status status = td_file_read_start(text, &ref.file, length, err);
     if (status != TD_OK)
         return status == TD_NO_MEMORY ? status : TD_OK;
     td_text trimmed = td_text_trim((td_text){text, length});

@@ -1,7 +1,6 @@
 #include "core/quant/config.h"
 
 #include <strings.h>
-#include <unistd.h>
 
 #include "core/base/util.h"
 #include "core/formats/meta.h"
@@ -93,13 +92,7 @@ static td_status read_text(td_buffer *text, const td_file *file, td_error *err)
                        LARGEST_CONFIG);
     if (!td_buffer_extend(text, file->stamp.size))
         return td_fail_memory(err);
-    int fd;
-    TD_TRY(td_file_open(&fd, file, err));
-    td_status status = td_file_read(text->data, file, fd, 0, text->length, err);
-    if (status == TD_OK)
-        status = td_file_check_unwritten(file, fd, err);
-    close(fd);
-    return status;
+    return td_file_read_start(text->data, file, text->length, err);
 }
 
 /* *root stays NULL if the file is not there, or is text that says nothing of quantization. */
