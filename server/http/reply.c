@@ -1,6 +1,7 @@
 #include "server/http/reply.h"
 
 #include "core/base/json.h"
+#include "server/http/router.h"
 
 static const struct {
     unsigned http;
@@ -40,10 +41,20 @@ static const struct {
     [TD_NOT_READY] = {503, "not_ready"},
 };
 
+static void add_header(td_buffer *headers, const char *name, const char *value)
+{
+    td_buffer_append(headers, name, strlen(name) + 1);
+    td_buffer_append(headers, value, strlen(value) + 1);
+}
+
 void td_reply_header(td_request *request, const char *name, const char *value)
 {
-    td_buffer_append(&request->headers, name, strlen(name) + 1);
-    td_buffer_append(&request->headers, value, strlen(value) + 1);
+    add_header(&request->headers, name, value);
+}
+
+void td_reply_error_header(td_request *request, const char *name, const char *value)
+{
+    add_header(&request->error_headers, name, value);
 }
 
 td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
@@ -104,12 +115,25 @@ json_t *td_error_json(td_status code, const char *message)
     return json_pack("{ssso}", "code", statuses[code].code, "message", td_json_string(message));
 }
 
+/* Clients read a header as Latin-1, so whatever is not plain ASCII is percent-encoded. */
+static void add_message_header(td_request *request, const char *message)
+{
+    td_buffer text = {0};
+    for (const unsigned char *c = (const unsigned char *)message; *c; c++)
+        td_buffer_printf(&text, *c < ' ' || *c > '~' ? "%%%02X" : "%c", *c);
+    if (!text.failed)
+        td_reply_header(request, "X-Error-Message", text.data);
+    td_buffer_free(&text);
+}
+
 void td_reply_error(td_request *request, const td_error *error)
 {
     unsigned status = statuses[error->code].http;
-    /* Only these two set a header on purpose; the others may have left some of a success. */
-    if (error->code != TD_RANGE_NOT_SATISFIABLE && error->code != TD_METHOD_NOT_ALLOWED)
-        td_buffer_free(&request->headers);
+    td_buffer_free(&request->headers);
+    request->headers = request->error_headers;
+    request->error_headers = (td_buffer){0};
+    if (request->route && request->route->flags & TD_ROUTE_HUB)
+        add_message_header(request, error->message);
     if (status == MHD_HTTP_UNAUTHORIZED)
         td_reply_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     if (status == MHD_HTTP_SERVICE_UNAVAILABLE)

@@ -7,6 +7,8 @@
 
 /* For the answer that is made next. A failure shows when the answer is made. */
 void td_reply_header(td_request *request, const char *name, const char *value);
+/* For the answer if it is an error, which drops the other headers. */
+void td_reply_error_header(td_request *request, const char *name, const char *value);
 /* Takes the response, which may be NULL for want of memory, and gives it the headers. */
 td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
                    td_error *err);

@@ -1,6 +1,7 @@
 #include "server/http/request.h"
 
 #include "core/base/nearest.h"
+#include "server/http/router.h"
 
 enum { MOST_PARAMS = 128 };
 
@@ -55,7 +56,7 @@ static td_status check_known(td_text key, const char *const *known, td_error *er
                    nearest.count ? td_nearest_hint(&nearest) : "; it takes none");
 }
 
-td_status td_request_read_params(td_request *request, const char *const *known, td_error *err)
+td_status td_request_read_params(td_request *request, td_error *err)
 {
     int count = MHD_get_connection_values(request->connection, MHD_GET_ARGUMENT_KIND, NULL, NULL);
     request->param_count = 0;
@@ -71,7 +72,11 @@ td_status td_request_read_params(td_request *request, const char *const *known, 
     for (td_param *p = request->params; p < request->params + request->param_count; p++) {
         TD_TRY(td_percent_decode(&p->key, &request->arena, p->key, err));
         TD_TRY(td_percent_decode(&p->value, &request->arena, p->value, err));
-        TD_TRY(check_known(p->key, known, err));
+        if (check_known(p->key, request->route->params, err) != TD_OK) {
+            if (request->route->flags & TD_ROUTE_HUB)
+                continue;
+            return err->code;
+        }
         if (!td_text_is(p->key, "split") &&
             td_request_param(request, p->key.data).data != p->value.data)
             return td_fail(err, TD_INVALID_PARAMETER, "%s is given twice; give it once",

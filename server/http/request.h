@@ -35,15 +35,17 @@ typedef struct td_request {
     td_buffer body;
     uint64_t body_bytes; /* received, whether kept or not */
 
+    const td_route *route; /* NULL until one is found */
+    bool rescanned;        /* this is the second try, after a file was found changed */
     td_param *params;
     size_t param_count;
     td_snapshot *snapshot; /* held while the handler runs */
     td_model *model;       /* held until the answer ends */
-    td_text name;          /* what the route's {name} stands for */
+    td_text name;          /* what the route's {name} or {path} stands for */
 
     unsigned status;
     struct MHD_Response *response;
-    td_buffer headers; /* names and values in turn, each with its NUL */
+    td_buffer headers, error_headers; /* names and values in turn, each with its NUL */
     td_transfer transfer;
     td_arena arena;
 } td_request;
@@ -51,9 +53,9 @@ typedef struct td_request {
 /* NULL when it is absent. */
 const char *td_request_header(const td_request *request, const char *name);
 
-/* Decodes the query, and refuses a parameter that is not in the NULL-ended list, or that is
+/* Decodes the query, and refuses a parameter that the route does not list, or that is
  * repeated and is not `split`. */
-td_status td_request_read_params(td_request *request, const char *const *known, td_error *err);
+td_status td_request_read_params(td_request *request, td_error *err);
 /* `data` is NULL when it is absent. */
 td_text td_request_param(const td_request *request, const char *key);
 

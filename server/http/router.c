@@ -31,13 +31,20 @@ static bool is_route_word(const void *routes, td_text text)
     return false;
 }
 
+/* What follows "/prefix/" in the path, for a route "/prefix/{path}"; else NULL. */
+static const char *find_tail(const td_route *route, const char *path)
+{
+    size_t length = strcspn(route->path, "{");
+    return route->path[length] && strncmp(route->path, path, length) == 0 ? path + length : NULL;
+}
+
 /* `split` is NULL for a path that is not under a model. */
 static bool path_matches(const td_route *route, const char *path, const td_model_path *split)
 {
     td_text word;
     bool has_name;
     if (!parse_pattern(&word, &has_name, route))
-        return !split && strcmp(route->path, path) == 0;
+        return !split && (strcmp(route->path, path) == 0 || find_tail(route, path));
     if (!split || has_name != (split->name.data != NULL))
         return false;
     return word.length ? split->word.data && !td_text_compare(word, split->word)
@@ -64,7 +71,7 @@ static const td_route *find_route(td_request *request, const td_model_path *spli
         if (!path_matches(route, request->path, split))
             continue;
         if (strcmp(route->method, method) == 0)
-            return route;
+            return request->route = route;
         other = route;
     }
     if (!other) {
@@ -72,7 +79,7 @@ static const td_route *find_route(td_request *request, const td_model_path *spli
         return NULL;
     }
     const char *allowed = strcmp(other->method, "GET") == 0 ? "GET, HEAD" : other->method;
-    td_reply_header(request, MHD_HTTP_HEADER_ALLOW, allowed);
+    td_reply_error_header(request, MHD_HTTP_HEADER_ALLOW, allowed);
     err->code = td_fail(err, TD_METHOD_NOT_ALLOWED, "%s does not take %.20s; use %s", other->path,
                         request->method, other->method);
     return NULL;
@@ -91,14 +98,17 @@ static td_status take_snapshot(td_request *request, td_error *err)
                                err);
 }
 
-static td_status run_fixed_route(td_request *request, td_error *err)
+static td_status try_fixed_route(td_request *request, td_error *err)
 {
     const td_route *route = find_route(request, NULL, err);
     if (!route || !(route->flags & TD_ROUTE_PUBLIC))
         TD_TRY(check_token(request, err));
     if (!route)
         return err->code;
-    TD_TRY(td_request_read_params(request, route->params, err));
+    const char *tail = find_tail(route, request->path);
+    if (tail)
+        TD_TRY(td_percent_decode(&request->name, &request->arena, td_text_of(tail), err));
+    TD_TRY(td_request_read_params(request, err));
     if (route->flags & TD_ROUTE_CATALOG)
         TD_TRY(take_snapshot(request, err));
     return route->handle(request, err);
@@ -125,13 +135,12 @@ static td_status fail_if_changed(const td_model *model, td_error *err)
 
 /* Neither an answer nor an error may describe files that have changed. But a broken model that is
  * still changing after a rescan is a download under way, and its error says more than a 409. */
-static td_status run_on_current_model(td_request *request, const td_route *route, bool rescanned,
-                                      td_error *err)
+static td_status run_on_current_model(td_request *request, const td_route *route, td_error *err)
 {
     const td_model *model = request->model;
     bool lazy = route->flags & TD_ROUTE_CHECKS_FILES && model->code == TD_OK &&
                 !td_request_param(request, "revision").data;
-    if (!lazy && !(rescanned && model->code != TD_OK))
+    if (!lazy && !(request->rescanned && model->code != TD_OK))
         TD_TRY(fail_if_changed(model, err));
     td_status status = run_on_model(request, route, err);
     if (lazy && status != TD_OK)
@@ -139,11 +148,9 @@ static td_status run_on_current_model(td_request *request, const td_route *route
     return status;
 }
 
-static td_status try_model_route(td_request *request, bool rescanned, td_error *err)
+static td_status try_model_route(td_request *request, td_error *err)
 {
-    td_model_unref(request->model);
-    request->model = NULL;
-    td_buffer_free(&request->headers);
+    TD_TRY(check_token(request, err));
     TD_TRY(take_snapshot(request, err));
 
     td_model_path split;
@@ -152,22 +159,32 @@ static td_status try_model_route(td_request *request, bool rescanned, td_error *
     const td_route *route = find_route(request, &split, err);
     if (!route)
         return err->code;
-    TD_TRY(td_request_read_params(request, route->params, err));
+    TD_TRY(td_request_read_params(request, err));
     request->model = td_model_ref(split.model);
     request->name = split.name;
-    if (run_on_current_model(request, route, rescanned, err) != TD_OK)
+    if (run_on_current_model(request, route, err) != TD_OK)
         return td_error_context(err, "model '%.300s'", request->model->id);
     return TD_OK;
 }
 
-static td_status run_model_route(td_request *request, td_error *err)
+static td_status try_route(td_request *request, td_error *err)
 {
-    TD_TRY(check_token(request, err));
-    td_status status = try_model_route(request, false, err);
+    return td_starts_with(request->path, models_prefix) ? try_model_route(request, err)
+                                                        : try_fixed_route(request, err);
+}
+
+static td_status run_route(td_request *request, td_error *err)
+{
+    td_status status = try_route(request, err);
     if (status != TD_STALE_FILE)
         return status;
+    td_model_unref(request->model);
+    request->model = NULL;
+    td_buffer_free(&request->headers);
+    td_buffer_free(&request->error_headers);
+    request->rescanned = true;
     TD_TRY(td_catalog_rescan(request->service->catalog, err));
-    return try_model_route(request, true, err);
+    return try_route(request, err);
 }
 
 void td_route_request(td_request *request)
@@ -179,8 +196,7 @@ void td_route_request(td_request *request)
     if (status == TD_OK && strcmp(request->path, models_prefix) == 0)
         request->path = "/models";
     if (status == TD_OK)
-        status = td_starts_with(request->path, models_prefix) ? run_model_route(request, &err)
-                                                              : run_fixed_route(request, &err);
+        status = run_route(request, &err);
     if (status == TD_IO_ERROR)
         td_log("%s", err.message);
     if (status != TD_OK)

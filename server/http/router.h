@@ -9,12 +9,13 @@ enum {
     TD_ROUTE_CATALOG = 1 << 1,      /* needs the snapshot, as every route under a model does */
     TD_ROUTE_BROKEN_OK = 1 << 2,    /* also answers for a model that cannot be read */
     TD_ROUTE_CHECKS_FILES = 1 << 3, /* notices a changed file by itself, when it opens one */
+    TD_ROUTE_HUB = 1 << 4,          /* ignores unknown parameters, and sends X-Error-Message */
 };
 
 struct td_route {
     const char *method; /* GET brings HEAD with it; NULL ends the table */
-    const char *path;   /* fixed, or "/models/{id}[/word[/{name}]]" */
-    /* Makes the request's answer, or fails. It may be run again after a rescan. */
+    const char *path;   /* fixed, "/prefix/{path}", or "/models/{id}[/word[/{name}]]" */
+    /* Makes the request's answer, or fails. TD_STALE_FILE has it run again after a rescan. */
     td_status (*handle)(td_request *request, td_error *err);
     const char *const *params; /* ends with NULL */
     unsigned flags;

@@ -101,7 +101,7 @@ static td_status apply_range_header(answer *a, td_request *request, td_error *er
     if (status == TD_RANGE_NOT_SATISFIABLE) {
         char whole[32];
         snprintf(whole, sizeof whole, "bytes */%" PRIu64, td_view_length(a->view));
-        td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, whole);
+        td_reply_error_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, whole);
     } else if (status == TD_OK && count) {
         a->status = MHD_HTTP_PARTIAL_CONTENT;
         status = count == 1 ? splice_one(a, request, *ranges, err)

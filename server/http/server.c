@@ -116,6 +116,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     td_model_unref(request->model);
     td_buffer_free(&request->body);
     td_buffer_free(&request->headers);
+    td_buffer_free(&request->error_headers);
     td_arena_free(&request->arena);
     free(request);
     *state = NULL;

@@ -30,5 +30,8 @@ const td_route td_routes[] = {
     {"GET", "/readyz", td_route_ready, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/info", td_route_info, NULL, 0},
     {"POST", "/rescan", td_route_rescan, NULL, 0},
+    {"GET", "/openapi.json", td_route_openapi, NULL, 0},
+    {"GET", "/", td_route_home, NULL, TD_ROUTE_PUBLIC},
+    {"GET", "/web/{path}", td_route_web_file, NULL, TD_ROUTE_PUBLIC},
     {0},
 };

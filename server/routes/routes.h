@@ -4,6 +4,9 @@
 
 extern const td_route td_routes[];
 
+td_status td_route_home(td_request *request, td_error *err);
+td_status td_route_web_file(td_request *request, td_error *err);
+td_status td_route_openapi(td_request *request, td_error *err);
 td_status td_route_health(td_request *request, td_error *err);
 td_status td_route_ready(td_request *request, td_error *err);
 td_status td_route_info(td_request *request, td_error *err);

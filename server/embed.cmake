@@ -1,0 +1,11 @@
+# cmake -DOUTPUT=embedded.c -DFILES="a;b" -P embed.cmake: the files as the table td_embedded_files.
+set(text "#include \"server/routes/embedded.h\"\n\nconst td_embedded td_embedded_files[] = {\n")
+foreach(path IN LISTS FILES)
+  file(READ ${path} digits HEX)
+  file(SIZE ${path} size)
+  file(SHA256 ${path} digest)
+  string(SUBSTRING ${digest} 0 32 digest)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${digits}")
+  string(APPEND text "    {\"${path}\", \"\\\"${digest}\\\"\", {\"${bytes}\", ${size}}},\n")
+endforeach()
+file(WRITE ${OUTPUT} "${text}    {0},\n};\n")
