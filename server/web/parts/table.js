@@ -1,0 +1,74 @@
+// A table whose order and page are the route's `sort` and `page`.
+import { fill, h } from "../lib/dom.js";
+import { count, naturally } from "../lib/format.js";
+import { amend, follow, go } from "../lib/route.js";
+
+/**
+ * @template Row
+ * @typedef {object} Column
+ * @property {string} key its name in `sort`, and its cells' class
+ * @property {string} title
+ * @property {(row: Row) => import("../lib/dom.js").Child | import("../lib/dom.js").Child[]} cell
+ * @property {(row: Row) => string} [text] to sort by, rising at first
+ * @property {(row: Row) => number} [number] to sort by, falling at first
+ */
+
+const PAGE_ROWS = 100;
+
+/** @template Row @param {Row[]} rows @param {Column<Row>} column @param {number} sign */
+function sorted(rows, { text, number }, sign) {
+  if (number) return [...rows].sort((a, b) => sign * (number(a) - number(b) || 0));
+  return text ? [...rows].sort((a, b) => sign * naturally(text(a), text(b))) : rows;
+}
+
+/**
+ * @template Row
+ * @param {string} name its class
+ * @param {Column<Row>[]} columns
+ * @param {Row[]} rows
+ * @param {string} usualSort a key; with "-" before it, falling
+ * @param {AbortSignal} signal
+ */
+export function table(name, columns, rows, usualSort, signal) {
+  let sort = usualSort;
+  let page = 1;
+  const pages = Math.ceil(rows.length / PAGE_ROWS);
+  const classOf = (/** @type {Column<Row>} */ column) => `${column.key}${column.number ? " number" : ""}`;
+
+  const heads = columns.map((column) => {
+    const [first, second] = column.number ? [`-${column.key}`, column.key] : [column.key, `-${column.key}`];
+    const onclick = () => amend({ sort: sort === first ? second : first, page: undefined });
+    const title = column.text || column.number ? h("button", { onclick }, column.title) : column.title;
+    return h("th", { class: classOf(column), scope: "col" }, title);
+  });
+  const body = h("tbody");
+  const position = h("span", { class: "dim" });
+  const turn = (/** @type {number} */ by) => () => go({ page: String(page + by) });
+  const previous = h("button", { onclick: turn(-1) }, "Previous");
+  const next = h("button", { onclick: turn(1) }, "Next");
+
+  follow(["sort"], signal, (route, sortSignal) => {
+    sort = route.sort ?? usualSort;
+    const falling = sort.startsWith("-");
+    const by = columns.find(({ key }) => key === sort.replace("-", "")) ?? columns[0];
+    const ordered = sorted(rows, by, falling ? -1 : 1);
+    heads.forEach((head, i) => head.setAttribute("aria-sort", columns[i] !== by ? "none" : falling ? "descending" : "ascending"));
+
+    follow(["page"], sortSignal, (route) => {
+      page = Math.max(1, Math.min(pages, Math.floor(Number(route.page)) || 1));
+      const start = (page - 1) * PAGE_ROWS;
+      const shown = ordered.slice(start, start + PAGE_ROWS);
+      const cells = (/** @type {Row} */ row) =>
+        columns.map((column) => h("td", { class: classOf(column), "data-title": column.title }, column.cell(row)));
+      fill(body, shown.map((row) => h("tr", {}, cells(row))));
+      fill(position, `${count(start + 1)}–${count(start + shown.length)} of ${count(rows.length)}`);
+      previous.disabled = page === 1;
+      next.disabled = page === pages;
+      if (body.isConnected && body.getBoundingClientRect().top < 0) scrollTo(0, 0);
+    });
+  });
+  return [
+    h("table", { class: `list ${name}` }, h("thead", {}, h("tr", {}, heads)), body),
+    pages > 1 && h("nav", { class: "toolbar pager", "aria-label": "Pages" }, position, previous, next),
+  ];
+}
