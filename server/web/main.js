@@ -13,7 +13,9 @@ offerThemes($("#theme"));
 offerToForget($("#forget"));
 
 follow(["model"], forever, ({ model }, signal) => {
-  const trail = model ? [h("a", { href: "#" }, "Models"), h("h1", {}, visible(model))] : [h("h1", {}, "Models")];
+  const trail = model
+    ? [h("a", { href: "#" }, "Models"), h("h1", {}, visible(model))]
+    : [h("h1", {}, "Models")];
   $("#place").replaceChildren(...trail);
   $("main").replaceChildren(model ? modelView(model, signal) : modelsView(signal));
   $("main").focus({ preventScroll: true });
@@ -26,7 +28,12 @@ follow(["model", "tab", "tensor"], forever, ({ model, tab, tensor }) => {
 
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
-  if (event.key !== "/" || event.target instanceof HTMLInputElement || !(search instanceof HTMLInputElement)) return;
+  if (
+    event.key !== "/" ||
+    event.target instanceof HTMLInputElement ||
+    !(search instanceof HTMLInputElement)
+  )
+    return;
   event.preventDefault();
   search.focus();
   search.select();

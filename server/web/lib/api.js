@@ -30,13 +30,24 @@ export function encode(text) {
 export function apiUrl(path, params = {}) {
   const query = Object.entries(params)
     .filter(([, value]) => value !== undefined)
-    .map(([key, value]) => `${key}=${encode(String(value)).replace(/%2F|%3A|%2C/g, decodeURIComponent)}`);
-  return new URL(".", location.origin + location.pathname).href + path + (query.length ? `?${query.join("&")}` : "");
+    .map(
+      ([key, value]) =>
+        `${key}=${encode(String(value)).replace(/%2F|%3A|%2C/g, decodeURIComponent)}`,
+    );
+  return (
+    new URL(".", location.origin + location.pathname).href +
+    path +
+    (query.length ? `?${query.join("&")}` : "")
+  );
 }
 
 /** @param {string} id @param {string[]} rest a route's word, and a tensor's name */
 export function modelPath(id, ...rest) {
-  return ["models", isDots(id) ? encode(id) : encode(id).replaceAll("%2F", "/"), ...rest.map(encode)].join("/");
+  return [
+    "models",
+    isDots(id) ? encode(id) : encode(id).replaceAll("%2F", "/"),
+    ...rest.map(encode),
+  ].join("/");
 }
 
 /**
@@ -51,7 +62,9 @@ export function isDots(path) {
 async function errorOf(response) {
   const body = await response.json().catch(() => null);
   const message = `The answer was ${response.status} ${response.statusText}, and not from tensord; check the proxy.`;
-  return new ApiError(body?.error?.code ? body.error : { code: `http_${response.status}`, message });
+  return new ApiError(
+    body?.error?.code ? body.error : { code: `http_${response.status}`, message },
+  );
 }
 
 /** @param {Response} response @param {AbortSignal} signal */
@@ -71,7 +84,10 @@ async function waitAsAsked(response, signal) {
 /** @param {unknown} cause @returns {never} */
 function failUnreachable(cause) {
   if (!(cause instanceof TypeError)) throw cause;
-  throw new ApiError({ code: "unreachable", message: "The connection failed. Check that tensord is still running." });
+  throw new ApiError({
+    code: "unreachable",
+    message: "The connection failed. Check that tensord is still running.",
+  });
 }
 
 /**
@@ -86,16 +102,27 @@ export async function fetchBytes(url, signal, options = {}) {
     // Headers are bytes, one to a character.
     const bearer = token && `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
     const headers = new Headers(bearer ? { Authorization: bearer } : {});
-    const response = await fetch(url, { ...options, headers, signal, cache: "no-store" }).catch(failUnreachable);
+    const response = await fetch(url, { ...options, headers, signal, cache: "no-store" }).catch(
+      failUnreachable,
+    );
     if (response.ok) return response.arrayBuffer().catch(failUnreachable);
-    if (response.status === 503 && response.headers.has("Retry-After")) await waitAsAsked(response, signal);
+    if (response.status === 503 && response.headers.has("Retry-After"))
+      await waitAsAsked(response, signal);
     else if (response.status !== 401 || !(await askForToken(token))) throw await errorOf(response);
   }
 }
 
 /** @param {string} url @param {AbortSignal} signal @param {RequestInit} [options] */
 export async function fetchJson(url, signal, options) {
-  return parseJson(new TextDecoder().decode(await fetchBytes(url, signal, options)));
+  const text = new TextDecoder().decode(await fetchBytes(url, signal, options));
+  try {
+    return parseJson(text);
+  } catch {
+    throw new ApiError({
+      code: "not_json",
+      message: "The answer is not JSON. Check the address, and any proxy.",
+    });
+  }
 }
 
 /**

@@ -14,7 +14,8 @@ export function h(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
-    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : String(value));
+    else if (value !== false && value != null)
+      element.setAttribute(name, value === true ? "" : String(value));
   }
   return fill(element, ...children);
 }
@@ -38,7 +39,8 @@ export function fill(element, ...children) {
  * @param {Record<string, number>} fractions
  */
 export function place(element, fractions) {
-  for (const [name, value] of Object.entries(fractions)) element.style.setProperty(name, `${100 * value}%`);
+  for (const [name, value] of Object.entries(fractions))
+    element.style.setProperty(name, `${100 * value}%`);
   return element;
 }
 

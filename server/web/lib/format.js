@@ -15,7 +15,7 @@ export const count = (n) => grouped.format(n);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 /** @param {Whole[]} sizes */
-export const shape = (sizes) => (sizes.length ? sizes.join(" × ") : "scalar");
+export const shape = (sizes, times = " × ") => (sizes.length ? sizes.join(times) : "scalar");
 
 /** @param {Whole} n @param {number} base @param {string[]} units */
 function scaled(n, base, units) {
@@ -45,7 +45,9 @@ export function figure(value, digits = 4) {
   const n = toNumber(value);
   if (!Number.isFinite(n) || (Number.isInteger(n) && Math.abs(n) < 1e7)) return exact(n);
   const plain = Math.abs(n) >= 1e-3 && Math.abs(n) < 1e5;
-  return plain ? String(Number(n.toPrecision(digits))) : n.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  return plain
+    ? String(Number(n.toPrecision(digits)))
+    : n.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
 }
 
 /**

@@ -24,5 +24,9 @@ export function parseJson(text) {
 /** @param {unknown} value @param {number} [indent] */
 export function printJson(value, indent) {
   const { rawJSON } = /** @type {any} */ (JSON);
-  return JSON.stringify(value, (_key, item) => (typeof item === "bigint" ? rawJSON(String(item)) : item), indent);
+  return JSON.stringify(
+    value,
+    (_key, item) => (typeof item === "bigint" ? rawJSON(String(item)) : item),
+    indent,
+  );
 }

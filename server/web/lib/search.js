@@ -40,6 +40,7 @@ export function globFor(query, names, found) {
   const glob = `*${words.map((word) => word.replace(/[?[\]\\]/g, "\\$&")).join("*")}*`;
   if (names.filter((name) => holdsInOrder(name, words)).length === found) return glob;
   const lower = wordsOf(query?.toLowerCase());
-  if (names.filter((name) => holdsInOrder(name.toLowerCase(), lower)).length !== found) return undefined;
+  if (names.filter((name) => holdsInOrder(name.toLowerCase(), lower)).length !== found)
+    return undefined;
   return glob.replace(/[a-z]/gi, (c) => `[${c.toLowerCase()}${c.toUpperCase()}]`);
 }

@@ -10,15 +10,32 @@ export const currentToken = token.get;
 
 /** @param {boolean} wasWrong @returns {Promise<boolean>} */
 function showDialog(wasWrong) {
-  const input = h("input", { type: "password", id: "token", required: true, autocomplete: "off", pattern: ".*\\S.*" });
+  const input = h("input", {
+    type: "password",
+    id: "token",
+    required: true,
+    autocomplete: "off",
+    pattern: ".*\\S.*",
+  });
   const form = h(
     "form",
     { method: "dialog" },
     h("h2", { id: "token-title" }, "This server needs a token"),
-    h("p", { class: "dim" }, "It is a line of the daemon's ", h("code", {}, "--token-file"), ". Only this tab keeps it."),
+    h(
+      "p",
+      { class: "dim" },
+      "It is a line of the daemon's ",
+      h("code", {}, "--token-file"),
+      ". Only this tab keeps it.",
+    ),
     wasWrong && h("p", { class: "note bad", role: "alert" }, "That token was not accepted."),
     h("label", { for: "token" }, "Token"),
-    h("div", { class: "toolbar" }, input, h("button", { class: "primary", value: "use" }, "Continue")),
+    h(
+      "div",
+      { class: "toolbar" },
+      input,
+      h("button", { class: "primary", value: "use" }, "Continue"),
+    ),
   );
   const dialog = h("dialog", { "aria-labelledby": "token-title" }, form);
   document.body.append(dialog);

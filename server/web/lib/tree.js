@@ -3,14 +3,17 @@ import { naturally } from "./format.js";
 
 /** @typedef {import("./types.js").Tensor} Tensor */
 
+// Trainers that flatten a module's path with "_" still number its blocks, as in "blocks_3_attn".
+const SEPARATOR = /(?:[./]|(?<=_\d+)_)(?!$)/g;
+
 /**
- * The end of the name's part that starts at `from`, its "." or "/" included; 0 for the last part.
+ * Where the part of a name that starts at `from` ends, after its separator; 0 for the last part.
  * @param {string} name
  * @param {number} from
  */
 function partEnd(name, from) {
-  for (let at = from + 1; at < name.length - 1; at++) if (name[at] === "." || name[at] === "/") return at + 1;
-  return 0;
+  SEPARATOR.lastIndex = from + 1;
+  return SEPARATOR.test(name) ? SEPARATOR.lastIndex : 0;
 }
 
 /** A tensor, or a group of several whose names begin alike. */
@@ -41,7 +44,8 @@ export class TreeNode {
     const first = tensors[0].name;
     const last = tensors[tensors.length - 1].name;
     this.end = this.isGroup ? parent.end : first.length;
-    for (let next; (next = partEnd(first, this.end)) && last.startsWith(first.slice(0, next)); ) this.end = next;
+    for (let next; (next = partEnd(first, this.end)) && last.startsWith(first.slice(0, next)); )
+      this.end = next;
     this.label = first.slice(parent.end, this.end - Number(this.isGroup));
   }
 
@@ -55,7 +59,9 @@ export class TreeNode {
       if (!groups.get(key)?.push(tensor)) groups.set(key, [tensor]);
     }
     this.#children = Array.from(groups.values(), (tensors) => new TreeNode(tensors, this));
-    this.#children.sort((a, b) => naturally(a.label, b.label)).forEach((child, i) => (child.position = i));
+    this.#children
+      .sort((a, b) => naturally(a.label, b.label))
+      .forEach((child, i) => (child.position = i));
     return this.#children;
   }
 

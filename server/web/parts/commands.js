@@ -50,12 +50,25 @@ function line(name, text) {
   const copy = async () => {
     getSelection()?.selectAllChildren(code);
     // Plain HTTP beyond loopback has no clipboard API.
-    const copied = await (navigator.clipboard?.writeText(text).then(() => true, () => false) ?? document.execCommand("copy"));
+    const copied = await (navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    ) ?? document.execCommand("copy"));
     fill(button, copied ? "Copied" : "Selected");
     setTimeout(() => fill(button, "Copy"), 1500);
   };
-  const button = h("button", { class: "quiet", title: `Copy the ${name} command`, onclick: copy }, "Copy");
-  return h("div", { class: "command" }, h("span", { class: "dim" }, name), h("pre", {}, code), button);
+  const button = h(
+    "button",
+    { class: "quiet", title: `Copy the ${name} command`, onclick: copy },
+    "Copy",
+  );
+  return h(
+    "div",
+    { class: "command" },
+    h("span", { class: "dim" }, name),
+    h("pre", {}, code),
+    button,
+  );
 }
 
 /** @param {Command[]} list */
@@ -64,12 +77,25 @@ export function commands(...list) {
   const choices = Object.entries({ curl, Python: python }).map(([name, write]) => {
     const choose = () => {
       language.set(name);
-      for (const { button } of choices) button.setAttribute("aria-pressed", String(button.textContent === name));
-      fill(lines, list.map((command) => line(command.name, write(command))));
+      for (const { button } of choices)
+        button.setAttribute("aria-pressed", String(button.textContent === name));
+      fill(
+        lines,
+        list.map((command) => line(command.name, write(command))),
+      );
     };
     return { name, choose, button: h("button", { onclick: choose }, name) };
   });
   (choices.find(({ name }) => name === language.get()) ?? choices[0]).choose();
-  const switcher = h("div", { class: "choices" }, choices.map(({ button }) => button));
-  return h("section", { class: "commands" }, h("div", { class: "toolbar" }, h("h3", {}, "Fetch this"), switcher), lines);
+  const switcher = h(
+    "div",
+    { class: "choices" },
+    choices.map(({ button }) => button),
+  );
+  return h(
+    "section",
+    { class: "commands" },
+    h("div", { class: "toolbar" }, h("h3", {}, "Fetch this"), switcher),
+    lines,
+  );
 }

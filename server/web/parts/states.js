@@ -22,14 +22,22 @@ export function empty(heading, ...advice) {
 
 /** @param {unknown} error @param {() => void} [retry] */
 export function failure(error, retry) {
-  const { code, message } = error instanceof ApiError ? error : { code: "", message: String(error) };
+  const { code, message } =
+    error instanceof ApiError ? error : { code: "", message: String(error) };
   if (!code) console.error(error);
   const stale = code === "model_changed" || code === "model_not_found";
   const action = stale ? () => location.reload() : retry;
   return h(
     "div",
     { class: "note bad failure", role: "alert" },
-    h("div", {}, h("strong", {}, HEADINGS[code] ?? "That did not work"), " ", h("code", {}, code), h("p", {}, message)),
+    h(
+      "div",
+      {},
+      h("strong", {}, HEADINGS[code] ?? "That did not work"),
+      " ",
+      h("code", {}, code),
+      h("p", {}, message),
+    ),
     action && h("button", { onclick: action }, stale ? "Reload" : "Try again"),
   );
 }

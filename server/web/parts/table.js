@@ -6,7 +6,7 @@ import { amend, follow, go } from "../lib/route.js";
 /**
  * @template Row
  * @typedef {object} Column
- * @property {string} key its name in `sort`, and its cells' class
+ * @property {string} key its name in `sort`
  * @property {string} title
  * @property {(row: Row) => import("../lib/dom.js").Child | import("../lib/dom.js").Child[]} cell
  * @property {(row: Row) => string} [text] to sort by, rising at first
@@ -14,6 +14,21 @@ import { amend, follow, go } from "../lib/route.js";
  */
 
 const PAGE_ROWS = 100;
+
+/**
+ * Where the last table was left, so that Back returns to the same row.
+ * @type {{hash: string, scrollY: number} | undefined}
+ */
+let left;
+
+/**
+ * For the style sheet.
+ * @template Row
+ * @param {Column<Row>} column
+ */
+function marksOf({ key, title, number }) {
+  return { class: number && "number", "data-key": key, "data-title": title };
+}
 
 /** @template Row @param {Row[]} rows @param {Column<Row>} column @param {number} sign */
 function sorted(rows, { text, number }, sign) {
@@ -33,15 +48,22 @@ export function table(name, columns, rows, usualSort, signal) {
   let sort = usualSort;
   let page = 1;
   const pages = Math.ceil(rows.length / PAGE_ROWS);
-  const classOf = (/** @type {Column<Row>} */ column) => `${column.key}${column.number ? " number" : ""}`;
 
   const heads = columns.map((column) => {
-    const [first, second] = column.number ? [`-${column.key}`, column.key] : [column.key, `-${column.key}`];
+    const [first, second] = column.number
+      ? [`-${column.key}`, column.key]
+      : [column.key, `-${column.key}`];
     const onclick = () => amend({ sort: sort === first ? second : first, page: undefined });
-    const title = column.text || column.number ? h("button", { onclick }, column.title) : column.title;
-    return h("th", { class: classOf(column), scope: "col" }, title);
+    const title =
+      column.text || column.number ? h("button", { onclick }, column.title) : column.title;
+    return h("th", { ...marksOf(column), scope: "col" }, title);
   });
-  const body = h("tbody");
+  const body = h("tbody", { onclick: () => (left = { hash: location.hash, scrollY }) });
+  if (left?.hash === location.hash) {
+    const top = left.scrollY;
+    requestAnimationFrame(() => scrollTo({ top }));
+    left = undefined;
+  }
   const position = h("span", { class: "dim" });
   const turn = (/** @type {number} */ by) => () => go({ page: String(page + by) });
   const previous = h("button", { onclick: turn(-1) }, "Previous");
@@ -52,15 +74,23 @@ export function table(name, columns, rows, usualSort, signal) {
     const falling = sort.startsWith("-");
     const by = columns.find(({ key }) => key === sort.replace("-", "")) ?? columns[0];
     const ordered = sorted(rows, by, falling ? -1 : 1);
-    heads.forEach((head, i) => head.setAttribute("aria-sort", columns[i] !== by ? "none" : falling ? "descending" : "ascending"));
+    heads.forEach((head, i) =>
+      head.setAttribute(
+        "aria-sort",
+        columns[i] !== by ? "none" : falling ? "descending" : "ascending",
+      ),
+    );
 
     follow(["page"], sortSignal, (route) => {
       page = Math.max(1, Math.min(pages, Math.floor(Number(route.page)) || 1));
       const start = (page - 1) * PAGE_ROWS;
       const shown = ordered.slice(start, start + PAGE_ROWS);
       const cells = (/** @type {Row} */ row) =>
-        columns.map((column) => h("td", { class: classOf(column), "data-title": column.title }, column.cell(row)));
-      fill(body, shown.map((row) => h("tr", {}, cells(row))));
+        columns.map((column) => h("td", marksOf(column), column.cell(row)));
+      fill(
+        body,
+        shown.map((row) => h("tr", {}, cells(row))),
+      );
       fill(position, `${count(start + 1)}–${count(start + shown.length)} of ${count(rows.length)}`);
       previous.disabled = page === 1;
       next.disabled = page === pages;
@@ -69,6 +99,7 @@ export function table(name, columns, rows, usualSort, signal) {
   });
   return [
     h("table", { class: `list ${name}` }, h("thead", {}, h("tr", {}, heads)), body),
-    pages > 1 && h("nav", { class: "toolbar pager", "aria-label": "Pages" }, position, previous, next),
+    pages > 1 &&
+      h("nav", { class: "toolbar pager", "aria-label": "Pages" }, position, previous, next),
   ];
 }

@@ -27,7 +27,14 @@ export class TreeList {
     this.linkTo = linkTo;
     this.element = h(
       "div",
-      { class: "tree", role: "tree", "aria-label": "Tensors", tabindex: 0, onscroll: () => this.#draw(), onkeydown: (event) => this.#press(event) },
+      {
+        class: "tree",
+        role: "tree",
+        "aria-label": "Tensors",
+        tabindex: 0,
+        onscroll: () => this.#draw(),
+        onkeydown: (event) => this.#press(event),
+      },
       this.#extent,
     );
     // A row that took the focus would lose it when it is drawn again.
@@ -64,7 +71,10 @@ export class TreeList {
 
   #openWhatFits() {
     for (let levels = 1, rows = this.#root.rows(); rows.length <= OPEN_WHILE_ROWS; levels++) {
-      const added = rows.reduce((sum, row) => sum + (row.isGroup && !row.isOpen ? row.children.length : 0), 0);
+      const added = rows.reduce(
+        (sum, row) => sum + (row.isGroup && !row.isOpen ? row.children.length : 0),
+        0,
+      );
       if (!added || rows.length + added > OPEN_WHILE_ROWS) return;
       this.#root.openBelow(true, levels);
       rows = this.#root.rows();
@@ -96,7 +106,8 @@ export class TreeList {
     const at = this.#active;
     const node = this.#rows[at];
     const page = Math.floor(this.element.clientHeight / ROW_PIXELS) - 1;
-    const choose = () => (node.isGroup ? this.#toggle(node) : location.assign(this.linkTo(node.tensors[0])));
+    const choose = () =>
+      node.isGroup ? this.#toggle(node) : location.assign(this.linkTo(node.tensors[0]));
     /** @type {Record<string, (() => void) | undefined>} */
     const actions = {
       ArrowDown: () => this.#moveTo(at + 1),
@@ -106,7 +117,8 @@ export class TreeList {
       Home: () => this.#moveTo(0),
       End: () => this.#moveTo(Infinity),
       ArrowRight: () => node.isGroup && (node.isOpen ? this.#moveTo(at + 1) : this.#toggle(node)),
-      ArrowLeft: () => (node.isOpen ? this.#toggle(node) : node.depth > 1 && this.#refresh(node.parent)),
+      ArrowLeft: () =>
+        node.isOpen ? this.#toggle(node) : node.depth > 1 && this.#refresh(node.parent),
       Enter: choose,
       " ": choose,
     };
@@ -126,21 +138,28 @@ export class TreeList {
       const top = this.#active * ROW_PIXELS;
       const now = list.scrollTop * gearing;
       const isFar = top < now - sight || top > now + 2 * sight;
-      list.scrollTop = (isFar ? top - sight / 2 : Math.min(top, Math.max(now, top + ROW_PIXELS - sight))) / gearing;
+      list.scrollTop =
+        (isFar ? top - sight / 2 : Math.min(top, Math.max(now, top + ROW_PIXELS - sight))) /
+        gearing;
       this.#seeking = false;
     }
     const offset = list.scrollTop * gearing;
     const first = Math.max(0, Math.floor(offset / ROW_PIXELS) - 10);
     const rows = this.#rows.slice(first, Math.ceil((offset + sight) / ROW_PIXELS) + 10);
     this.#shown.style.top = `${list.scrollTop - offset + first * ROW_PIXELS}px`;
-    fill(this.#shown, rows.map((node, i) => this.#row(node, first + i)));
+    fill(
+      this.#shown,
+      rows.map((node, i) => this.#row(node, first + i)),
+    );
     list.setAttribute("aria-activedescendant", `row-${this.#active}`);
   }
 
   /** @param {TreeNode} node @param {number} index */
   #row(node, index) {
     const [tensor] = node.tensors;
-    const details = node.isGroup ? plural(node.tensors.length, "tensor") : `${shape(tensor.shape)} ${tensor.dtype}`;
+    const details = node.isGroup
+      ? plural(node.tensors.length, "tensor")
+      : `${shape(tensor.shape, "×")} ${tensor.dtype}`;
     const row = h(
       "a",
       {

@@ -31,7 +31,9 @@ export function searchBox(label, signal) {
  * @param {[string, Child][]} pairs
  */
 export function facts(pairs, layout = "facts") {
-  const rows = pairs.map(([label, value]) => value && h("div", {}, h("dt", {}, label), h("dd", {}, value)));
+  const rows = pairs.map(
+    ([label, value]) => value && h("div", {}, h("dt", {}, label), h("dd", {}, value)),
+  );
   return h("dl", { class: layout }, rows);
 }
 
@@ -47,7 +49,11 @@ export function meter(fraction) {
 
 /** @param {import("../lib/types.js").Summary} model */
 export function kindBadge({ kind, error }) {
-  return h("span", { class: `badge ${error ? "bad" : kind === "unknown" ? "" : "known"}` }, kind ?? "broken");
+  return h(
+    "span",
+    { class: `badge ${error ? "bad" : kind === "unknown" ? "" : "known"}` },
+    kind ?? "broken",
+  );
 }
 
 /**
@@ -55,5 +61,7 @@ export function kindBadge({ kind, error }) {
  * @param {import("../lib/types.js").Summary} model
  */
 export function dtypesOf({ dtypes }) {
-  return Object.keys(dtypes).sort((a, b) => dtypes[b] - dtypes[a]).join(" ");
+  return Object.keys(dtypes)
+    .sort((a, b) => dtypes[b] - dtypes[a])
+    .join(" ");
 }

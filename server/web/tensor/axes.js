@@ -7,12 +7,23 @@ import { clamp } from "./region.js";
 /** @param {number[]} shape @param {() => Region} current @param {(region: Region) => void} visit */
 export function axisControls(shape, current, visit) {
   const axes = [...shape.keys()].filter((axis) => shape[axis] > 1);
-  const planes = axes.flatMap((down) => axes.filter((across) => across > down).map((across) => [down, across]));
+  const planes = axes.flatMap((down) =>
+    axes.filter((across) => across > down).map((across) => [down, across]),
+  );
   /** @type {HTMLSelectElement} */
   const select = h(
     "select",
-    { "aria-label": "Axes on screen", onchange: () => visit(current().whole(planes[select.selectedIndex])) },
-    planes.map(([down, across]) => h("option", { value: `${down},${across}` }, `Axes ${down} and ${across} (${shape[down]} × ${shape[across]})`)),
+    {
+      "aria-label": "Axes on screen",
+      onchange: () => visit(current().whole(planes[select.selectedIndex])),
+    },
+    planes.map(([down, across]) =>
+      h(
+        "option",
+        { value: `${down},${across}` },
+        `Axes ${down} and ${across} (${shape[down]} × ${shape[across]})`,
+      ),
+    ),
   );
   const steppers = axes.map((axis) => {
     const oninput = () => {
@@ -22,9 +33,18 @@ export function axisControls(shape, current, visit) {
       visit(current().around(index));
     };
     const input = h("input", { type: "number", min: 0, max: shape[axis] - 1, oninput });
-    return { axis, input, label: h("label", { class: "dim" }, `Axis ${axis} at `, input, ` of ${shape[axis]}`) };
+    return {
+      axis,
+      input,
+      label: h("label", { class: "dim" }, `Axis ${axis} at `, input, ` of ${shape[axis]}`),
+    };
   });
-  const element = h("div", { class: "toolbar axes" }, select, steppers.map(({ label }) => label));
+  const element = h(
+    "div",
+    { class: "toolbar axes" },
+    select,
+    steppers.map(({ label }) => label),
+  );
 
   function update() {
     const { plane, corner } = current();

@@ -8,8 +8,20 @@ import { clamp } from "./region.js";
 export const NAN_COLOUR = [255, 0, 200];
 export const INF_COLOUR = [0, 200, 90];
 
-const LIGHT = [[20, 62, 135], [96, 156, 214], [247, 246, 243], [238, 156, 84], [150, 52, 10]];
-const DARK = [[160, 208, 255], [48, 110, 184], [22, 25, 31], [184, 98, 36], [255, 208, 140]];
+const LIGHT = [
+  [20, 62, 135],
+  [96, 156, 214],
+  [247, 246, 243],
+  [238, 156, 84],
+  [150, 52, 10],
+];
+const DARK = [
+  [160, 208, 255],
+  [48, 110, 184],
+  [22, 25, 31],
+  [184, 98, 36],
+  [255, 208, 140],
+];
 const SHADES = 255;
 const OUTLIERS = 0.005;
 const MOST_SORTED = 20000;
@@ -26,7 +38,8 @@ export const css = (colour) => `rgb(${colour.join(",")})`;
 export function scaleOf(values) {
   const step = Math.ceil(values.length / MOST_SORTED) | 1;
   const finite = [];
-  for (let i = 0; i < values.length; i += step) if (Number.isFinite(Number(values[i]))) finite.push(Number(values[i]));
+  for (let i = 0; i < values.length; i += step)
+    if (Number.isFinite(Number(values[i]))) finite.push(Number(values[i]));
   const sorted = Float64Array.from(finite).sort();
   const without = (/** @type {number} */ n) => [sorted[n] ?? 0, sorted[sorted.length - 1 - n] ?? 0];
   let [low, high] = without(Math.floor(sorted.length * OUTLIERS));
@@ -35,22 +48,32 @@ export function scaleOf(values) {
   return low < 0 && high > 0 ? { low: -reach, high: reach } : { low, high };
 }
 
+/**
+ * From -1 to 1. A scale of one sign spreads over that sign's half of the colours.
+ * @param {number} value
+ * @param {Scale} scale
+ */
+function strength(value, { low, high }) {
+  if (value < 0 && low >= 0) return -1;
+  if (value > 0 && high <= 0) return 1;
+  if (low === high) return Math.sign(value) / 2;
+  const fraction = (clamp(value, low, high) / 2 - low / 2) / (high / 2 - low / 2) || 0; // halves cannot overflow
+  const [from, to] = [low < 0 ? -1 : 0, high > 0 ? 1 : 0];
+  return from + (to - from) * fraction;
+}
+
 /** @param {Scale} scale @returns {(value: number) => Rgb} */
-export function colourer({ low, high }) {
+export function colourer(scale) {
   const stops = isDark() ? DARK : LIGHT;
   const shades = Array.from({ length: SHADES }, (_, i) => {
     const at = (i / (SHADES - 1)) * (stops.length - 1);
     const stop = Math.min(stops.length - 2, Math.floor(at));
-    return stops[stop].map((from, channel) => Math.round(from + (stops[stop + 1][channel] - from) * (at - stop)));
+    return stops[stop].map((from, channel) =>
+      Math.round(from + (stops[stop + 1][channel] - from) * (at - stop)),
+    );
   });
-  // Values of one sign use that sign's half. Halving keeps the widest f64 range finite.
-  const [from, to] = [low < 0 ? 0 : 0.5, high > 0 ? 1 : 0.5];
-  const width = high / 2 - low / 2;
   return (value) => {
     if (!Number.isFinite(value)) return Number.isNaN(value) ? NAN_COLOUR : INF_COLOUR;
-    const shade = width && value === clamp(value, low, high)
-      ? from + ((to - from) * (value / 2 - low / 2)) / width
-      : 0.5 + Math.sign(value) * (value === low ? 0.25 : value > high === value > 0 ? 0.5 : 0);
-    return shades[Math.round(shade * (SHADES - 1))];
+    return shades[Math.round(((1 + strength(value, scale)) / 2) * (SHADES - 1))];
   };
 }

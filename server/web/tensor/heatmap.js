@@ -13,33 +13,67 @@ const DRAG_PIXELS = 5;
  * Rows down and columns across.
  * @type {Record<string, [label: string, rows: number, columns: number] | undefined>}
  */
-const ARROWS = { ArrowLeft: ["←", 0, -1], ArrowUp: ["↑", -1, 0], ArrowDown: ["↓", 1, 0], ArrowRight: ["→", 0, 1] };
+const ARROWS = {
+  ArrowLeft: ["←", 0, -1],
+  ArrowUp: ["↑", -1, 0],
+  ArrowDown: ["↓", 1, 0],
+  ArrowRight: ["→", 0, 1],
+};
 
 export class HeatMap {
   /** @type {number[] | undefined} */
   #cursor;
   #problem = h("div");
-  #slice = h("input", { class: "slice", "aria-label": "Slice, as in NumPy", spellcheck: "false", autocapitalize: "off" });
+  #slice = h("input", {
+    class: "slice",
+    "aria-label": "Slice, as in NumPy",
+    spellcheck: "false",
+    autocapitalize: "off",
+  });
 
   /** @param {import("./source.js").Source} source @param {AbortSignal} signal */
   constructor(source, signal) {
     this.source = source;
     this.region = Region.parse(source.shape, "");
     this.plot = new Plot(signal);
-    this.axes = axisControls(source.shape, () => this.region, (region) => this.#visit(region, amend));
+    this.axes = axisControls(
+      source.shape,
+      () => this.region,
+      (region) => this.#visit(region, amend),
+    );
 
     /** @param {string} text @param {string} label @param {() => void} onclick */
-    const button = (text, label, onclick) => h("button", { title: label, "aria-label": label, onclick }, text);
-    const pans = Object.entries(ARROWS).map(([key, arrow = ["", 0, 0]]) =>
-      (source.shape.length > 1 || !arrow[1]) && button(arrow[0], key.replace("Arrow", "Pan "), () => this.#pan(arrow[1], arrow[2])));
+    const button = (text, label, onclick) =>
+      h("button", { title: label, "aria-label": label, onclick }, text);
+    const pans = Object.entries(ARROWS).map(
+      ([key, arrow = ["", 0, 0]]) =>
+        (source.shape.length > 1 || !arrow[1]) &&
+        button(arrow[0], key.replace("Arrow", "Pan "), () => this.#pan(arrow[1], arrow[2])),
+    );
     const zooms = [
       button("−", "Zoom out", () => this.#zoomOut()),
       button("+", "Zoom in", () => this.#zoomIn()),
       button("All", "Show all", () => this.#visit(this.region.whole())),
     ];
-    this.#slice.addEventListener("change", () => go({ slice: this.#slice.value.trim() || undefined, at: undefined }));
-    const tools = h("div", { class: "toolbar" }, h("h3", {}, "Values"), this.#slice, h("div", { class: "choices" }, zooms), h("div", { class: "choices" }, pans));
-    this.element = h("section", { class: "heatmap" }, tools, this.axes.element, this.#problem, this.plot.element);
+    this.#slice.addEventListener("change", () =>
+      go({ slice: this.#slice.value.trim() || undefined }),
+    );
+    const tools = h(
+      "div",
+      { class: "toolbar" },
+      h("h3", {}, "Values"),
+      this.#slice,
+      h("div", { class: "choices" }, zooms),
+      h("div", { class: "choices" }, pans),
+    );
+    this.element = h(
+      "section",
+      { class: "heatmap" },
+      tools,
+      this.axes.element,
+      this.#problem,
+      this.plot.element,
+    );
     this.plot.surface.addEventListener("keydown", (event) => this.#press(event));
     this.plot.surface.addEventListener("focus", () => this.point(this.#focus));
     this.#followPointer();
@@ -59,7 +93,10 @@ export class HeatMap {
       if (!(error instanceof RangeError)) throw error;
       this.region = Region.parse(this.source.shape, "");
       this.#slice.value = slice;
-      fill(this.#problem, h("p", { class: "note bad", role: "alert" }, `${error.message} Showing the whole instead.`));
+      fill(
+        this.#problem,
+        h("p", { class: "note bad", role: "alert" }, `${error.message} Showing the whole instead.`),
+      );
     }
     this.axes.update();
     this.plot.expect(this.region);
@@ -72,7 +109,10 @@ export class HeatMap {
       (error) => {
         if (signal.aborted) return;
         this.plot.show(undefined);
-        fill(this.#problem, failure(error, () => this.show(slice, signal)));
+        fill(
+          this.#problem,
+          failure(error, () => this.show(slice, signal)),
+        );
       },
     );
   }
@@ -88,7 +128,10 @@ export class HeatMap {
    * @param {number[]} index
    */
   jumpTo(index) {
-    go({ slice: this.region.around(index, (axis) => this.#legibleLength(axis)).slice(), at: index.join(",") });
+    go({
+      slice: this.region.around(index, (axis) => this.#legibleLength(axis)).slice(),
+      at: index.join(","),
+    });
     this.point(index);
   }
 
@@ -100,19 +143,28 @@ export class HeatMap {
   /** @param {number} axis */
   #legibleLength(axis) {
     const { clientWidth, clientHeight } = this.plot.surface;
-    return Math.floor(axis === this.region.plane.at(-1) ? clientWidth / LEGIBLE.width : clientHeight / LEGIBLE.height);
+    return Math.floor(
+      axis === this.region.plane.at(-1)
+        ? clientWidth / LEGIBLE.width
+        : clientHeight / LEGIBLE.height,
+    );
   }
 
   /** @param {Region} region */
   #visit(region, navigate = go) {
     const slice = region.slice();
-    navigate({ slice: slice === Region.parse(region.shape, "").slice() ? undefined : slice, at: undefined });
+    navigate({ slice: slice === Region.parse(region.shape, "").slice() ? undefined : slice });
   }
 
   #zoomIn() {
     const { region } = this;
-    const lengthOf = (/** @type {number} */ axis) => Math.min(region.length(axis), Math.max(region.length(axis) / ZOOM, this.#legibleLength(axis)));
-    if (region.plane.some((axis) => lengthOf(axis) < region.length(axis))) this.#visit(region.around(this.#focus, lengthOf));
+    const lengthOf = (/** @type {number} */ axis) =>
+      Math.min(
+        region.length(axis),
+        Math.max(region.length(axis) / ZOOM, this.#legibleLength(axis)),
+      );
+    if (region.plane.some((axis) => lengthOf(axis) < region.length(axis)))
+      this.#visit(region.around(this.#focus, lengthOf));
   }
 
   #zoomOut() {
@@ -128,7 +180,9 @@ export class HeatMap {
   #moved(index, by, unit) {
     const { plane, shape } = this.region;
     const moves = by.slice(-plane.length);
-    return index.map((at, axis) => clamp(at + (moves[plane.indexOf(axis)] ?? 0) * unit(axis), 0, shape[axis] - 1));
+    return index.map((at, axis) =>
+      clamp(at + (moves[plane.indexOf(axis)] ?? 0) * unit(axis), 0, shape[axis] - 1),
+    );
   }
 
   /**
@@ -137,7 +191,10 @@ export class HeatMap {
    */
   #pan(...by) {
     const { region } = this;
-    this.#visit(region.around(this.#moved(region.centre, by, (axis) => Math.ceil(region.length(axis) / 2))), amend);
+    this.#visit(
+      region.around(this.#moved(region.centre, by, (axis) => Math.ceil(region.length(axis) / 2))),
+      amend,
+    );
   }
 
   /** @param {KeyboardEvent} event */
@@ -162,7 +219,8 @@ export class HeatMap {
     /** @type {PointerEvent | undefined} */
     let press;
     const dragged = (/** @type {PointerEvent} */ event) => {
-      if (!press || Math.hypot(event.x - press.x, event.y - press.y) < DRAG_PIXELS) return undefined;
+      if (!press || Math.hypot(event.x - press.x, event.y - press.y) < DRAG_PIXELS)
+        return undefined;
       const [from, to] = [plot.indexAt(press), plot.indexAt(event)];
       return from && to && plot.sample?.region.between(from, to);
     };

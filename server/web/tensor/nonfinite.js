@@ -34,7 +34,9 @@ export function nonfiniteNote({ nan, inf, first_nonfinite: first }, map, signal)
     }
     seeking = false;
   };
-  const amounts = [nan && `${count(nan)} NaN`, inf && `${count(inf)} infinite`].filter(Boolean).join(" and ");
+  const amounts = [nan && `${count(nan)} NaN`, inf && `${count(inf)} infinite`]
+    .filter(Boolean)
+    .join(" and ");
   const note = h(
     "div",
     { class: "note bad nonfinite" },

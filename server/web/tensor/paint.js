@@ -41,7 +41,10 @@ export function paint(canvas, sample, scale) {
   context.scale(devicePixelRatio, devicePixelRatio);
   const { rows, columns, values } = sample;
   const [width, height] = [clientWidth / columns, clientHeight / rows];
-  const centre = (/** @type {number} */ i) => [((i % columns) + 0.5) * width, (Math.floor(i / columns) + 0.5) * height];
+  const centre = (/** @type {number} */ i) => [
+    ((i % columns) + 0.5) * width,
+    (Math.floor(i / columns) + 0.5) * height,
+  ];
 
   if (width >= LEGIBLE.width - 8 && height >= LEGIBLE.height - 10) {
     context.font = `11px ${getComputedStyle(canvas).fontFamily}`;
@@ -56,7 +59,8 @@ export function paint(canvas, sample, scale) {
   } else if (Math.min(width, height) < 8) {
     // One small cell is easy to miss, whatever its colour. Many are not.
     const odd = [];
-    for (let i = 0; i < values.length && odd.length <= MOST_RINGS; i++) if (!Number.isFinite(Number(values[i]))) odd.push(i);
+    for (let i = 0; i < values.length && odd.length <= MOST_RINGS; i++)
+      if (!Number.isFinite(Number(values[i]))) odd.push(i);
     context.lineWidth = 2;
     for (const i of odd.length > MOST_RINGS ? [] : odd) {
       const [x, y] = centre(i);

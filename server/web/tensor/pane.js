@@ -20,7 +20,14 @@ const MOST_READ_UNASKED = 2 ** 28;
 /** @param {Tensor} tensor */
 function storage({ dtype, shape: sizes, bytes: size, block, quantization, file, offset }) {
   const weight = quantization?.scheme != null ? quantization : undefined;
-  const link = (/** @type {string} */ name) => [h("a", { href: href({ model: currentRoute().model, tensor: name }), title: name }, visible(name.slice(name.lastIndexOf(".") + 1))), " "];
+  const link = (/** @type {string} */ name) => [
+    h(
+      "a",
+      { href: href({ model: currentRoute().model, tensor: name }), title: name },
+      visible(name.slice(name.lastIndexOf(".") + 1)),
+    ),
+    " ",
+  ];
   return facts([
     ["Shape", shape(weight?.shape ?? sizes)],
     ["Dtype", weight ? `${weight.scheme}, ${weight.bits} bits` : dtype],
@@ -36,10 +43,21 @@ function storage({ dtype, shape: sizes, bytes: size, block, quantization, file, 
 /** @param {number} elements @param {() => Promise<Stats>} read @param {AbortSignal} signal */
 function statsBox(elements, read, signal) {
   const box = h("div", { class: "stats-box" });
-  const start = () => fill(box, loaded(`Reading ${plural(elements, "value")}…`, signal, async () => statsPanel(await read())));
+  const start = () =>
+    fill(
+      box,
+      loaded(`Reading ${plural(elements, "value")}…`, signal, async () => statsPanel(await read())),
+    );
   if (elements <= MOST_READ_UNASKED) return start();
-  const why = h("span", { class: "dim" }, `They read all ${count(elements)} values, and find the NaNs that the map steps over.`);
-  return fill(box, h("div", { class: "toolbar" }, h("button", { onclick: start }, "Compute stats"), why));
+  const why = h(
+    "span",
+    { class: "dim" },
+    `They read all ${count(elements)} values, and find the NaNs that the map steps over.`,
+  );
+  return fill(
+    box,
+    h("div", { class: "toolbar" }, h("button", { onclick: start }, "Compute stats"), why),
+  );
 }
 
 /** @param {Source} source @param {AbortSignal} parent */
@@ -66,16 +84,26 @@ function explorer(source, parent) {
     const slice = region.elements < source.elements ? region.slice() : undefined;
     const read = async () => {
       const stats = await source.stats(slice, signal);
-      if (stats.first_nonfinite && !signal.aborted) map.plot.flag(region.indexOf(stats.first_nonfinite));
+      if (stats.first_nonfinite && !signal.aborted)
+        map.plot.flag(region.indexOf(stats.first_nonfinite));
       return stats;
     };
-    fill(ofSlice, slice && source.fitsPath && section(`Stats of [${slice}]`, statsBox(region.elements, read, signal)));
+    fill(
+      ofSlice,
+      slice &&
+        source.fitsPath &&
+        section(`Stats of [${slice}]`, statsBox(region.elements, read, signal)),
+    );
     fill(lines, commands(...source.commands(slice)));
   });
   follow(["at"], parent, (route) => route.at && map.point(markedIndex(route)));
 
-  const ofWhole = h("div", { class: "of-whole" }, section("Stats", statsBox(source.elements, readWhole, parent)));
-  return [note, map.element, ofWhole, ofSlice, lines];
+  const ofWhole = h(
+    "div",
+    { class: "of-whole" },
+    section("Stats of the tensor", statsBox(source.elements, readWhole, parent)),
+  );
+  return [map.element, note, ofSlice, ofWhole, lines];
 }
 
 /** @param {Source} source @param {AbortSignal} signal */
@@ -95,10 +123,24 @@ function scalar(source, signal) {
 function content(model, tensor, signal) {
   const source = new Source(model, tensor);
   const url = (/** @type {string} */ word) => apiUrl(modelPath(model.id, word, tensor.name));
-  if (!source.elements) return [empty("No values", "One of its axes has size 0."), commands({ name: "info", url: url("info") })];
-  if (tensor.convertible) return source.shape.length ? explorer(source, signal) : scalar(source, signal);
-  const why = tensor.quantization?.scheme === null ? tensor.quantization.why : `tensord does not convert ${tensor.dtype} to real numbers.`;
-  return [empty("Its values cannot be shown", why), commands({ name: "info", url: url("info") }, { name: "stored", url: url("tensors"), file: "bin" })];
+  if (!source.elements)
+    return [
+      empty("No values", "One of its axes has size 0."),
+      commands({ name: "info", url: url("info") }),
+    ];
+  if (tensor.convertible)
+    return source.shape.length ? explorer(source, signal) : scalar(source, signal);
+  const why =
+    tensor.quantization?.scheme === null
+      ? tensor.quantization.why
+      : `tensord does not convert ${tensor.dtype} to real numbers.`;
+  return [
+    empty("Its values cannot be shown", why),
+    commands(
+      { name: "info", url: url("info") },
+      { name: "stored", url: url("tensors"), file: "bin" },
+    ),
+  ];
 }
 
 /**
@@ -107,5 +149,9 @@ function content(model, tensor, signal) {
  * @param {AbortSignal} signal
  */
 export function tensorPane(model, tensor, signal) {
-  return [h("h2", { class: "name" }, visible(tensor.name)), storage(tensor), ...content(model, tensor, signal)];
+  return [
+    h("h2", { class: "name" }, visible(tensor.name)),
+    storage(tensor),
+    ...content(model, tensor, signal),
+  ];
 }

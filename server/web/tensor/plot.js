@@ -3,7 +3,7 @@ import { fill, h, place } from "../lib/dom.js";
 import { count, exact, figure } from "../lib/format.js";
 import { themeChanges } from "../lib/theme.js";
 import { INF_COLOUR, NAN_COLOUR, colourer, css, scaleOf } from "./colours.js";
-import { paint } from "./paint.js";
+import { LEGIBLE, paint } from "./paint.js";
 import { clamp } from "./region.js";
 
 /** @typedef {import("./region.js").Region} Region */
@@ -38,9 +38,15 @@ function swatch(label, background) {
 function legend(scale) {
   const colourOf = colourer(scale);
   const ramp = h("i", { class: "ramp" });
-  const stops = [0, 0.25, 0.5, 0.75, 1].map((t) => css(colourOf(scale.low * (1 - t) + scale.high * t)));
+  const stops = [0, 0.25, 0.5, 0.75, 1].map((t) =>
+    css(colourOf(scale.low * (1 - t) + scale.high * t)),
+  );
   ramp.style.background = `linear-gradient(to right, ${stops.join(",")})`;
-  return [h("span", {}, figure(scale.low, 3), ramp, figure(scale.high, 3)), swatch("NaN", css(NAN_COLOUR)), swatch("inf", css(INF_COLOUR))];
+  return [
+    h("span", {}, figure(scale.low, 3), ramp, figure(scale.high, 3)),
+    swatch("NaN", css(NAN_COLOUR)),
+    swatch("inf", css(INF_COLOUR)),
+  ];
 }
 
 export class Plot {
@@ -60,13 +66,23 @@ export class Plot {
   #flagged;
   surface = h(
     "div",
-    { class: "surface", tabindex: 0, role: "application", "aria-label": "Heat map. Arrow keys move, plus and minus zoom, zero shows all." },
-    this.#canvas, this.#flag, this.#cursor, this.#box,
+    {
+      class: "surface",
+      tabindex: 0,
+      role: "application",
+      "aria-label": "Heat map. Arrow keys move, plus and minus zoom, zero shows all.",
+    },
+    this.#canvas,
+    this.#flag,
+    this.#cursor,
+    this.#box,
   );
   element = h(
     "div",
     { class: "plot" },
-    this.#top, this.#left, this.surface,
+    this.#top,
+    this.#left,
+    this.surface,
     h("div", { class: "caption" }, this.#readout, this.#sampling, this.#legend),
   );
 
@@ -85,7 +101,10 @@ export class Plot {
   expect({ shape, plane }) {
     this.surface.setAttribute("aria-busy", "true");
     this.element.style.setProperty("--rows", String(plane.length > 1 ? shape[plane[0]] : 1));
-    this.element.style.setProperty("--digits", String(plane.length > 1 ? String(shape[plane[0]]).length : 0));
+    this.element.style.setProperty(
+      "--digits",
+      String(plane.length > 1 ? String(shape[plane[0]]).length : 0),
+    );
     this.flag(undefined);
   }
 
@@ -97,7 +116,12 @@ export class Plot {
     if (!sample) return;
     this.#scale = scaleOf(sample.values);
     const steps = sample.region.plane.map((axis) => sample.steps[axis]);
-    fill(this.#sampling, steps.some((step) => step > 1) ? `One value in each ${steps.map(count).join(" × ")}` : "Every value");
+    fill(
+      this.#sampling,
+      steps.some((step) => step > 1)
+        ? `One value in each ${steps.map(count).join(" × ")}`
+        : "Every value",
+    );
     this.#draw();
     this.flag(this.#flagged);
   }
@@ -108,8 +132,20 @@ export class Plot {
     const { plane, shape } = region;
     const across = plane[plane.length - 1];
     paint(this.#canvas, this.sample, this.#scale);
-    fill(this.#top, ticks(region, across, this.surface.clientWidth / (30 + 8 * String(shape[across]).length), "left"));
-    fill(this.#left, plane.length > 1 && ticks(region, plane[0], this.surface.clientHeight / 25.5, "top").filter((_, i, all) => all.length < 24 || i % 2 === 0));
+    fill(
+      this.#top,
+      ticks(
+        region,
+        across,
+        this.surface.clientWidth / (30 + 8 * String(shape[across]).length),
+        "left",
+      ),
+    );
+    fill(
+      this.#left,
+      plane.length > 1 &&
+        ticks(region, plane[0], this.surface.clientHeight / LEGIBLE.height, "top"),
+    );
     fill(this.#legend, legend(this.#scale));
   }
 
@@ -121,8 +157,12 @@ export class Plot {
     if (!this.sample) return undefined;
     const { region, steps, rows, columns } = this.sample;
     const { left, top, width, height } = this.surface.getBoundingClientRect();
-    const cell = (/** @type {number} */ fraction, /** @type {number} */ cells) => clamp(Math.floor(fraction * cells), 0, cells - 1);
-    const cells = [cell((clientY - top) / height, rows), cell((clientX - left) / width, columns)].slice(-region.plane.length);
+    const cell = (/** @type {number} */ fraction, /** @type {number} */ cells) =>
+      clamp(Math.floor(fraction * cells), 0, cells - 1);
+    const cells = [
+      cell((clientY - top) / height, rows),
+      cell((clientX - left) / width, columns),
+    ].slice(-region.plane.length);
     return region.indexOf(cells.map((n, i) => n * steps[region.plane[i]]));
   }
 
@@ -136,9 +176,19 @@ export class Plot {
     if (!from || !to || !this.sample?.region.contains(from)) return undefined;
     const { region, steps, rows, columns } = this.sample;
     const cellOf = (/** @type {number[]} */ index) =>
-      [0, ...region.plane.map((axis) => Math.floor((index[axis] - region.spans[axis][0]) / steps[axis]))].slice(-2);
+      [
+        0,
+        ...region.plane.map((axis) =>
+          Math.floor((index[axis] - region.spans[axis][0]) / steps[axis]),
+        ),
+      ].slice(-2);
     const [[top, left], [bottom, right]] = [cellOf(from), cellOf(to)];
-    place(element, { top: top / rows, left: left / columns, height: (bottom - top + 1) / rows, width: (right - left + 1) / columns });
+    place(element, {
+      top: top / rows,
+      left: left / columns,
+      height: (bottom - top + 1) / rows,
+      width: (right - left + 1) / columns,
+    });
     element.hidden = false;
     return top * columns + left;
   }
@@ -152,12 +202,20 @@ export class Plot {
     if (!index || cell === undefined || !this.sample) return void fill(this.#readout);
     const { region, steps, values } = this.sample;
     const sampled = index.map((at, axis) => at - ((at - region.spans[axis][0]) % steps[axis]));
-    fill(this.#readout, `[${sampled.join(", ")}] = `, h("b", {}, exact(values[cell], values instanceof Float32Array)));
+    fill(
+      this.#readout,
+      `[${sampled.join(", ")}] = `,
+      h("b", {}, exact(values[cell], values instanceof Float32Array)),
+    );
   }
 
   /** @param {Region | undefined} region */
   outline(region) {
-    this.#cover(this.#box, region?.corner, region?.spans.map(([, stop]) => stop - 1));
+    this.#cover(
+      this.#box,
+      region?.corner,
+      region?.spans.map(([, stop]) => stop - 1),
+    );
   }
 
   /**

@@ -14,13 +14,16 @@ export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
  */
 function parseSpan(text, size, axis) {
   const found = /^(-?\d+)?\s*(:)?\s*(-?\d+)?$/.exec(text);
-  if (!found || (!found[2] && (!found[1] || found[3]))) throw new RangeError(`"${text}" is neither an index nor start:stop.`);
-  const position = (/** @type {string} */ digits) => Number(digits) + (Number(digits) < 0 ? size : 0);
+  if (!found || (!found[2] && (!found[1] || found[3])))
+    throw new RangeError(`"${text}" is neither an index nor start:stop.`);
+  const position = (/** @type {string} */ digits) =>
+    Number(digits) + (Number(digits) < 0 ? size : 0);
   const start = position(found[1] ?? "0");
   const stop = found[2] ? position(found[3] ?? String(size)) : start + 1;
   /** @type {Span} */
   const span = [Math.max(start, 0), Math.min(stop, size)];
-  if (span[0] >= span[1]) throw new RangeError(`"${text}" selects nothing of axis ${axis}, whose size is ${size}.`);
+  if (span[0] >= span[1])
+    throw new RangeError(`"${text}" selects nothing of axis ${axis}, whose size is ${size}.`);
   return span;
 }
 
@@ -32,7 +35,10 @@ export class Region {
    */
   constructor(shape, spans, plane) {
     this.shape = shape;
-    this.spans = spans.map(([start, stop], axis) => /** @type {Span} */ ([start, plane.includes(axis) ? stop : start + 1]));
+    this.spans = spans.map(
+      ([start, stop], axis) =>
+        /** @type {Span} */ ([start, plane.includes(axis) ? stop : start + 1]),
+    );
     this.plane = plane;
   }
 
@@ -42,15 +48,25 @@ export class Region {
    * @param {string} slice
    */
   static parse(shape, slice) {
-    const items = slice.replace(/^\s*\[|\]\s*$/g, "").split(",").map((item) => item.trim());
+    const items = slice
+      .replace(/^\s*\[|\]\s*$/g, "")
+      .split(",")
+      .map((item) => item.trim());
     if (items.at(-1) === "") items.pop();
     const dots = items.indexOf("...");
-    if (dots >= 0) items.splice(dots, 1, ...Array(Math.max(0, shape.length - items.length + 1)).fill(":"));
-    if (items.length > shape.length) throw new RangeError(`The slice has ${items.length} axes, and the tensor ${shape.length}.`);
+    if (dots >= 0)
+      items.splice(dots, 1, ...Array(Math.max(0, shape.length - items.length + 1)).fill(":"));
+    if (items.length > shape.length)
+      throw new RangeError(`The slice has ${items.length} axes, and the tensor ${shape.length}.`);
     const spans = shape.map((size, axis) => parseSpan(items[axis] ?? ":", size, axis));
-    const claim = (/** @type {number} */ axis) => ((items[axis] ?? ":").includes(":") ? spans[axis][1] - spans[axis][0] : 0);
+    const claim = (/** @type {number} */ axis) =>
+      (items[axis] ?? ":").includes(":") ? spans[axis][1] - spans[axis][0] : 0;
     const plane = [...shape.keys()].sort((a, b) => claim(b) - claim(a) || b - a).slice(0, 2);
-    return new Region(shape, spans, plane.sort((a, b) => a - b));
+    return new Region(
+      shape,
+      spans,
+      plane.sort((a, b) => a - b),
+    );
   }
 
   /** @param {number} axis */
@@ -76,13 +92,18 @@ export class Region {
    */
   slice(steps = []) {
     const item = (/** @type {Span} */ [start, stop], /** @type {number} */ axis) =>
-      this.plane.includes(axis) ? `${start}:${stop}${steps[axis] > 1 ? `:${steps[axis]}` : ""}` : start;
+      this.plane.includes(axis)
+        ? `${start}:${stop}${steps[axis] > 1 ? `:${steps[axis]}` : ""}`
+        : start;
     return this.spans.map(item).join(",");
   }
 
   /** @param {number[]} index */
   contains(index) {
-    return index.length === this.spans.length && this.spans.every(([start, stop], axis) => index[axis] >= start && index[axis] < stop);
+    return (
+      index.length === this.spans.length &&
+      this.spans.every(([start, stop], axis) => index[axis] >= start && index[axis] < stop)
+    );
   }
 
   /**
@@ -113,11 +134,19 @@ export class Region {
    * @param {number[]} b
    */
   between(a, b) {
-    return new Region(this.shape, a.map((_, axis) => [Math.min(a[axis], b[axis]), Math.max(a[axis], b[axis]) + 1]), this.plane);
+    return new Region(
+      this.shape,
+      a.map((_, axis) => [Math.min(a[axis], b[axis]), Math.max(a[axis], b[axis]) + 1]),
+      this.plane,
+    );
   }
 
   /** All of a plane, through this region's corner. */
   whole(plane = this.plane) {
-    return new Region(this.shape, this.spans.map((span, axis) => (plane.includes(axis) ? [0, this.shape[axis]] : span)), plane);
+    return new Region(
+      this.shape,
+      this.spans.map((span, axis) => (plane.includes(axis) ? [0, this.shape[axis]] : span)),
+      plane,
+    );
   }
 }

@@ -16,7 +16,9 @@ const MOST_COLUMNS = 768;
 function carrierOf(stored) {
   if (stored === "I64") return { dtype: undefined, Array: BigInt64Array };
   if (stored === "U64") return { dtype: undefined, Array: BigUint64Array };
-  return ["F64", "I32", "U32"].includes(stored) ? { dtype: "f64", Array: Float64Array } : { dtype: "f32", Array: Float32Array };
+  return ["F64", "I32", "U32"].includes(stored)
+    ? { dtype: "f64", Array: Float64Array }
+    : { dtype: "f32", Array: Float32Array };
 }
 
 export class Source {
@@ -38,9 +40,15 @@ export class Source {
   /** @param {string | undefined} slice @param {AbortSignal} signal @returns {Promise<Values>} */
   async values(slice, signal) {
     const { dtype, Array } = this.carrier;
-    if (this.fitsPath) return new Array(await fetchBytes(pinnedUrl(this.model, ["tensors", this.name], { slice, dtype }), signal));
+    if (this.fitsPath)
+      return new Array(
+        await fetchBytes(pinnedUrl(this.model, ["tensors", this.name], { slice, dtype }), signal),
+      );
     const body = JSON.stringify({ tensors: [{ name: this.name, slice, dtype }] });
-    const file = await fetchBytes(pinnedUrl(this.model, ["batch"]), signal, { method: "POST", body });
+    const file = await fetchBytes(pinnedUrl(this.model, ["batch"]), signal, {
+      method: "POST",
+      body,
+    });
     return new Array(file.slice(8 + new DataView(file).getUint32(0, true)));
   }
 
@@ -52,7 +60,9 @@ export class Source {
    */
   async sample(region, signal) {
     const across = region.plane[region.plane.length - 1];
-    const steps = this.shape.map((_, axis) => Math.ceil(region.length(axis) / (axis === across ? MOST_COLUMNS : MOST_ROWS)));
+    const steps = this.shape.map((_, axis) =>
+      Math.ceil(region.length(axis) / (axis === across ? MOST_COLUMNS : MOST_ROWS)),
+    );
     const values = await this.values(region.slice(steps), signal);
     const columns = Math.ceil(region.length(across) / steps[across]);
     return { region, steps, rows: values.length / columns, columns, values };
@@ -64,8 +74,11 @@ export class Source {
    * @returns {Promise<Stats>}
    */
   async stats(slice, signal) {
-    if (this.fitsPath) return fetchJson(pinnedUrl(this.model, ["stats", this.name], { slice }), signal);
-    const [stats] = (await fetchJson(pinnedUrl(this.model, ["stats"], { match: this.name }), signal)).tensors;
+    if (this.fitsPath)
+      return fetchJson(pinnedUrl(this.model, ["stats", this.name], { slice }), signal);
+    const [stats] = (
+      await fetchJson(pinnedUrl(this.model, ["stats"], { match: this.name }), signal)
+    ).tensors;
     if (stats.error) throw new ApiError(stats.error);
     return stats;
   }
@@ -87,9 +100,14 @@ export class Source {
 
   /** @param {string | undefined} slice @returns {import("../parts/commands.js").Command[]} */
   commands(slice) {
-    const url = (/** @type {string} */ word, params = {}) => apiUrl(modelPath(this.model.id, word, this.name), { slice, ...params });
+    const url = (/** @type {string} */ word, params = {}) =>
+      apiUrl(modelPath(this.model.id, word, this.name), { slice, ...params });
     return [
-      { name: "values", url: url("tensors", { dtype: this.carrier.dtype, format: "npy" }), file: "npy" },
+      {
+        name: "values",
+        url: url("tensors", { dtype: this.carrier.dtype, format: "npy" }),
+        file: "npy",
+      },
       { name: "stats", url: url("stats") },
     ];
   }

@@ -13,13 +13,25 @@ function histogram({ edges, counts }) {
   const most = Math.max(...counts);
   const bars = counts.map(() => h("i"));
   const detail = h("output");
-  const describe = (/** @type {number} */ i) => `${plural(counts[i], "value")} from ${figure(edges[i])} to ${figure(edges[i + 1])}`;
-  const bins = bars.map((bar, i) => h("span", { class: toNumber(edges[i + 1]) <= 0 && "negative", onpointerenter: () => fill(detail, describe(i)) }, bar));
+  const describe = (/** @type {number} */ i) =>
+    `${plural(counts[i], "value")} from ${figure(edges[i])} to ${figure(edges[i + 1])}`;
+  const bins = bars.map((bar, i) =>
+    h(
+      "span",
+      {
+        class: toNumber(edges[i + 1]) <= 0 && "negative",
+        onpointerenter: () => fill(detail, describe(i)),
+      },
+      bar,
+    ),
+  );
 
   const log = h("input", { type: "checkbox", checked: !linear.get() });
   const resize = () => {
     const scale = log.checked ? Math.log1p : Number;
-    bars.forEach((bar, i) => (place(bar, { height: scale(counts[i]) / scale(most) }).hidden = !counts[i]));
+    bars.forEach(
+      (bar, i) => (place(bar, { height: scale(counts[i]) / scale(most) }).hidden = !counts[i]),
+    );
   };
   log.addEventListener("change", () => {
     linear.set(log.checked ? "" : "yes");
@@ -31,8 +43,16 @@ function histogram({ edges, counts }) {
     "div",
     { class: "histogram" },
     h("div", { class: "ends dim" }, detail, h("label", {}, log, " log counts")),
-    h("div", { class: "bins", role: "img", "aria-label": label, onpointerleave: () => fill(detail) }, bins),
-    h("div", { class: "ends dim" }, [0, counts.length / 2, counts.length].map((i) => h("span", {}, figure(edges[i])))),
+    h(
+      "div",
+      { class: "bins", role: "img", "aria-label": label, onpointerleave: () => fill(detail) },
+      bins,
+    ),
+    h(
+      "div",
+      { class: "ends dim" },
+      [0, counts.length / 2, counts.length].map((i) => h("span", {}, figure(edges[i]))),
+    ),
   );
 }
 
@@ -51,7 +71,10 @@ export function statsPanel(stats) {
     ["NaN", odd(stats.nan)],
     ["Infinite", odd(stats.inf)],
   ]);
-  const chart = stats.histogram.counts.length ? histogram(stats.histogram) : h("p", { class: "dim" }, "No finite value, so no histogram.");
-  const hash = stats.sha256 && h("p", { class: "dim hash" }, "SHA-256 ", h("code", {}, stats.sha256));
+  const chart = stats.histogram.counts.length
+    ? histogram(stats.histogram)
+    : h("p", { class: "dim" }, "No finite value, so no histogram.");
+  const hash =
+    stats.sha256 && h("p", { class: "dim hash" }, "SHA-256 ", h("code", {}, stats.sha256));
   return h("div", { class: "stats" }, h("div", {}, figures, hash), chart);
 }

@@ -25,23 +25,45 @@ function nameColumn(model) {
 }
 
 /**
- * A tensor with no finite pair left has changed the most.
+ * With a NaN or an infinity it comes before the identical, and with nothing else before all.
  * @param {Row} row
  * @param {import("../lib/types.js").Figure} [value]
  */
-const rank = (row, value) => (value != null ? toNumber(value) : row.nonfinite ? Infinity : -1);
+function rank({ nonfinite }, value) {
+  if (value == null) return nonfinite ? Infinity : 0;
+  return toNumber(value) || (nonfinite ? Number.MIN_VALUE : 0);
+}
 
 /** @param {Distance[]} rows @returns {Column[]} */
 function distanceColumns(rows) {
-  const most = rows.reduce((most, { rmse }) => (typeof rmse === "number" ? Math.max(most, rmse) : most), 0);
+  const most = rows.reduce(
+    (most, { rmse }) => (typeof rmse === "number" ? Math.max(most, rmse) : most),
+    0,
+  );
   return [
-    { key: "rmse", title: "RMSE", cell: ({ rmse = null }) => [meter(toNumber(rmse) / most), figure(rmse)], number: (row) => rank(row, row.rmse) },
-    { key: "max_abs", title: "Largest", cell: ({ max_abs = null }) => figure(max_abs), number: (row) => rank(row, row.max_abs) },
-    { key: "cosine", title: "Cosine", cell: ({ cosine }) => (typeof cosine === "number" ? cosine.toFixed(6) : "–"), number: ({ cosine }) => Number(cosine ?? -2) },
+    {
+      key: "rmse",
+      title: "RMSE",
+      cell: ({ rmse = null }) => [meter(toNumber(rmse) / most), figure(rmse)],
+      number: (row) => rank(row, row.rmse),
+    },
+    {
+      key: "max_abs",
+      title: "Largest",
+      cell: ({ max_abs = null }) => figure(max_abs),
+      number: (row) => rank(row, row.max_abs),
+    },
+    {
+      key: "cosine",
+      title: "Cosine",
+      cell: ({ cosine }) => (typeof cosine === "number" ? cosine.toFixed(6) : "–"),
+      number: ({ cosine }) => Number(cosine ?? -2),
+    },
     {
       key: "nonfinite",
       title: "NaN or inf",
-      cell: ({ nonfinite }) => (nonfinite ? h("span", { class: "badge bad" }, count(nonfinite)) : null),
+      cell: ({ nonfinite }) =>
+        nonfinite ? h("span", { class: "badge bad" }, count(nonfinite)) : null,
       number: ({ nonfinite }) => nonfinite ?? 0,
     },
   ];
@@ -55,13 +77,33 @@ function groupsOf(model, diff) {
   const isSame = (/** @type {Distance} */ row) => !row.error && !row.nonfinite && !row.max_abs;
   /** @type {{key: string, title: string, rows: Row[], columns: Column[]}[]} */
   const groups = [
-    { key: "paired", title: "Paired", rows: diff.tensors.filter((row) => !row.error), columns: measured },
+    {
+      key: "paired",
+      title: "Paired",
+      rows: diff.tensors.filter((row) => !row.error),
+      columns: measured,
+    },
     { key: "same", title: "Identical", rows: diff.tensors.filter(isSame), columns: [here] },
-    { key: "nonfinite", title: "With NaN or inf", rows: diff.tensors.filter((row) => row.nonfinite), columns: measured },
-    { key: "failed", title: "Not decoded", rows: diff.tensors.filter((row) => row.error), columns: [here] },
+    {
+      key: "nonfinite",
+      title: "With NaN or inf",
+      rows: diff.tensors.filter((row) => row.nonfinite),
+      columns: measured,
+    },
+    {
+      key: "failed",
+      title: "Not decoded",
+      rows: diff.tensors.filter((row) => row.error),
+      columns: [here],
+    },
     { key: "shape", title: "Shape differs", rows: named(diff.shape_differs), columns: [here] },
     { key: "here", title: "Only here", rows: named(diff.only_here), columns: [here] },
-    { key: "there", title: "Only there", rows: named(diff.only_there), columns: [nameColumn(diff.against.id)] },
+    {
+      key: "there",
+      title: "Only there",
+      rows: named(diff.only_there),
+      columns: [nameColumn(diff.against.id)],
+    },
   ];
   return groups.filter(({ key, rows }) => rows.length || key === "paired");
 }
@@ -70,24 +112,48 @@ function groupsOf(model, diff) {
 async function comparison(model, against, parent) {
   const groups = groupsOf(model, await fetchJson(pinnedUrl(model, ["diff"], { against }), parent));
   const buttons = groups.map(({ key, title, rows }) =>
-    h("button", { onclick: () => amend({ show: key, sort: undefined, page: undefined }) }, `${title} `, h("b", {}, count(rows.length))),
+    h(
+      "button",
+      { onclick: () => amend({ show: key, sort: undefined, page: undefined }) },
+      `${title} `,
+      h("b", {}, count(rows.length)),
+    ),
   );
   const results = h("div");
   follow(["show", "q"], parent, ({ show, q }, signal) => {
     const group = groups.find(({ key }) => key === show) ?? groups[0];
-    buttons.forEach((button, i) => button.setAttribute("aria-pressed", String(groups[i] === group)));
+    buttons.forEach((button, i) =>
+      button.setAttribute("aria-pressed", String(groups[i] === group)),
+    );
     const found = search(group.rows, q, ({ name }) => name);
-    const match = globFor(q, group.rows.map(({ name }) => name), found.length);
+    const match = globFor(
+      q,
+      group.rows.map(({ name }) => name),
+      found.length,
+    );
     const nothing = group.rows.length
       ? empty("No tensor matches", "Try fewer words.")
-      : empty("Nothing to compare", "Tensors are paired by name and shape, and names are not translated between formats.");
+      : empty(
+          "Nothing to compare",
+          "Tensors are paired by name and shape, and names are not translated between formats.",
+        );
     fill(
       results,
-      found.length ? table("diff", group.columns, found, group.columns.length > 1 ? "-rmse" : "name", signal) : nothing,
+      found.length
+        ? table("diff", group.columns, found, group.columns.length > 1 ? "-rmse" : "name", signal)
+        : nothing,
       commands({ name: "diff", url: apiUrl(modelPath(model.id, "diff"), { against, match }) }),
     );
   });
-  return [h("div", { class: "toolbar" }, searchBox("Search tensors", parent), h("div", { class: "choices" }, buttons)), results];
+  return [
+    h(
+      "div",
+      { class: "toolbar" },
+      searchBox("Search tensors", parent),
+      h("div", { class: "choices" }, buttons),
+    ),
+    results,
+  ];
 }
 
 /** @param {Model} model @param {AbortSignal} parent */
@@ -97,8 +163,13 @@ export function diffView(model, parent) {
     key: "against",
     label: "Compare with",
     likelihood: (other) =>
-      4 * Number(other.parameters === model.parameters) + 2 * Number(other.tensor_count === model.tensor_count) + Number(other.kind === model.kind),
-    show: (id, signal) => loaded("Reading both models in full. Leaving this view stops it.", signal, () => comparison(model, id, signal)),
+      4 * Number(other.parameters === model.parameters) +
+      2 * Number(other.tensor_count === model.tensor_count) +
+      Number(other.kind === model.kind),
+    show: (id, signal) =>
+      loaded("Reading both models in full. Leaving this view stops it.", signal, () =>
+        comparison(model, id, signal),
+      ),
   };
   return withOtherModel(model, choice, parent);
 }

@@ -13,7 +13,12 @@ import { facts, meter } from "../parts/widgets.js";
 async function verdict(model, base, signal) {
   /** @type {import("../lib/types.js").Fit} */
   const fit = await fetchJson(pinnedUrl(model, ["compatible"], { base }), signal);
-  const [mood, heading] = fit.compatible === null ? ["", "Cannot tell"] : fit.compatible ? ["good", "It fits"] : ["bad", "It does not fit"];
+  const [mood, heading] =
+    fit.compatible === null
+      ? ["", "Cannot tell"]
+      : fit.compatible
+        ? ["good", "It fits"]
+        : ["bad", "It does not fit"];
   const counted = (/** @type {number | null} */ n) => n !== null && count(n);
   const card = h(
     "div",
@@ -29,7 +34,10 @@ async function verdict(model, base, signal) {
       ["Skipped", counted(fit.skipped)],
     ]),
   );
-  return [card, commands({ name: "fit", url: apiUrl(modelPath(model.id, "compatible"), { base }) })];
+  return [
+    card,
+    commands({ name: "fit", url: apiUrl(modelPath(model.id, "compatible"), { base }) }),
+  ];
 }
 
 /** @param {Model} model @param {AbortSignal} parent */
@@ -39,7 +47,8 @@ export function fitView(model, parent) {
   const choice = {
     key: "base",
     label: "Fit against",
-    likelihood: ({ kind }) => (kind?.startsWith("lora:") ? -1 : Number(kind?.replace("-checkpoint", "") === family)),
+    likelihood: ({ kind }) =>
+      kind?.startsWith("lora:") ? -1 : Number(kind?.replace("-checkpoint", "") === family),
     show: (id, signal) => loaded("Matching modules…", signal, () => verdict(model, id, signal)),
   };
   return withOtherModel(model, choice, parent);

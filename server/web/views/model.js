@@ -23,7 +23,9 @@ const TABS = [
 
 /** @param {string} name as the route has it @param {Model} model @param {AbortSignal} parent */
 function tabs(name, model, parent) {
-  const links = TABS.map(({ key, title }) => h("a", { href: href({ model: name, tab: key }) }, title));
+  const links = TABS.map(({ key, title }) =>
+    h("a", { href: href({ model: name, tab: key }) }, title),
+  );
   const content = h("div");
   follow(["tab"], parent, ({ tab }, signal) => {
     const open = TABS.find(({ key }) => key === tab) ?? TABS[0];
@@ -33,9 +35,22 @@ function tabs(name, model, parent) {
     });
     fill(content, open.view(model, signal));
   });
-  const sizes = [model.format, plural(model.tensor_count, "tensor"), `${parameters(model.parameters)} parameters`, bytes(model.bytes)];
+  const sizes = [
+    model.format,
+    plural(model.tensor_count, "tensor"),
+    `${parameters(model.parameters)} parameters`,
+    bytes(model.bytes),
+  ];
   const summary = h("p", { class: "dim" }, kindBadge(model), ` ${sizes.join(" · ")}`);
-  return [h("div", { class: "model-bar" }, h("nav", { class: "tabs", "aria-label": "Views" }, links), summary), content];
+  return [
+    h(
+      "div",
+      { class: "model-bar" },
+      h("nav", { class: "tabs", "aria-label": "Views" }, links),
+      summary,
+    ),
+    content,
+  ];
 }
 
 /** @param {string} name an id or an alias @param {AbortSignal} signal */
@@ -45,6 +60,12 @@ export function modelView(name, signal) {
     const model = await fetchJson(apiUrl(modelPath(name)), signal);
     if (!model.error) return tabs(name, model, signal);
     const fault = failure(new ApiError(model.error), () => location.reload());
-    return h("div", { class: "page" }, fault, fileList(model), commands({ name: "model", url: apiUrl(modelPath(model.id)) }));
+    return h(
+      "div",
+      { class: "page" },
+      fault,
+      fileList(model),
+      commands({ name: "model", url: apiUrl(modelPath(model.id)) }),
+    );
   });
 }

@@ -15,12 +15,16 @@ import { dtypesOf, kindBadge, searchBox } from "../parts/widgets.js";
 const kindOf = (model) => model.kind ?? "broken";
 
 /** @param {Summary} model */
-const textOf = (model) => [model.id, ...model.aliases, kindOf(model), model.format, ...Object.keys(model.dtypes)].join(" ");
+const textOf = (model) =>
+  [model.id, ...model.aliases, kindOf(model), model.format, ...Object.keys(model.dtypes)].join(" ");
 
 /** @param {Summary} model */
 function nameCell({ id, error, why }) {
   const link = h("a", { class: "name", href: href({ model: id }) }, visible(id));
-  return [link, error ? h("p", { class: "cause" }, error.message) : h("p", { class: "why", title: why }, why)];
+  return [
+    link,
+    error ? h("p", { class: "cause" }, error.message) : h("p", { class: "why", title: why }, why),
+  ];
 }
 
 /**
@@ -30,14 +34,24 @@ function nameCell({ id, error, why }) {
  * @returns {import("../parts/table.js").Column<Summary>}
  */
 function amount(key, title, write) {
-  return { key, title, cell: (model) => !model.error && write(model[key]), number: (model) => Number(model[key]) };
+  return {
+    key,
+    title,
+    cell: (model) => !model.error && write(model[key]),
+    number: (model) => Number(model[key]),
+  };
 }
 
 /** @type {import("../parts/table.js").Column<Summary>[]} */
 const COLUMNS = [
   { key: "id", title: "Model", cell: nameCell, text: (model) => model.id },
   { key: "kind", title: "Kind", cell: kindBadge, text: kindOf },
-  { key: "format", title: "Format", cell: (model) => model.format, text: (model) => model.format ?? "" },
+  {
+    key: "format",
+    title: "Format",
+    cell: (model) => model.format,
+    text: (model) => model.format ?? "",
+  },
   { key: "dtypes", title: "Dtypes", cell: dtypesOf, text: dtypesOf },
   amount("tensor_count", "Tensors", count),
   amount("parameters", "Parameters", parameters),
@@ -52,9 +66,14 @@ function kindFilter(models, signal) {
   /** @type {HTMLSelectElement} */
   const select = h(
     "select",
-    { "aria-label": "Kind", onchange: () => amend({ kind: select.value || undefined, page: undefined }) },
+    {
+      "aria-label": "Kind",
+      onchange: () => amend({ kind: select.value || undefined, page: undefined }),
+    },
     h("option", { value: "" }, "All kinds"),
-    [...counts].sort(([a], [b]) => naturally(a, b)).map(([kind, n]) => h("option", { value: kind }, `${kind} (${count(n)})`)),
+    [...counts]
+      .sort(([a], [b]) => naturally(a, b))
+      .map(([kind, n]) => h("option", { value: kind }, `${kind} (${count(n)})`)),
   );
   follow(["kind"], signal, ({ kind = "" }) => (select.value = kind));
   return select;
@@ -70,19 +89,46 @@ function catalog(models, rescan, parent) {
     const broken = found.filter((model) => model.error).length;
     const size = found.reduce((sum, model) => sum + Number(model.bytes), 0);
     const share = found.length < models.length && `${count(found.length)} of `;
-    fill(totals, share, `${plural(models.length, "model")} · ${bytes(size)}`, broken > 0 && ` · ${count(broken)} broken`);
+    fill(
+      totals,
+      share,
+      `${plural(models.length, "model")} · ${bytes(size)}`,
+      broken > 0 && ` · ${count(broken)} broken`,
+    );
 
-    const match = globFor(q, ofKind.map((model) => model.id), found.length);
+    const match = globFor(
+      q,
+      ofKind.map((model) => model.id),
+      found.length,
+    );
     const nothing = models.length
       ? empty("No model matches", "The search covers ids, aliases, kinds, formats and dtypes.")
-      : empty("No models yet", "Put one in a served directory, or try ", h("code", {}, "tensord serve --demo"), ".");
+      : empty(
+          "No models yet",
+          "Put one in a served directory, or try ",
+          h("code", {}, "tensord serve --demo"),
+          ".",
+        );
     fill(
       results,
       found.length ? table("models", COLUMNS, found, "id", signal) : nothing,
-      commands({ name: "models", url: apiUrl("models", { match, kind: kind === "broken" ? undefined : kind }) }),
+      commands({
+        name: "models",
+        url: apiUrl("models", { match, kind: kind === "broken" ? undefined : kind }),
+      }),
     );
   });
-  return [h("div", { class: "toolbar" }, searchBox("Search models", parent), kindFilter(models, parent), totals, rescan), results];
+  return [
+    h(
+      "div",
+      { class: "toolbar" },
+      searchBox("Search models", parent),
+      kindFilter(models, parent),
+      totals,
+      rescan,
+    ),
+    results,
+  ];
 }
 
 /** @param {AbortSignal} parent */
@@ -97,7 +143,11 @@ export function modelsView(parent) {
     const { signal } = (listing = new AbortController());
     const content = loaded(scanFirst ? "Scanning…" : "Listing models…", signal, async () => {
       if (scanFirst) await fetchJson(apiUrl("rescan"), signal, { method: "POST" });
-      return catalog(await fetchModels(signal), h("button", { onclick: () => list(true) }, "Rescan"), signal);
+      return catalog(
+        await fetchModels(signal),
+        h("button", { onclick: () => list(true) }, "Rescan"),
+        signal,
+      );
     });
     fill(page, content);
   }

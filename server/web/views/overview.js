@@ -15,28 +15,59 @@ const MOST_FILES = 200;
 /** @param {Share[]} list @param {number} total */
 function shares(list, total) {
   const row = (/** @type {Share} */ { label, detail, size }) =>
-    h("li", {}, h("span", { class: "name" }, label), h("span", { class: "dim" }, detail), meter(size / total), h("span", {}, bytes(size)));
+    h(
+      "li",
+      {},
+      h("span", { class: "name" }, label),
+      h("span", { class: "dim" }, detail),
+      meter(size / total),
+      h("span", {}, bytes(size)),
+    );
   return h("ul", { class: "shares" }, list.map(row));
 }
 
 /** @param {Model} model */
 export function fileList({ files }) {
   const all = files.map((file) => ({ label: visible(file.path), size: Number(file.bytes) }));
-  const more = all.length > MOST_FILES && h("p", { class: "dim" }, `And ${count(all.length - MOST_FILES)} more.`);
-  return all.length > 0 && section("Files", shares(all.slice(0, MOST_FILES), all.reduce((sum, { size }) => sum + size, 0)), more);
+  const more =
+    all.length > MOST_FILES &&
+    h("p", { class: "dim" }, `And ${count(all.length - MOST_FILES)} more.`);
+  return (
+    all.length > 0 &&
+    section(
+      "Files",
+      shares(
+        all.slice(0, MOST_FILES),
+        all.reduce((sum, { size }) => sum + size, 0),
+      ),
+      more,
+    )
+  );
 }
 
 /** @param {Model} model @param {Tensor[]} tensors */
 export function overview(model, tensors) {
   /** @type {Map<string, number>} */
   const sizes = new Map();
-  for (const tensor of tensors) sizes.set(tensor.dtype, (sizes.get(tensor.dtype) ?? 0) + Number(tensor.bytes));
-  const dtypes = [...sizes].map(([dtype, size]) => ({ label: dtype, detail: plural(model.dtypes[dtype], "tensor"), size }));
-  const largest = [...tensors].sort((a, b) => Number(b.bytes) - Number(a.bytes)).slice(0, LARGEST_TENSORS).map((tensor) => ({
-    label: h("a", { href: href({ model: currentRoute().model, tensor: tensor.name }) }, visible(tensor.name)),
-    detail: shape(tensor.shape),
-    size: Number(tensor.bytes),
+  for (const tensor of tensors)
+    sizes.set(tensor.dtype, (sizes.get(tensor.dtype) ?? 0) + Number(tensor.bytes));
+  const dtypes = [...sizes].map(([dtype, size]) => ({
+    label: dtype,
+    detail: plural(model.dtypes[dtype], "tensor"),
+    size,
   }));
+  const largest = [...tensors]
+    .sort((a, b) => Number(b.bytes) - Number(a.bytes))
+    .slice(0, LARGEST_TENSORS)
+    .map((tensor) => ({
+      label: h(
+        "a",
+        { href: href({ model: currentRoute().model, tensor: tensor.name }) },
+        visible(tensor.name),
+      ),
+      detail: shape(tensor.shape),
+      size: Number(tensor.bytes),
+    }));
   const known = (/** @type {number | null | undefined} */ n) => (n ? count(n) : null);
   const about = facts(
     [
@@ -46,6 +77,7 @@ export function overview(model, tensors) {
       ["Width", known(model.width)],
       ["Vocabulary", known(model.vocabulary_size)],
       ["Parameters", count(model.parameters)],
+      ["Id", visible(model.id)],
       ["Aliases", model.aliases.map(visible).join(", ")],
       ["Revision", h("code", {}, model.revision)],
     ],
@@ -54,7 +86,13 @@ export function overview(model, tensors) {
   return [
     ...model.warnings.map((warning) => h("p", { class: "note" }, warning)),
     section("About", about),
-    section("Dtypes", shares(dtypes.sort((a, b) => b.size - a.size), Number(model.bytes))),
+    section(
+      "Dtypes",
+      shares(
+        dtypes.sort((a, b) => b.size - a.size),
+        Number(model.bytes),
+      ),
+    ),
     section("Largest tensors", shares(largest, Number(model.bytes))),
     fileList(model),
   ];

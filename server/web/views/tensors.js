@@ -30,7 +30,10 @@ async function fetchTensors(model, signal, say) {
   let tensors = [];
   for (let after; after !== null; ) {
     /** @type {{tensors: Tensor[], next: string | null}} */
-    const page = await fetchJson(pinnedUrl(model, ["tensors"], { limit: TENSORS_PER_REQUEST, after }), signal);
+    const page = await fetchJson(
+      pinnedUrl(model, ["tensors"], { limit: TENSORS_PER_REQUEST, after }),
+      signal,
+    );
     tensors = tensors.concat(page.tensors);
     after = page.next;
     say(`Listing tensors: ${count(tensors.length)} of ${count(model.tensor_count)}…`);
@@ -72,12 +75,26 @@ function browser(model, tensors, parent) {
     h("button", { class: "quiet", onclick: () => tree.openAll(false) }, "Collapse all"),
   );
   const pane = h("div", { class: "pane" });
-  const split = h("div", { class: "split" }, h("div", { class: "side" }, box, tools, nothing, tree.element), pane);
+  const split = h(
+    "div",
+    { class: "split" },
+    h("div", { class: "side" }, box, tools, nothing, tree.element),
+    pane,
+  );
+
+  function close() {
+    go(routeTo(undefined));
+    tree.element.focus();
+  }
 
   let found = tensors;
   follow(["q"], parent, ({ q }) => {
     found = search(tensors, q, (tensor) => `${tensor.name} ${tensor.dtype}`);
-    fill(tally, found.length < tensors.length && `${count(found.length)} of `, plural(tensors.length, "tensor"));
+    fill(
+      tally,
+      found.length < tensors.length && `${count(found.length)} of `,
+      plural(tensors.length, "tensor"),
+    );
     nothing.hidden = found.length > 0;
     tree.show(found, found !== tensors);
   });
@@ -90,13 +107,28 @@ function browser(model, tensors, parent) {
     if (name === undefined) {
       const lines = h("div");
       follow(["q"], signal, ({ q }) => {
-        fill(lines, commands(...overviewCommands(model, globFor(q, tensors.map(({ name }) => name), found.length))));
+        fill(
+          lines,
+          commands(
+            ...overviewCommands(
+              model,
+              globFor(
+                q,
+                tensors.map(({ name }) => name),
+                found.length,
+              ),
+            ),
+          ),
+        );
       });
       fill(pane, overview(model, tensors), lines);
       return;
     }
-    const back = h("button", { class: "back", onclick: () => go(routeTo(undefined)) }, "‹ All tensors");
-    const missing = { code: "tensor_not_found", message: `This model has no tensor named ${visible(name)}.` };
+    const back = h("button", { class: "back", onclick: close }, "‹ Overview");
+    const missing = {
+      code: "tensor_not_found",
+      message: `This model has no tensor named ${visible(name)}.`,
+    };
     fill(pane, back, tensor ? tensorPane(model, tensor, signal) : failure(new ApiError(missing)));
   });
   return split;
@@ -104,5 +136,7 @@ function browser(model, tensors, parent) {
 
 /** @param {Model} model @param {AbortSignal} signal */
 export function tensorsView(model, signal) {
-  return loaded("Listing tensors…", signal, async (say) => browser(model, await fetchTensors(model, signal, say), signal));
+  return loaded("Listing tensors…", signal, async (say) =>
+    browser(model, await fetchTensors(model, signal, say), signal),
+  );
 }
