@@ -410,6 +410,13 @@ def test_a_tree_of_100000_tensors_by_keyboard(page, serve, tmp_path):
     assert page.texts(".tally span") == ["111 of 100,000 tensors"]
 
 
+def test_the_tree_folds_flattened_names_and_keeps_a_tensor_beside_its_group(page, serve, tmp_path):
+    names = ["te_blocks_10_q.up", "te_blocks_2_q.down", "te_blocks_2_q.up", "w", "w.a", "w.b"]
+    page.open(serve(write_table(tmp_path / "m.safetensors", dict.fromkeys(names))).url, model="m")
+    rows = ["te_blocks", "2_q", "down", "up", "10_q.up", "w", "w", "a", "b"]
+    assert page.read(".rows .name") == rows
+
+
 def test_3000_models_come_in_pages_and_back_keeps_the_place(page, serve, tmp_path):
     for number in range(3000):
         write_table(tmp_path / f"m{number}.safetensors", {"w": [1]})

@@ -61,7 +61,7 @@ export function isDots(path) {
 /** @param {Response} response */
 async function errorOf(response) {
   const body = await response.json().catch(() => null);
-  const message = `The answer was ${response.status} ${response.statusText}, and not from tensord; check the proxy.`;
+  const message = `The answer was ${response.status}, and not from tensord. Check the proxy.`;
   return new ApiError(
     body?.error?.code ? body.error : { code: `http_${response.status}`, message },
   );

@@ -1,7 +1,8 @@
 // Makes elements. A string can only become a text node or an attribute's value, never markup.
 
 /** @typedef {Node | string | null | undefined | false} Child */
-/** @typedef {Record<string, string | number | boolean | null | undefined | ((event: any) => void)>} Attributes */
+/** @typedef {(event: any) => void} Listener */
+/** @typedef {Record<string, string | number | boolean | null | undefined | Listener>} Attributes */
 
 /**
  * An attribute whose value is a function, such as `onclick`, is a listener.
@@ -33,7 +34,7 @@ export function fill(element, ...children) {
 }
 
 /**
- * Sets properties to fractions of the parent. The content policy allows this, but no `style` attribute.
+ * Sets properties to fractions of the parent. The content policy forbids `style` attributes.
  * @template {HTMLElement} E
  * @param {E} element
  * @param {Record<string, number>} fractions

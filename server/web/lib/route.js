@@ -38,8 +38,8 @@ export function amend(change) {
 }
 
 /**
- * Calls `show` now, and again whenever one of the keys changes, until `parent` is aborted. The signal
- * of each call is aborted before the next, so no answer for an earlier route can reach the screen.
+ * Calls `show` now, and again whenever one of the keys changes, until `parent` is aborted. Each
+ * call's signal is aborted before the next, so no answer for an earlier route reaches the screen.
  * @param {string[]} keys
  * @param {AbortSignal} parent
  * @param {(route: Route, signal: AbortSignal) => void} show

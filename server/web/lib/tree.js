@@ -4,7 +4,7 @@ import { naturally } from "./format.js";
 /** @typedef {import("./types.js").Tensor} Tensor */
 
 // Trainers that flatten a module's path with "_" still number its blocks, as in "blocks_3_attn".
-const SEPARATOR = /(?:[./]|(?<=_\d+)_)(?!$)/g;
+const SEPARATOR = /(?:[./]|(?<=_\d+)_|_(?=\d+_))(?!$)/g;
 
 /**
  * Where the part of a name that starts at `from` ends, after its separator; 0 for the last part.

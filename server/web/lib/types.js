@@ -38,7 +38,14 @@
  * @property {Quantization | {scheme: null, why: string}} [quantization]
  */
 
-/** @typedef {{scheme: string, bits: number, name: string, shape: Whole[], companions: string[]}} Quantization */
+/**
+ * @typedef {object} Quantization
+ * @property {string} scheme
+ * @property {number} bits
+ * @property {string} name
+ * @property {Whole[]} shape
+ * @property {string[]} companions
+ */
 
 /**
  * @typedef {object} Stats
@@ -55,8 +62,24 @@
  * @property {string | null} sha256
  */
 
-/** @typedef {{name: string, max_abs: Figure, rmse: Figure, cosine: Figure, nonfinite: number | null, error?: Fault}} Distance */
-/** @typedef {{tensors: Distance[], only_here: string[], only_there: string[], shape_differs: string[], against: {id: string}}} Diff */
+/**
+ * @typedef {object} Distance
+ * @property {string} name
+ * @property {Figure} max_abs
+ * @property {Figure} rmse
+ * @property {Figure} cosine
+ * @property {number | null} nonfinite
+ * @property {Fault} [error]
+ */
+
+/**
+ * @typedef {object} Diff
+ * @property {Distance[]} tensors
+ * @property {string[]} only_here
+ * @property {string[]} only_there
+ * @property {string[]} shape_differs
+ * @property {{id: string}} against
+ */
 
 /**
  * @typedef {object} Fit

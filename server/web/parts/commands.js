@@ -28,18 +28,20 @@ function curl({ name, url, file }) {
 
 /** @param {Command} command */
 function python({ name, url, file }) {
-  const answer = `urlopen(${currentToken() ? "Request(url, headers=auth)" : "url"})`;
-  const [modules, fetch] = {
-    json: ["json", `${name} = json.load(${answer})`],
-    npy: ["io, numpy", `${name} = numpy.load(io.BytesIO(${answer}.read()))`],
-    bin: ["", `${name} = ${answer}.read()`],
+  const needsToken = currentToken() !== "";
+  const answer = needsToken ? "urlopen(Request(url, headers=auth))" : "urlopen(url)";
+  const { modules, value } = {
+    json: { modules: ["json"], value: `json.load(${answer})` },
+    npy: { modules: ["io", "numpy"], value: `numpy.load(io.BytesIO(${answer}.read()))` },
+    bin: { modules: [], value: `${answer}.read()` },
   }[file ?? "json"];
-  const imports = [modules, currentToken() && "os"].filter(Boolean).join(", ");
+  const imports = [...modules, ...(needsToken ? ["os"] : [])].join(", ");
   const lines = [
-    `${imports && `import ${imports}; `}from urllib.request import ${currentToken() && "Request, "}urlopen`,
-    currentToken() && 'auth = {"Authorization": os.path.expandvars("Bearer $TOKEN")}',
+    imports && `import ${imports}`,
+    `from urllib.request import ${needsToken ? "Request, urlopen" : "urlopen"}`,
+    needsToken && 'auth = {"Authorization": os.path.expandvars("Bearer $TOKEN")}',
     `url = ${JSON.stringify(url)}`,
-    fetch,
+    `${name} = ${value}`,
   ];
   return lines.filter(Boolean).join("\n");
 }

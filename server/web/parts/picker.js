@@ -15,7 +15,7 @@ const MOST_OFFERED = 30;
  * @typedef {object} Choice
  * @property {string} key where the route keeps the chosen id
  * @property {string} label
- * @property {(other: Summary) => number} likelihood higher ones are offered first, and negative ones never
+ * @property {(other: Summary) => number} likelihood highest is offered first; negative, never
  * @property {(id: string, signal: AbortSignal) => Node} show
  */
 

@@ -176,7 +176,7 @@ export class TreeList {
         tabindex: -1,
         onclick: () => node.isGroup && this.#toggle(node),
       },
-      h("span", { class: "name" }, visible(node.label)),
+      h("span", { class: "name" }, h("bdi", { dir: "ltr" }, visible(node.label))),
       h("span", { class: "dim details" }, details),
       h("span", { class: "dim size" }, bytes(node.bytes)),
     );

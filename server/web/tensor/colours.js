@@ -57,7 +57,8 @@ function strength(value, { low, high }) {
   if (value < 0 && low >= 0) return -1;
   if (value > 0 && high <= 0) return 1;
   if (low === high) return Math.sign(value) / 2;
-  const fraction = (clamp(value, low, high) / 2 - low / 2) / (high / 2 - low / 2) || 0; // halves cannot overflow
+  // In halves, since the widest f64 range would overflow.
+  const fraction = (clamp(value, low, high) / 2 - low / 2) / (high / 2 - low / 2) || 0;
   const [from, to] = [low < 0 ? -1 : 0, high > 0 ? 1 : 0];
   return from + (to - from) * fraction;
 }

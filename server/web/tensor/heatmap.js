@@ -1,4 +1,4 @@
-// Moving about in a tensor, by pointer, keys and buttons. Every move is a change of the route's `slice`.
+// Moving about in a tensor, by pointer, keys and buttons. Each move changes the route's `slice`.
 import { fill, h } from "../lib/dom.js";
 import { amend, go } from "../lib/route.js";
 import { failure } from "../parts/states.js";

@@ -1,4 +1,4 @@
-// The part of a tensor that the heat map shows: a span of one or two axes, and one index of each other.
+// What the heat map shows of a tensor: a span of one or two axes, and one index of each other.
 
 /** @typedef {[start: number, stop: number]} Span */
 

@@ -4,7 +4,15 @@ import { ApiError, apiUrl, fetchBytes, fetchJson, modelPath, pinnedUrl } from ".
 /** @typedef {import("./region.js").Region} Region */
 /** @typedef {import("../lib/types.js").Stats} Stats */
 /** @typedef {Float32Array | Float64Array | BigInt64Array | BigUint64Array} Values */
-/** @typedef {{region: Region, steps: number[], rows: number, columns: number, values: Values}} Sample `steps` is by axis */
+
+/**
+ * @typedef {object} Sample
+ * @property {Region} region
+ * @property {number[]} steps by axis
+ * @property {number} rows
+ * @property {number} columns
+ * @property {Values} values
+ */
 
 const MOST_ROWS = 320;
 const MOST_COLUMNS = 768;
@@ -84,7 +92,8 @@ export class Source {
   }
 
   /**
-   * The first NaN or infinity after an index: in the rest of its row, else in the rows after it, and so on outwards.
+   * The first NaN or infinity after an index: in the rest of its row, else in the rows after it,
+   * and so on outwards.
    * @param {number[]} index
    * @param {AbortSignal} signal
    */

@@ -11,7 +11,13 @@ import { table } from "../parts/table.js";
 import { facts, searchBox } from "../parts/widgets.js";
 
 /** @typedef {import("../lib/types.js").Model} Model */
-/** @typedef {{key: string, text: string, items?: number}} Entry `items` counts a list that was shortened */
+
+/**
+ * @typedef {object} Entry
+ * @property {string} key
+ * @property {string} text
+ * @property {number} [items] the length of a list that was shortened
+ */
 
 const PREVIEW_CHARACTERS = 300;
 const MOST_CHARACTERS = 200000; // laying out more would stall the page

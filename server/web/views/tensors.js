@@ -103,7 +103,7 @@ function browser(model, tensors, parent) {
     const tensor = name === undefined ? undefined : findTensor(tensors, name);
     split.classList.toggle("chosen", name !== undefined);
     tree.select(tensor);
-    if (split.isConnected) scrollTo(0, 0);
+    for (const scroller of [pane, window]) scroller.scrollTo(0, 0);
     if (name === undefined) {
       const lines = h("div");
       follow(["q"], signal, ({ q }) => {
