@@ -229,12 +229,13 @@ def test_names_and_metadata_stay_text(page, daemon):
     assert page.run("return document.querySelector('body script, main img')") is None
 
 
-@pytest.mark.parametrize("number", range(len(ODD_NAMES)))
-def test_any_name_is_shown_and_its_commands_run(page, daemon, tmp_path, number):
-    page.open(daemon.url, model=ODD_ID, tensor=ODD_NAMES[number])
-    assert first_values(page, 2) == [str(number), "100"]
-    assert page.facts(".of-whole")["Min"] == str(number)
-    assert fetched_by_both(page, "values", tmp_path) == [number, 100]
+def test_any_name_is_shown_and_its_commands_run(page, daemon, tmp_path):
+    page.open(daemon.url, model=ODD_ID)
+    for number, name in enumerate(ODD_NAMES):
+        page.go(model=ODD_ID, tensor=name)
+        assert first_values(page, 2) == [str(number), "100"]
+        assert page.facts(".of-whole")["Min"] == str(number)
+        assert fetched_by_both(page, "values", tmp_path) == [number, 100]
 
 
 def test_metadata_is_exact_and_whole(page, daemon):

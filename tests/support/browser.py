@@ -6,9 +6,9 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from selenium import webdriver
+from selenium.common import TimeoutException
 from selenium.webdriver.remote.webelement import WebElement
-
-from support.daemon import wait_until
+from selenium.webdriver.support.wait import WebDriverWait
 
 DESKTOP, PHONE = (1280, 800), (375, 740)
 
@@ -31,6 +31,7 @@ class Browser:
             "--disable-background-networking",
             "--disable-component-update",
             "--disable-features=BackForwardCache",
+            "--force-prefers-reduced-motion",
             "--no-proxy-server",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ):
@@ -76,8 +77,8 @@ class Browser:
 
     def until(self, condition: Callable[[], object]) -> None:
         try:
-            wait_until(condition, 60)
-        except TimeoutError:
+            WebDriverWait(self.driver, 60, 0.04).until(lambda _: condition())
+        except TimeoutException:
             raise AssertionError(f"at {self.route}, the page says {self.texts('body')}") from None
 
     def settle(self) -> None:
