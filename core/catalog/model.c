@@ -4,7 +4,6 @@
 
 #include "core/base/nearest.h"
 #include "core/formats/meta.h"
-#include "core/quant/decoded.h"
 
 td_model *td_model_ref(td_model *model)
 {
@@ -18,9 +17,23 @@ void td_model_unref(td_model *model)
         return;
     for (size_t i = 0; i < model->member_count; i++)
         td_table_unref(model->members[i].table);
-    td_decoded_free(model->decoded);
+    for (size_t i = 0; i < TD_NOTE_SLOTS; i++) {
+        td_note *note = model->notes[i];
+        if (note)
+            note->release(note);
+    }
     td_arena_free(&model->arena);
     free(model);
+}
+
+td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note)
+{
+    td_note *first = NULL;
+    /* Only a cache: to everyone else the model stays as it was. */
+    if (atomic_compare_exchange_strong(&((td_model *)model)->notes[slot], &first, note))
+        return note;
+    note->release(note);
+    return first;
 }
 
 size_t td_model_seek(const td_model *model, td_text name)

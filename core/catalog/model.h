@@ -15,6 +15,20 @@ typedef struct td_dtype_count {
     size_t tensors;
 } td_dtype_count;
 
+/* Something that is worked out from a model when it is first needed, and freed with the model. It
+ * is the first member of its owner's struct. */
+typedef struct td_note {
+    void (*release)(struct td_note *note);
+} td_note;
+
+typedef enum td_note_slot {
+    TD_NOTE_DECODED,
+    TD_NOTE_AS_F32,
+    TD_NOTE_AS_F16,
+    TD_NOTE_AS_BF16,
+    TD_NOTE_SLOTS
+} td_note_slot;
+
 typedef struct td_model {
     atomic_uint references;
     const char *id;
@@ -36,11 +50,14 @@ typedef struct td_model {
     td_kind kind;
     uint32_t version, alignment; /* 0 where the format has none */
     td_arena arena;
-    _Atomic(struct td_decoded *) decoded; /* a cache: see core/quant/decoded.h */
+    _Atomic(td_note *) notes[TD_NOTE_SLOTS];
 } td_model;
 
 td_model *td_model_ref(td_model *model);
 void td_model_unref(td_model *model);
+
+/* Takes the note, and returns the one that the slot now holds: another thread may have been first. */
+td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note);
 
 /* The position of the first tensor whose name is not before `name`. */
 size_t td_model_seek(const td_model *model, td_text name);

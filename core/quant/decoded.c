@@ -13,6 +13,7 @@ typedef struct role {
 } role;
 
 typedef struct td_decoded {
+    td_note note;
     pthread_mutex_t lock; /* held while the rest is worked out */
     atomic_bool is_ready;
     role *roles; /* one for each tensor of the model; NULL if none is quantized */
@@ -21,10 +22,9 @@ typedef struct td_decoded {
     td_arena arena;
 } td_decoded;
 
-void td_decoded_free(td_decoded *decoded)
+static void release(td_note *note)
 {
-    if (!decoded)
-        return;
+    td_decoded *decoded = (td_decoded *)note;
     pthread_mutex_destroy(&decoded->lock);
     td_arena_free(&decoded->arena);
     free(decoded);
@@ -138,17 +138,13 @@ static td_status work_out(td_decoded *decoded, const td_model *model, td_error *
 
 static td_status get_decoded(td_decoded **result, const td_model *model, td_error *err)
 {
-    td_decoded *decoded = model->decoded;
+    td_decoded *decoded = (td_decoded *)model->notes[TD_NOTE_DECODED];
     if (!decoded) {
         td_decoded *made = malloc(sizeof *made);
         if (!made)
             return td_fail_memory(err);
-        *made = (td_decoded){.lock = PTHREAD_MUTEX_INITIALIZER};
-        /* Only a cache: to everyone else the model stays as it was. */
-        if (atomic_compare_exchange_strong(&((td_model *)model)->decoded, &decoded, made))
-            decoded = made;
-        else
-            td_decoded_free(made);
+        *made = (td_decoded){.note = {release}, .lock = PTHREAD_MUTEX_INITIALIZER};
+        decoded = (td_decoded *)td_model_keep_note(model, TD_NOTE_DECODED, &made->note);
     }
     *result = decoded;
     if (decoded->is_ready)

@@ -40,6 +40,3 @@ td_status td_weight_of(const td_weight **weight, const td_model *model, const td
 td_status td_weight_check(const td_weight *weight, const td_model *model, td_error *err);
 /* TD_STALE_FILE if a companion's file or the configuration has changed since it was indexed. */
 td_status td_weight_verify(const td_weight *weight, const td_model *model, td_error *err);
-
-/* For td_model_unref. */
-void td_decoded_free(struct td_decoded *decoded);
