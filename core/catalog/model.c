@@ -57,6 +57,14 @@ const td_tensor *td_model_tensor(const td_model *model, td_text name)
     return &model->tensors[at];
 }
 
+const td_file *td_model_file(const td_model *model, td_text name)
+{
+    for (size_t i = 0; i < model->member_count; i++)
+        if (td_text_is(name, model->members[i].file.name))
+            return &model->members[i].file;
+    return NULL;
+}
+
 td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
                                td_error *err)
 {
@@ -73,12 +81,10 @@ td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, 
 td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
                              td_error *err)
 {
+    *file = td_model_file(model, name);
+    if (*file)
+        return TD_OK;
     td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
-    for (size_t i = 0; i < model->member_count; i++) {
-        *file = &model->members[i].file;
-        if (td_text_is(name, (*file)->name))
-            return TD_OK;
-    }
     for (size_t i = 0; i < model->member_count; i++)
         td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
     return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),

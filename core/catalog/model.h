@@ -63,6 +63,7 @@ td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *n
 size_t td_model_seek(const td_model *model, td_text name);
 /* NULL when there is none. */
 const td_tensor *td_model_tensor(const td_model *model, td_text name);
+const td_file *td_model_file(const td_model *model, td_text name);
 
 /* These name the nearest matches when they fail. */
 td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,

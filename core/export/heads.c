@@ -1,16 +1,14 @@
 #include "core/export/heads.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
 #include "core/base/util.h"
-#include "core/export/metadata.h"
-#include "core/formats/json_reader.h"
-#include "core/formats/registry.h"
+#include "core/catalog/side_json.h"
+#include "core/formats/meta.h"
 
-enum { LARGEST_CONFIG = 4 << 20, MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
+enum { MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
 
-/* As reals, so that one huge integer elsewhere in a config does not spoil it. */
+/* As reals, so that one huge integer in a list does not spoil it. */
 static const size_t json_flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
 
 static uint64_t common_divisor(uint64_t a, uint64_t b)
@@ -75,46 +73,6 @@ static td_status read_from_metadata(td_heads *heads, const td_model *model, td_e
     return status;
 }
 
-/* The streaming reader takes what jansson does not: a byte order mark, and Python's Infinity. */
-static td_status read_as_strict_json(td_buffer *strict, td_cursor *in, td_error *err)
-{
-    td_json_reader json;
-    TD_TRY(td_json_reader_open_file(&json, in, err));
-    td_meta meta = {.values = json_object()};
-    td_json_enter(&json, '{');
-    while (meta.values && td_json_next_key(&json)) {
-        td_meta_key(&meta, td_buffer_text(&json.text), json.text.length);
-        td_json_read_value(&json, &meta);
-    }
-    td_meta_append_raw(strict, &meta);
-    td_status status = meta.values ? td_buffer_check(strict, err) : td_fail_memory(err);
-    td_meta_free(&meta);
-    return td_importer_result(td_json_reader_end(&json, status, err), in, err);
-}
-
-/* *config is NULL if the model has no such file, or it is not JSON. */
-static td_status load_config(json_t **config, const td_model *model, const char *name,
-                             td_error *err)
-{
-    const td_file *file;
-    int fd;
-    *config = NULL;
-    if (td_model_find_file(&file, model, td_text_of(name), err) != TD_OK ||
-        file->stamp.size > LARGEST_CONFIG)
-        return TD_OK;
-    TD_TRY(td_file_open(&fd, file, err));
-    td_cursor in;
-    td_buffer strict = {0};
-    td_cursor_init(&in, file, fd);
-    td_status status = read_as_strict_json(&strict, &in, err);
-    if (status == TD_OK)
-        *config = json_loadb(strict.data, strict.length, json_flags, NULL);
-    td_buffer_free(&strict);
-    td_cursor_free(&in);
-    close(fd);
-    return status == TD_INVALID_MODEL ? TD_OK : status;
-}
-
 td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)
 {
     static const struct {
@@ -126,7 +84,9 @@ td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)
     TD_TRY(read_from_metadata(heads, model, err));
     for (size_t i = 0; i < TD_COUNT(configs) && !heads->query; i++) {
         json_t *config;
-        TD_TRY(load_config(&config, model, configs[i].file, err));
+        td_status status = td_side_json_read(&config, model, configs[i].file, err);
+        if (status != TD_OK && status != TD_INVALID_MODEL) /* a broken one leaves them unknown */
+            return status;
         const json_t *text = json_object_get(config, "text_config"); /* of a multimodal model */
         if (!json_object_get(text, configs[i].query))
             text = config;

@@ -3,9 +3,8 @@
 #include <strings.h>
 
 #include "core/base/util.h"
+#include "core/catalog/side_json.h"
 #include "core/formats/meta.h"
-
-enum { LARGEST_CONFIG = 16 << 20 };
 
 static const char comfy_key[] = "_quantization_metadata";
 
@@ -51,66 +50,14 @@ bool td_is_quant_config_file(const char *name)
     return false;
 }
 
-/* Python writes Infinity, NaN and integers past 64 bits, which jansson refuses. No setting of ours
- * can be any of them. */
-static void zero_unreadable_numbers(char *text)
-{
-    for (bool quoted = false; *text; text++) {
-        if (*text == '\\' && text[1]) {
-            text++;
-        } else if (*text == '"') {
-            quoted = !quoted;
-        } else if (!quoted && (td_starts_with(text, "Infinity") || td_starts_with(text, "NaN"))) {
-            memset(text, ' ', *text == 'I' ? strlen("Infinity") : strlen("NaN"));
-            *text = '0';
-        } else if (!quoted && *text >= '0' && *text <= '9') {
-            size_t length = strspn(text, "0123456789.eE+-");
-            if (length > 18 && strspn(text, "0123456789") == length) {
-                memset(text, ' ', length);
-                *text = '0';
-            }
-            text += length - 1;
-        }
-    }
-}
-
-static td_status parse(json_t **root, td_text text, const char *what, td_error *err)
-{
-    json_error_t fault;
-    *root = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
-    if (*root)
-        return TD_OK;
-    if (json_error_code(&fault) == json_error_out_of_memory || !fault.text[0])
-        return td_fail_memory(err);
-    return td_fail(err, TD_NEEDS_SCALES, "%s is not valid JSON (line %d)", what, fault.line);
-}
-
-static td_status read_text(td_buffer *text, const td_file *file, td_error *err)
-{
-    if (file->stamp.size > LARGEST_CONFIG)
-        return td_fail(err, TD_NEEDS_SCALES, "%s is larger than %d bytes", file->name,
-                       LARGEST_CONFIG);
-    if (!td_buffer_extend(text, file->stamp.size))
-        return td_fail_memory(err);
-    return td_file_read_start(text->data, file, text->length, err);
-}
-
 /* *root stays NULL if the file is not there, or is text that says nothing of quantization. */
 static td_status read_json(json_t **root, const td_model *model, const char *name, td_error *err)
 {
-    const td_member *member = model->members, *end = member + model->member_count;
-    while (member < end && strcmp(member->file.name, name) != 0)
-        member++;
-    if (member == end || !member->file.stamp.size)
-        return TD_OK;
-
     td_buffer text = {0};
-    td_status status = read_text(&text, &member->file, err);
-    if (status == TD_OK &&
-        (strstr(name, "quant") || strstr(text.data, "quant") || strlen(text.data) < text.length)) {
-        zero_unreadable_numbers(text.data);
-        status = parse(root, td_text_skip_bom(td_text_in(&text)), name, err);
-    }
+    td_status status = td_side_text_read(&text, model, name, err);
+    if (status == TD_OK && text.length &&
+        (strstr(name, "quant") || strstr(text.data, "quant") || strlen(text.data) < text.length))
+        status = td_side_json_parse(root, td_text_in(&text), name, err);
     td_buffer_free(&text);
     return status;
 }
@@ -166,10 +113,10 @@ static td_status read_side_files(td_quant_config *config, const td_model *model,
 static td_status parse_comfy(td_quant_config *config, const char *value, td_error *err)
 {
     json_t *outer, *inner = NULL;
-    TD_TRY(parse(&outer, td_text_of(value), comfy_key, err));
+    TD_TRY(td_side_json_parse(&outer, td_text_of(value), comfy_key, err));
     td_status status = TD_OK;
     if (json_is_string(outer))
-        status = parse(&inner, td_text_of(json_string_value(outer)), comfy_key, err);
+        status = td_side_json_parse(&inner, td_text_of(json_string_value(outer)), comfy_key, err);
     config->comfy = json_incref(json_object_get(inner ? inner : outer, "layers"));
     json_decref(inner);
     json_decref(outer);
