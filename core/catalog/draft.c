@@ -106,21 +106,8 @@ static td_status make_revision(td_model *model, const td_draft *draft, bool port
     td_hash hash = td_hash_begin();
     if (draft->index)
         td_hash_bytes(&hash, draft->index->header_digest, TD_HASH_BYTES);
-    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
-        const td_member *member = &TD_ITEMS(&draft->members, td_member)[i];
-        const td_stamp *stamp = &member->file.stamp;
-        hash_string(&hash, member->file.name);
-        if (member->table)
-            td_hash_bytes(&hash, member->table->header_digest, TD_HASH_BYTES);
-        td_hash_u64(&hash, stamp->size);
-        td_hash_u64(&hash, (uint64_t)stamp->mtime.tv_sec);
-        if (portable)
-            continue;
-        td_hash_u64(&hash, (uint64_t)stamp->mtime.tv_nsec);
-        td_hash_u64(&hash, (uint64_t)stamp->ctime.tv_sec);
-        td_hash_u64(&hash, (uint64_t)stamp->ctime.tv_nsec);
-        td_hash_u64(&hash, stamp->inode); /* a link may turn to a twin made in the same tick */
-    }
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++)
+        td_member_hash(&hash, &TD_ITEMS(&draft->members, td_member)[i], portable);
     return td_hash_end_tag(model->revision, &hash, err);
 }
 

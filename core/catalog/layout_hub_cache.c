@@ -1,7 +1,7 @@
 /* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
  * blobs/, and refs/main names the current commit. It is served as org/name. */
 #include "core/base/util.h"
-#include "core/catalog/scan.h"
+#include "core/catalog/repos.h"
 
 static const char repo_mark[] = "models--";
 
@@ -32,22 +32,36 @@ static char *repo_name(td_arena *arena, const char *directory)
 }
 
 /* The commit in refs/main; "" if there is none. */
-static td_status read_main_ref(const char **commit, td_folder *repo, td_error *err)
+static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *repo, td_error *err)
 {
     *commit = "";
-    td_entry ref;
-    TD_TRY(td_folder_find_file(&ref, repo, "refs/main", err));
-    if (ref.type != TD_ENTRY_FILE)
+    TD_TRY(td_folder_find_file(ref, repo, "refs/main", err));
+    if (ref->type != TD_ENTRY_FILE)
         return TD_OK;
 
     char text[LONGEST_REF];
-    size_t length = td_min(ref.file.stamp.size, sizeof text);
-    td_status status = td_file_read_start(text, &ref.file, length, err);
+    size_t length = td_min(ref->file.stamp.size, sizeof text);
+    td_status status = td_file_read_start(text, &ref->file, length, err);
     if (status != TD_OK)
         return status == TD_NO_MEMORY ? status : TD_OK;
     td_text trimmed = td_text_trim((td_text){text, length});
     *commit = td_arena_text(&repo->arena, trimmed.data, trimmed.length);
     return *commit ? TD_OK : td_fail_memory(err);
+}
+
+/* Tells the snapshot that was just recorded which ref led to it, and names it by its commit too. */
+static td_status note_commit(td_scan *scan, td_place *snapshots, const char *name,
+                             const td_file *ref, td_error *err)
+{
+    td_directory *current = snapshots->children;
+    if (!current)
+        return TD_OK;
+    current->ref = td_scan_keep_file(scan, ref);
+    if (!current->is_repo)
+        return TD_OK;
+    const char *pinned = td_arena_printf(&snapshots->folder.arena, "%s%s@%s", snapshots->prefix,
+                                         name, current->self.name);
+    return pinned ? td_scan_name_repo(scan, snapshots, current, pinned, err) : td_fail_memory(err);
 }
 
 /* A repository may have no main, or only a config fetched since main moved. Its snapshots are then
@@ -57,14 +71,15 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     td_place *repo = snapshots->parent;
     td_arena *arena = &snapshots->folder.arena;
     const char *commit, *name = repo_name(arena, td_base_name(repo->folder.real));
-    TD_TRY(name ? read_main_ref(&commit, &repo->folder, err) : td_fail_memory(err));
+    td_entry ref;
+    TD_TRY(name ? read_main_ref(&commit, &ref, &repo->folder, err) : td_fail_memory(err));
 
     const td_entry *current = subdirectory(snapshots, commit);
     size_t listed = scan->snapshot->model_list.length;
     if (current)
         TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));
     if (scan->snapshot->model_list.length > listed)
-        return TD_OK;
+        return note_commit(scan, snapshots, name, &ref.file, err);
     for (size_t i = 0; i < snapshots->folder.count; i++) {
         const td_entry *snapshot = &snapshots->folder.entries[i];
         const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);

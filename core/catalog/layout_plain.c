@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "core/catalog/names.h"
-#include "core/catalog/scan.h"
+#include "core/catalog/repos.h"
 #include "core/formats/builder.h"
 #include "core/formats/registry.h"
 
@@ -23,6 +23,7 @@ typedef struct grouping {
     const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
     td_buffer side_files;     /* const td_entry * */
     td_buffer candidates;     /* for the directory's own alias */
+    td_directory contents;
 } grouping;
 
 static bool is_weights_candidate(const grouping *g, const td_entry *entry)
@@ -61,6 +62,12 @@ static void add_side_file(td_draft *draft, const td_entry *entry)
         td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
 }
 
+static void add_side_files(const grouping *g, td_draft *draft)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++)
+        add_side_file(draft, TD_ITEMS(&g->side_files, const td_entry *)[i]);
+}
+
 /* Completes and lists the draft of the entry file `name`, unless filling it failed. Frees it. */
 static td_status list(grouping *g, td_draft *draft, const char *name, td_status filled,
                       td_error *err)
@@ -72,12 +79,12 @@ static td_status list(grouping *g, td_draft *draft, const char *name, td_status 
         td_draft_free(draft);
         return filled != TD_OK ? filled : td_fail_memory(err);
     }
-    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++)
-        add_side_file(draft, TD_ITEMS(&g->side_files, const td_entry *)[i]);
+    add_side_files(g, draft);
 
     /* Looked up, not matched, so that a folder of runs does not give each model every run's config.
      */
-    static const char *const own_configs[] = {"_config.json", ".config.json", ".yaml"};
+    static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",
+                                              ".yaml"};
     for (size_t i = 0; i < sizeof own_configs / sizeof *own_configs; i++) {
         const char *config = td_arena_printf(arena, "%s%s", stem, own_configs[i]);
         if (config && td_folder_entry(g->folder, config))
@@ -313,7 +320,7 @@ static td_status list_other_single(grouping *g, const td_entry *entry, td_error 
 /* ---- The directory ---- */
 
 /* An index without shards counts only where there is nothing else. */
-static void alias_main_weights(grouping *g)
+static void choose_main_weights(grouping *g)
 {
     const candidate *candidates = TD_ITEMS(&g->candidates, candidate);
     size_t count = TD_ITEM_COUNT(&g->candidates, candidate), with_weights = 0;
@@ -325,15 +332,48 @@ static void alias_main_weights(grouping *g)
     for (size_t i = 0; i < count; i++)
         if (candidates[i].has_weights == counted && candidates[i].rank < best)
             best = candidates[i].rank;
-    for (size_t i = 0; i < count && !g->place->root->only; i++)
-        if (candidates[i].has_weights == counted && candidates[i].rank == best &&
-            (alone || best != TD_NOT_MAIN))
+    for (size_t i = 0; i < count; i++) {
+        if (candidates[i].has_weights != counted || candidates[i].rank != best ||
+            (!alone && best == TD_NOT_MAIN))
+            continue;
+        if (!g->place->root->only)
             td_scan_alias(g->scan, g->place, candidates[i].model, g->place->alias);
+        if (!g->contents.main)
+            g->contents.main = candidates[i].model;
+    }
+}
+
+static td_status hold_side_files(grouping *g, td_error *err)
+{
+    td_draft draft;
+    td_draft_init(&draft, g->place->prefix, "");
+    add_side_files(g, &draft);
+    TD_TRY(td_draft_finish(&g->contents.side_files, &draft, NULL,
+                           g->scan->options.portable_revisions, err));
+    return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);
+}
+
+static td_status record(grouping *g, td_error *err)
+{
+    size_t count = g->contents.model_count = TD_ITEM_COUNT(&g->candidates, candidate), sound = 0;
+    if (count)
+        g->contents.models = td_arena_alloc(&g->scan->snapshot->arena, count * sizeof(td_model *));
+    if (count && !g->contents.models)
+        return td_fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        g->contents.models[i] = TD_ITEMS(&g->candidates, candidate)[i].model;
+        sound += g->contents.models[i]->code == TD_OK;
+    }
+    if (!sound && g->side_files.length && !g->place->root->only)
+        TD_TRY(hold_side_files(g, err));
+    return td_scan_record(g->scan, g->place, &g->contents, err);
 }
 
 static td_status note_side_file(grouping *g, const td_entry *entry, td_error *err)
 {
-    if (td_is_side_file(entry->file.name) &&
+    bool is_template = td_ends_with(entry->file.name, ".jinja") &&
+                       strcmp(g->place->self.name, "additional_chat_templates") == 0;
+    if ((is_template || td_is_side_file(entry->file.name)) &&
         TD_ITEM_COUNT(&g->side_files, const td_entry *) < MOST_SIDE_FILES)
         td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
     return td_buffer_check(&g->side_files, err);
@@ -380,7 +420,9 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     for (size_t pass = 0; pass < sizeof passes / sizeof *passes; pass++)
         for (size_t i = 0; status == TD_OK && i < folder->count; i++)
             status = passes[pass](&g, &folder->entries[i], err);
-    alias_main_weights(&g);
+    choose_main_weights(&g);
+    if (status == TD_OK)
+        status = record(&g, err);
     td_buffer_free(&g.side_files);
     td_buffer_free(&g.candidates);
     return status == TD_OK ? td_arena_check(&folder->arena, err) : status;

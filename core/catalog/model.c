@@ -5,6 +5,22 @@
 #include "core/base/nearest.h"
 #include "core/formats/meta.h"
 
+void td_member_hash(td_hash *hash, const td_member *member, bool portable)
+{
+    const td_stamp *stamp = &member->file.stamp;
+    td_hash_field(hash, member->file.name, strlen(member->file.name));
+    if (member->table)
+        td_hash_bytes(hash, member->table->header_digest, TD_HASH_BYTES);
+    td_hash_u64(hash, stamp->size);
+    td_hash_u64(hash, (uint64_t)stamp->mtime.tv_sec);
+    if (portable)
+        return;
+    td_hash_u64(hash, (uint64_t)stamp->mtime.tv_nsec);
+    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_sec);
+    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_nsec);
+    td_hash_u64(hash, stamp->inode); /* a link may turn to a twin made in the same tick */
+}
+
 td_model *td_model_ref(td_model *model)
 {
     model->references++;

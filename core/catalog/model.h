@@ -10,6 +10,9 @@ typedef struct td_member {
     td_table *table; /* NULL for an index, a side file or external data */
 } td_member;
 
+/* Hashes its name and what tells its versions apart. A portable hash is the same for a copy. */
+void td_member_hash(td_hash *hash, const td_member *member, bool portable);
+
 typedef struct td_dtype_count {
     const char *name;
     size_t tensors;
@@ -56,7 +59,8 @@ typedef struct td_model {
 td_model *td_model_ref(td_model *model);
 void td_model_unref(td_model *model);
 
-/* Takes the note, and returns the one that the slot now holds: another thread may have been first. */
+/* Takes the note, and returns the one that the slot now holds: another thread may have been first.
+ */
 td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note);
 
 /* The position of the first tensor whose name is not before `name`. */

@@ -18,10 +18,15 @@ static const char *const side_files[] = {
     "config.json", "config.yaml", "generation_config.json", "adapter_config.json", "params.json",
     "model_index.json", "scheduler_config.json", "open_clip_config.json", "genai_config.json",
     "*quant*_config.json", "*processor_config.json", "feature_extractor_config.json",
-    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
+    "router_config.json", "audio_tokenizer_config.json", "entity_vocab.json", "bpe.codes",
     "tokenizer*.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "target_vocab.json",
     "merges.txt", "*.tiktoken", "*.spm", "sp*.model", "sentencepiece*.model", "tekken.json",
     "added_tokens.json", "special_tokens_map.json", "chat_template*", "normalizer.json",
+    "tiktoken.model", "dict.txt",
+    /* What transformers imports with trust_remote_code. */
+    "modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py",
+    "image_processing_*.py", "video_processing_*.py", "feature_extraction_*.py",
     "README", "README.md", "LICENSE", "LICENSE.md", "LICENSE.txt",
 };
 
@@ -118,12 +123,27 @@ char *td_model_stem(td_arena *arena, const char *name)
     return td_arena_printf(arena, "%.*s", length_before_extension(name), name);
 }
 
+static unsigned find_main_stem(td_text word)
+{
+    unsigned which = 0;
+    while (which < TD_COUNT(main_stems) && !td_text_is(word, main_stems[which]))
+        which++;
+    return which;
+}
+
+bool td_is_main_weights_name(const char *name)
+{
+    td_shard_name shard;
+    size_t length = strcspn(name, ".");
+    if (td_parse_shard_name(&shard, name))
+        length = td_min(length, shard.stem.length);
+    return find_main_stem((td_text){name, length}) < TD_COUNT(main_stems);
+}
+
 unsigned td_main_weights_rank(const char *name, const char *stem, const char *format)
 {
     size_t length = strcspn(stem, ".");
-    unsigned which = 0;
-    while (which < TD_COUNT(main_stems) && !td_text_is((td_text){stem, length}, main_stems[which]))
-        which++;
+    unsigned which = find_main_stem((td_text){stem, length});
     if (which == TD_COUNT(main_stems))
         return TD_NOT_MAIN;
 

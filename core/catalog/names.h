@@ -29,6 +29,7 @@ char *td_model_stem(td_arena *arena, const char *name);
 /* Orders the candidates for a directory's main weights, lowest first; TD_NOT_MAIN for others. */
 enum { TD_NOT_MAIN = 1 << 20 };
 unsigned td_main_weights_rank(const char *name, const char *stem, const char *format);
+bool td_is_main_weights_name(const char *name);
 
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);

@@ -133,14 +133,15 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
     td_place place = {.folder = {.path = directory->file.path, .real = directory->real},
                       .parent = parent,
                       .root = parent->root,
-                      .stamp = directory->file.stamp,
+                      .self = directory->file,
                       .depth = parent->depth + 1,
                       .links_followed = parent->links_followed + directory->is_link,
                       .prefix = parent->prefix,
                       .alias = parent->alias,
                       .store_length = parent->store_length};
     for (const td_place *above = parent; above; above = above->parent)
-        if (above->stamp.inode == place.stamp.inode && above->stamp.device == place.stamp.device)
+        if (above->self.stamp.inode == place.self.stamp.inode &&
+            above->self.stamp.device == place.self.stamp.device)
             return TD_OK;
     if (place.links_followed > MOST_LINKS_FOLLOWED)
         return td_scan_list_unusable(scan, parent, directory->file.name,
@@ -166,7 +167,7 @@ static td_status scan_root(td_scan *scan, const td_root *root, td_error *err)
     scan->snapshot->lacks_root |= !found;
     td_place place = {.folder = {.path = root->directory, .real = found ? real : root->directory},
                       .root = root,
-                      .stamp = td_stamp_of(&info),
+                      .self = {root->alias, root->directory, td_stamp_of(&info)},
                       .prefix = root->prefix,
                       .alias = root->alias};
     return enter(scan, &place, NULL, &(td_place){.prefix = ""}, root->alias, err);
@@ -175,8 +176,11 @@ static td_status scan_root(td_scan *scan, const td_root *root, td_error *err)
 td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, td_error *err)
 {
     td_scan scan = {.options = *options, .snapshot = td_snapshot_new()};
-    td_status status =
-        scan.snapshot ? td_link_rule_init(&scan.links, options->roots, err) : td_fail_memory(err);
+    *snapshot = NULL;
+    if (!scan.snapshot)
+        return td_fail_memory(err);
+    scan.snapshot->portable_revisions = options->portable_revisions;
+    td_status status = td_link_rule_init(&scan.links, options->roots, err);
     const td_buffer *served = &options->roots->served;
     for (size_t i = 0; status == TD_OK && i < TD_ITEM_COUNT(served, td_root); i++)
         status = scan_root(&scan, &TD_ITEMS(served, td_root)[i], err);
@@ -184,8 +188,9 @@ td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, 
         status = td_snapshot_seal(scan.snapshot, err);
     td_link_rule_free(&scan.links);
 
-    *snapshot = status == TD_OK ? scan.snapshot : NULL;
-    if (status != TD_OK)
+    if (status == TD_OK)
+        *snapshot = scan.snapshot;
+    else
         td_snapshot_unref(scan.snapshot);
     return status;
 }

@@ -30,7 +30,8 @@ typedef struct td_place {
     td_folder folder;
     struct td_place *parent;
     const td_root *root;
-    td_stamp stamp;
+    td_file self;
+    td_directory *children; /* those that are recorded so far */
     unsigned depth, links_followed;
     const char *prefix; /* of ids: "" or ending in '/' */
     const char *alias;  /* of its main weights */

@@ -38,6 +38,10 @@ void td_snapshot_unref(td_snapshot *snapshot)
         return;
     for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->model_list, added_model); i++)
         td_model_unref(TD_ITEMS(&snapshot->model_list, added_model)[i].model);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->unlisted, td_model *); i++)
+        td_model_unref(TD_ITEMS(&snapshot->unlisted, td_model *)[i]);
+    td_buffer_free(&snapshot->unlisted);
+    td_buffer_free(&snapshot->repos);
     tdestroy(snapshot->known_files, forget_file);
     td_buffer_free(&snapshot->model_list);
     td_buffer_free(&snapshot->alias_list);
@@ -172,6 +176,14 @@ td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error
     if (snapshot->model_list.failed)
         td_model_unref(model);
     return td_buffer_check(&snapshot->model_list, err);
+}
+
+td_status td_snapshot_add_unlisted(td_snapshot *snapshot, td_model *model, td_error *err)
+{
+    td_buffer_append(&snapshot->unlisted, &model, sizeof(td_model *));
+    if (snapshot->unlisted.failed)
+        td_model_unref(model);
+    return td_buffer_check(&snapshot->unlisted, err);
 }
 
 void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix, const char *name)

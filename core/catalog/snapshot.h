@@ -1,7 +1,7 @@
 /* The catalog at one moment. Immutable and reference-counted. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/catalog/directory.h"
 
 typedef struct td_alias {
     const char *name;
@@ -23,7 +23,10 @@ typedef struct td_snapshot {
     size_t alias_count;
     bool lacks_root;   /* a served directory is gone, and so cannot be watched */
     void *known_files; /* a tsearch tree, by path */
+    td_buffer repos;   /* td_repo */
+    bool portable_revisions;
     td_buffer model_list, alias_list;
+    td_buffer unlisted; /* td_model *: those that hold a directory's side files */
     td_arena arena;
 } td_snapshot;
 
@@ -48,6 +51,7 @@ td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *p
 td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
                                td_error *err);
 td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error *err);
+td_status td_snapshot_add_unlisted(td_snapshot *snapshot, td_model *model, td_error *err);
 /* The alias is prefix + name. A failure shows in td_snapshot_seal. */
 void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix,
                            const char *name);

@@ -164,7 +164,9 @@ static td_status write_container(planner *p, td_error *err)
                             .count = TD_ITEM_COUNT(&p->tensors, td_named_output)};
     unsigned changes = TD_CHANGED_FILE | (keeps_data(p, &contents) ? 0 : TD_CHANGED_DATA) |
                        (decodes(p->export) ? TD_CHANGED_TYPES : 0);
-    td_status status = td_export_metadata(&contents.metadata, p->model, changes, err);
+    contents.metadata = json_incref(p->export->metadata);
+    td_status status =
+        contents.metadata ? TD_OK : td_export_metadata(&contents.metadata, p->model, changes, err);
     if (status == TD_OK)
         status = container->write(p->view, &contents, err);
     json_decref(contents.metadata);
@@ -180,6 +182,10 @@ td_status td_export_plan(td_view *view, td_model *model, const td_export *export
                  .offered_count = model->tensor_count};
     if (decodes(export))
         TD_TRY(td_decoded_tensors(&p.offered, &p.offered_count, model, err));
+    if (export->count) {
+        p.offered += export->first;
+        p.offered_count = export->count;
+    }
     if (export->rank.follows_llama)
         TD_TRY(td_llama_plan_init(&p.llama, model, &export->rank, decodes(export), err));
     td_status status = add_tensors(&p, err);

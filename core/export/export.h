@@ -19,6 +19,9 @@ typedef struct td_export {
     td_dtype reals, integers; /* TD_DTYPE_UNKNOWN: as stored */
     td_device device;
     td_rank rank;
+    /* For one shard of a set: `count` tensors from `first` on, in name order. 0 takes them all. */
+    size_t first, count;
+    struct json_t *metadata; /* an object of strings to write in place of the model's; or NULL */
 } td_export;
 
 /* Checks all that does not depend on a model. The export borrows from the params and the arena. */

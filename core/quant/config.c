@@ -50,6 +50,14 @@ bool td_is_quant_config_file(const char *name)
     return false;
 }
 
+void td_quant_config_remove(json_t *root)
+{
+    for (size_t i = 0; i < TD_COUNT(places); i++)
+        if (strcmp(places[i].file, "config.json") == 0)
+            json_object_del(places[i].parent ? json_object_get(root, places[i].parent) : root,
+                            places[i].key);
+}
+
 /* *root stays NULL if the file is not there, or is text that says nothing of quantization. */
 static td_status read_json(json_t **root, const td_model *model, const char *name, td_error *err)
 {

@@ -17,6 +17,8 @@ typedef struct td_quant_config {
 td_status td_quant_config_read(td_quant_config *config, const td_model *model, td_error *err);
 void td_quant_config_free(td_quant_config *config);
 bool td_is_quant_config_file(const char *name);
+/* Takes the settings out of a parsed config.json. */
+void td_quant_config_remove(json_t *root);
 
 /* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */
 const char *td_setting_text(const json_t *object, const char *key, const char *otherwise);

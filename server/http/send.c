@@ -26,19 +26,17 @@ static td_status apply_range_param(td_view *view, td_hash *identity, const td_re
     return td_view_splice(view, &(td_piece){.first = range.first, .length = range.length}, 1, err);
 }
 
-static td_status plan_answer(answer *a, td_request *request, td_plan_fn *plan, td_error *err)
+static td_status plan_tagged(char tag[TD_TAG_DIGITS + 1], td_view *view, const char **content_type,
+                             td_request *request, td_plan_fn *plan, td_error *err)
 {
     td_hash identity = td_hash_begin();
     td_hash_bytes(&identity, request->model->revision, TD_TAG_DIGITS);
-    td_status status = plan(a->view, &identity, &a->content_type, request, err);
+    td_status status = plan(view, &identity, content_type, request, err);
     if (status == TD_OK)
-        status = apply_range_param(a->view, &identity, request, err);
+        status = apply_range_param(view, &identity, request, err);
 
     td_error unused;
-    if (td_hash_end_tag(a->etag + 1, &identity, &unused) != TD_OK)
-        return td_fail_memory(err);
-    a->etag[0] = a->etag[TD_TAG_DIGITS + 1] = '"';
-    return status;
+    return td_hash_end_tag(tag, &identity, &unused) == TD_OK ? status : td_fail_memory(err);
 }
 
 static const char *content_range(td_request *request, td_range range, uint64_t length)
@@ -127,14 +125,15 @@ static td_status apply_conditions(answer *a, td_request *request, bool is_get, t
     return is_get ? apply_range_header(a, request, err) : TD_OK;
 }
 
-td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err)
+td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
+                         const char *content_type, td_error *err)
 {
-    answer a = {.status = MHD_HTTP_OK, .content_type = "application/octet-stream"};
+    answer a = {.view = view,
+                .status = MHD_HTTP_OK,
+                .content_type = content_type ? content_type : "application/octet-stream"};
+    snprintf(a.etag, sizeof a.etag, "\"%.*s\"", TD_TAG_DIGITS, tag);
     bool is_get = strcmp(request->method, MHD_HTTP_METHOD_HEAD) != 0;
-    TD_TRY(td_view_new(&a.view, request->model, &request->service->engine, err));
-    td_status status = plan_answer(&a, request, plan, err);
-    if (status == TD_OK)
-        status = apply_conditions(&a, request, is_get, err);
+    td_status status = apply_conditions(&a, request, is_get, err);
     if (status != TD_OK) {
         td_view_free(a.view);
         return status;
@@ -144,4 +143,17 @@ td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err)
     td_reply_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
     return td_reply_view(request, a.status, a.view, is_get && a.status != MHD_HTTP_NOT_MODIFIED,
                          err);
+}
+
+td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err)
+{
+    td_view *view;
+    char tag[TD_TAG_DIGITS + 1];
+    const char *content_type = NULL;
+    TD_TRY(td_view_new(&view, request->model, &request->service->engine, err));
+    td_status status = plan_tagged(tag, view, &content_type, request, plan, err);
+    if (status == TD_OK)
+        return td_send_tagged(request, view, tag, content_type, err);
+    td_view_free(view);
+    return status;
 }

@@ -9,3 +9,8 @@ typedef td_status td_plan_fn(td_view *view, td_hash *identity, const char **cont
                              td_request *request, td_error *err);
 
 td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err);
+
+/* For a route that makes its own view and tag, and has no range=. Takes the view. A NULL content
+ * type means plain bytes. */
+td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
+                         const char *content_type, td_error *err);

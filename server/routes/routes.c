@@ -26,6 +26,11 @@ const td_route td_routes[] = {
     {"GET", "/models/{id}/stats", td_route_model_stats, PARAMS("match", "revision"), 0},
     {"GET", "/models/{id}/stats/{name}", td_route_tensor_stats, PARAMS(SELECTION, "revision"), 0},
     {"GET", "/models/{id}/diff", td_route_diff, PARAMS("against", "match", "revision"), 0},
+    /* It takes expand= too, which is not listed because clients repeat it. */
+    {"GET", "/hf/api/models/{path}", td_route_hub_api, PARAMS("recursive", "blobs"),
+     TD_ROUTE_HUB | TD_ROUTE_CATALOG},
+    {"POST", "/hf/api/models/{path}", td_route_hub_api, NULL, TD_ROUTE_HUB | TD_ROUTE_CATALOG},
+    {"GET", "/hf/{path}", td_route_hub_file, NULL, TD_ROUTE_HUB | TD_ROUTE_CATALOG},
     {"GET", "/healthz", td_route_health, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/readyz", td_route_ready, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/info", td_route_info, NULL, 0},

@@ -1,0 +1,27 @@
+/* A served directory as a whole: its models, its side files and the directories below it. One that
+ * has none of these is not recorded. It lives as long as its snapshot. */
+#pragma once
+
+#include "core/catalog/model.h"
+
+typedef struct td_directory {
+    td_file self; /* named as in its parent */
+    /* For a snapshot in a Hugging Face cache, the ref that led to it. Else its path is NULL. */
+    td_file ref;
+    td_model **models; /* broken ones too */
+    size_t model_count;
+    td_model *main; /* or NULL */
+    /* Where no sound model lists the side files, a model without tensors that does; else NULL. */
+    td_model *side_files;
+    bool is_repo;
+    bool is_pipeline; /* an index makes one model of its subdirectories */
+    struct td_directory *children, *next;
+} td_directory;
+
+/* A directory under a name that the Hub's clients can ask for: "name" or "org/name". A snapshot in
+ * a Hugging Face cache is also "org/name@commit". */
+typedef struct td_repo {
+    const char *name;
+    const td_directory *directory;
+    bool is_shortened; /* the name leaves out the start of the directory's path */
+} td_repo;

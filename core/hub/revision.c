@@ -1,0 +1,286 @@
+#include "core/hub/revision.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/catalog/names.h"
+#include "core/quant/config.h"
+
+const td_branch td_branches[TD_BRANCH_COUNT] = {
+    {"main", TD_DTYPE_UNKNOWN}, {"f32", TD_F32}, {"f16", TD_F16}, {"bf16", TD_BF16}};
+
+/* A commit is a tag and then its branch's number, so that finding it plans no other branch. */
+static void end_commit(char ending[TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1], const td_branch *branch)
+{
+    snprintf(ending, TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1, "%08x",
+             (unsigned)(branch - td_branches));
+}
+
+const td_branch *td_branch_find(td_text revision)
+{
+    for (const td_branch *branch = td_branches; branch < td_branches + TD_BRANCH_COUNT; branch++) {
+        char ending[TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1];
+        end_commit(ending, branch);
+        if (td_text_is(revision, branch->name) ||
+            (revision.length == TD_COMMIT_DIGITS &&
+             memcmp(revision.data + TD_TAG_DIGITS, ending, strlen(ending)) == 0))
+            return branch;
+    }
+    return NULL;
+}
+
+/* ---- Checking ---- */
+
+static td_status verify(const td_directory *directory, bool thorough, td_error *err)
+{
+    td_error cause;
+    if (thorough &&
+        (td_file_verify(&directory->self, &cause) == TD_STALE_FILE ||
+         (directory->ref.path && td_file_verify(&directory->ref, &cause) == TD_STALE_FILE)))
+        return (*err = cause).code;
+    for (size_t i = 0; i < directory->model_count; i++) {
+        const td_model *model = directory->models[i];
+        if (model->code == TD_OK)
+            TD_TRY(td_model_verify(model, err));
+        else if (thorough && td_model_verify(model, &cause) == TD_STALE_FILE)
+            return (*err = cause).code;
+    }
+    if (directory->side_files)
+        TD_TRY(td_model_verify(directory->side_files, err));
+    for (const td_directory *child = directory->children; child; child = child->next)
+        TD_TRY(verify(child, thorough, err));
+    return TD_OK;
+}
+
+/* Without main weights, any sound model will do. */
+static td_status check_weights(const td_directory *directory, td_error *err)
+{
+    const td_model *model = directory->main;
+    for (size_t i = 0; !directory->main && i < directory->model_count; i++)
+        if (!model || directory->models[i]->code == TD_OK)
+            model = directory->models[i];
+    if (!model || model->code == TD_OK)
+        return TD_OK;
+    return td_fail(err, model->code, "model '%.300s': %.700s", model->id, model->message);
+}
+
+td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err)
+{
+    TD_TRY(verify(directory, thorough, err));
+    for (const td_directory *part = directory->children; part; part = part->next)
+        if (directory->is_pipeline && part->main)
+            TD_TRY(check_weights(part, err));
+    return check_weights(directory, err);
+}
+
+/* ---- Gathering ---- */
+
+static td_status add_entry(td_revision *revision, td_repo_entry *entry, const char *folder,
+                           const char *name, td_error *err)
+{
+    entry->path = td_arena_printf(&revision->arena, "%s%s", folder, name);
+    td_buffer_append(&revision->entries, entry, sizeof *entry);
+    return entry->path ? td_buffer_check(&revision->entries, err) : td_fail_memory(err);
+}
+
+static td_status add_stored(td_revision *revision, const char *folder, td_model *model,
+                            const td_member *member, td_error *err)
+{
+    const td_file *file = &member->file;
+    if (file->name[0] == '.') /* a model, since the user named it, but no part of a repo */
+        return TD_OK;
+    td_repo_entry entry = {.bytes = file->stamp.size, .model = model, .file = file};
+    td_hash hash = td_hash_begin();
+    td_hash_field(&hash, folder, strlen(folder));
+    td_member_hash(&hash, member, revision->portable);
+    TD_TRY(td_hash_end_tag(entry.tag, &hash, err));
+    return add_entry(revision, &entry, folder, file->name, err);
+}
+
+/* Whether converted weights stand in for this file of a model beside them, or make it false. */
+static bool is_superseded(const td_member *member, const td_model *model, const td_model *main)
+{
+    const char *name = member->file.name;
+    bool is_data = (size_t)(member - model->members) <= model->members->table->external_count;
+    bool is_weights = member->table || is_data || td_index_extension(name);
+    return td_is_quant_config_file(name) ||
+           (is_weights && (model == main || td_converted_replaces(main, model)));
+}
+
+/* `converted` is the model whose converted weights the folder shows, or NULL. */
+static td_status add_model(td_revision *revision, const char *folder, td_model *model,
+                           const td_model *converted, td_error *err)
+{
+    for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
+        if (m->file.stamp.mtime.tv_sec > revision->modified)
+            revision->modified = m->file.stamp.mtime.tv_sec;
+        if (!converted || !is_superseded(m, model, converted))
+            TD_TRY(add_stored(revision, folder, model, m, err));
+    }
+    return TD_OK;
+}
+
+static bool may_pass(td_status status)
+{
+    return status == TD_STALE_FILE || status == TD_NO_MEMORY || status == TD_IO_ERROR;
+}
+
+static td_status add_converted(td_revision *revision, const char *folder, td_model *model,
+                               td_error *err)
+{
+    td_repo_entry entry = {.model = model};
+    td_status status = td_converted_get(&entry.converted, model, revision->branch->dtype,
+                                        revision->portable, revision->engine, err);
+    if (status != TD_OK) {
+        if (!may_pass(status))
+            err->code = TD_MODEL_NOT_FOUND;
+        return td_error_context(err, "model '%.300s'", model->id);
+    }
+    for (size_t i = 0; i < entry.converted->file_count; i++) {
+        const td_converted_file *file = entry.converted_file = &entry.converted->files[i];
+        entry.bytes = file->bytes;
+        memcpy(entry.tag, file->tag, sizeof entry.tag);
+        TD_TRY(add_entry(revision, &entry, folder, file->name, err));
+    }
+    return TD_OK;
+}
+
+static td_status check_convertible(const td_directory *directory, td_error *err)
+{
+    if (!directory->main || directory->main->code != TD_OK)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "it has no main weights, such as model.safetensors");
+    return td_converted_check(directory->main, err) == TD_OK ? TD_OK
+                                                             : (err->code = TD_MODEL_NOT_FOUND);
+}
+
+/* `folder` is "" or ends in '/'. The modules of a pipeline stay as stored: sentence-transformers
+ * takes their configs as arguments, and would fail on a dtype. */
+static td_status add_directory(td_revision *revision, const char *folder,
+                               const td_directory *directory, bool converts, td_error *err)
+{
+    td_model *converted = NULL;
+    if (converts) {
+        if (check_convertible(directory, err) == TD_OK)
+            converted = directory->main;
+        else if (directory == revision->directory)
+            return err->code;
+    }
+    if (converted)
+        TD_TRY(add_converted(revision, folder, converted, err));
+    for (size_t i = 0; i < directory->model_count; i++)
+        if (directory->models[i]->code == TD_OK)
+            TD_TRY(add_model(revision, folder, directory->models[i], converted, err));
+    if (directory->side_files)
+        TD_TRY(add_model(revision, folder, directory->side_files, NULL, err));
+
+    for (const td_directory *child = directory->children; child; child = child->next) {
+        const char *below = td_arena_printf(&revision->arena, "%s%s/", folder, child->self.name);
+        TD_TRY(below
+                   ? add_directory(revision, below, child, converts && !directory->is_pipeline, err)
+                   : td_fail_memory(err));
+    }
+    return TD_OK;
+}
+
+/* Of two entries with one path, a converted file comes first. */
+static int entry_order(const void *left, const void *right)
+{
+    const td_repo_entry *a = left, *b = right;
+    int order = strcmp(a->path, b->path);
+    if (!order)
+        order = !a->converted - !b->converted;
+    return order ? order : strcmp(a->tag, b->tag);
+}
+
+/* Several models may list one file. */
+static void sort_without_repeats(td_buffer *list)
+{
+    td_buffer_sort(list, sizeof(td_repo_entry), entry_order);
+    td_repo_entry *entries = TD_ITEMS(list, td_repo_entry);
+    size_t kept = 0;
+    for (size_t i = 0; i < TD_ITEM_COUNT(list, td_repo_entry); i++)
+        if (!kept || strcmp(entries[kept - 1].path, entries[i].path) != 0)
+            entries[kept++] = entries[i];
+    td_buffer_truncate(list, kept * sizeof *entries);
+}
+
+static const td_repo_entry *entry_at(const td_revision *revision, size_t at)
+{
+    return &TD_ITEMS(&revision->entries, td_repo_entry)[at];
+}
+
+/* Of the files from `first` on whose paths start as its own does for `length` bytes. */
+static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const td_revision *revision, size_t first,
+                           size_t end, size_t length, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    for (size_t i = first; i < end; i++) {
+        const td_repo_entry *file = entry_at(revision, i);
+        if (strncmp(file->path, entry_at(revision, first)->path, length) != 0)
+            break;
+        td_hash_field(&hash, file->path, strlen(file->path));
+        td_hash_bytes(&hash, file->tag, TD_TAG_DIGITS);
+    }
+    return td_hash_end_tag(tag, &hash, err);
+}
+
+/* Appends a folder for each start of a path that the file before it does not share. */
+static td_status add_folders(td_revision *revision, size_t files, td_error *err)
+{
+    for (size_t i = 0; i < files; i++) {
+        const char *path = entry_at(revision, i)->path;
+        for (const char *slash = path; (slash = strchr(slash, '/')); slash++) {
+            size_t length = (size_t)(slash - path);
+            if (i && strncmp(entry_at(revision, i - 1)->path, path, length + 1) == 0)
+                continue;
+            td_repo_entry folder = {.path = td_arena_text(&revision->arena, path, length)};
+            TD_TRY(tag_files(folder.tag, revision, i, files, length + 1, err));
+            td_buffer_append(&revision->entries, &folder, sizeof folder);
+        }
+    }
+    TD_TRY(td_arena_check(&revision->arena, err));
+    return td_buffer_check(&revision->entries, err);
+}
+
+td_status td_revision_read(td_revision *revision, td_error *err)
+{
+    bool converts = revision->branch->dtype != TD_DTYPE_UNKNOWN;
+    TD_TRY(add_directory(revision, "", revision->directory, converts, err));
+    sort_without_repeats(&revision->entries);
+    size_t files = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
+    TD_TRY(tag_files(revision->commit, revision, 0, files, 0, err));
+    end_commit(revision->commit + TD_TAG_DIGITS, revision->branch);
+    TD_TRY(add_folders(revision, files, err));
+    sort_without_repeats(&revision->entries);
+    return TD_OK;
+}
+
+void td_revision_free(td_revision *revision)
+{
+    td_buffer_free(&revision->entries);
+    td_arena_free(&revision->arena);
+}
+
+/* ---- Using ---- */
+
+static int path_order(const void *path, const void *entry)
+{
+    return td_text_compare(*(const td_text *)path,
+                           td_text_of(((const td_repo_entry *)entry)->path));
+}
+
+const td_repo_entry *td_revision_entry(const td_revision *revision, td_text path)
+{
+    size_t count = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
+    return count ? bsearch(&path, revision->entries.data, count, sizeof(td_repo_entry), path_order)
+                 : NULL;
+}
+
+td_status td_repo_entry_plan(td_view *view, const td_repo_entry *entry, td_error *err)
+{
+    if (!entry->file)
+        return td_converted_plan(view, entry->model, entry->converted, entry->converted_file, err);
+    TD_TRY(td_view_open_file(view, entry->file, err));
+    return td_view_add_file(view, entry->file, err);
+}

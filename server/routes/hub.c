@@ -1,0 +1,179 @@
+#include "server/routes/hub.h"
+
+#include "core/base/nearest.h"
+#include "core/catalog/repos.h"
+#include "server/http/reply.h"
+#include "server/http/send.h"
+#include "server/routes/routes.h"
+
+static td_status with_code(td_request *request, const char *code, td_status status)
+{
+    td_reply_error_header(request, "X-Error-Code", code);
+    return status;
+}
+
+/* ---- The repo ---- */
+
+static td_text take_part(td_text *rest)
+{
+    td_text part;
+    return td_text_next(&part, rest, '/') ? part : td_text_of("");
+}
+
+static td_hub_path split(td_text text, unsigned repo_parts)
+{
+    static const char full_ref[] = "refs/heads/";
+    td_text rest = text, last = take_part(&rest);
+    if (repo_parts == 2)
+        last = take_part(&rest);
+    td_hub_path path = {.repo = text, .word = take_part(&rest)};
+    if (last.length)
+        path.repo.length = (size_t)(last.data - text.data) + last.length;
+    if (rest.data && td_starts_with(rest.data, full_ref))
+        rest = (td_text){rest.data + strlen(full_ref), rest.length - strlen(full_ref)};
+    path.revision = take_part(&rest);
+    path.path = rest.data ? rest : td_text_of("");
+    return path;
+}
+
+static bool is_listed(td_text word, const char *const *words)
+{
+    while (*words && !td_text_is(word, *words))
+        words++;
+    return *words != NULL;
+}
+
+/* The directory stays NULL if there is none. */
+static td_status look_up(td_hub_path *path, td_request *request, td_error *err)
+{
+    const td_repo *repo = NULL;
+    if (path->revision.length == TD_COMMIT_DIGITS) {
+        const char *pinned = td_arena_printf(&request->arena, "%.*s@%.*s", TD_SHOW(path->repo),
+                                             TD_SHOW(path->revision));
+        TD_TRY(pinned ? td_repo_find(&repo, request->snapshot, td_text_of(pinned), err)
+                      : td_fail_memory(err));
+        path->is_pinned = repo != NULL;
+    }
+    if (!repo)
+        TD_TRY(td_repo_find(&repo, request->snapshot, path->repo, err));
+    path->directory = repo ? repo->directory : NULL;
+    return TD_OK;
+}
+
+/* "a/refs" may be a repo, or the refs of one: the longer name that exists wins. */
+td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *const *words,
+                           td_error *err)
+{
+    td_text missing = {0};
+    for (unsigned parts = 2; parts > 0; parts--) {
+        *path = split(request->name, parts);
+        if (!is_listed(path->word, words))
+            continue;
+        TD_TRY(look_up(path, request, err));
+        if (path->directory)
+            return td_repo_check(path->directory, !request->rescanned, err);
+        missing = path->repo;
+    }
+    if (missing.data)
+        return with_code(request, "RepoNotFound",
+                         td_repo_fail_missing(request->snapshot, missing, err));
+    return td_fail(err, TD_ROUTE_NOT_FOUND,
+                   "nothing is at %.200s; of the Hub, tensord serves only downloads "
+                   "from model repos named name or org/name",
+                   request->path);
+}
+
+/* ---- The revision ---- */
+
+td_status td_hub_read_branch(td_revision *revision, const td_hub_path *path,
+                             const td_branch *branch, const td_request *request, td_error *err)
+{
+    *revision = (td_revision){.directory = path->directory,
+                              .branch = branch,
+                              .portable = request->snapshot->portable_revisions,
+                              .engine = &request->service->engine};
+    return td_revision_read(revision, err);
+}
+
+static td_status read_named(td_revision *revision, const td_hub_path *path,
+                            const td_request *request, td_error *err)
+{
+    td_text name = path->revision;
+    bool is_pinned = path->is_pinned && name.length == TD_COMMIT_DIGITS;
+    const td_branch *branch = !name.length || is_pinned ? td_branches : td_branch_find(name);
+    if (!branch)
+        return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");
+    TD_TRY(td_hub_read_branch(revision, path, branch, request, err));
+    /* A client looks for its files under the commit that it asked for. */
+    if (is_pinned)
+        memcpy(revision->commit, name.data, TD_COMMIT_DIGITS);
+    if (name.length == TD_COMMIT_DIGITS && !td_text_is(name, revision->commit))
+        return td_fail(err, TD_MODEL_NOT_FOUND, "its files have changed; ask for %s again",
+                       branch->name);
+    return TD_OK;
+}
+
+td_status td_hub_read_revision(td_revision *revision, const td_hub_path *path, td_request *request,
+                               td_error *err)
+{
+    *revision = (td_revision){0};
+    td_status status = read_named(revision, path, request, err);
+    if (status != TD_MODEL_NOT_FOUND)
+        return status;
+    return with_code(request, "RevisionNotFound",
+                     td_error_context(err, "repo '%.*s' has no revision '%.*s'",
+                                      TD_SHOW(path->repo), TD_SHOW(path->revision)));
+}
+
+/* ---- The file ---- */
+
+td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
+                            const td_revision *revision, const char *what, td_error *err)
+{
+    td_nearest nearest = {.wanted = path->path, .most = TD_NEAREST_MOST};
+    for (size_t i = 0; i < TD_ITEM_COUNT(&revision->entries, td_repo_entry); i++) {
+        const char *other = TD_ITEMS(&revision->entries, td_repo_entry)[i].path;
+        if (!td_text_is(path->path, other))
+            td_nearest_offer(&nearest, td_text_of(other));
+    }
+    /* Given a commit, the client remembers for good. The Hub's own may have files that we lack. */
+    if (!path->is_pinned)
+        td_reply_error_header(request, "X-Repo-Commit", revision->commit);
+    return with_code(request, "EntryNotFound",
+                     td_fail(err, TD_FILE_NOT_FOUND,
+                             "repo '%.*s' has no %s '%.*s' among its sound models and well-known "
+                             "side files%s",
+                             TD_SHOW(path->repo), what, TD_SHOW(path->path),
+                             td_nearest_hint(&nearest)));
+}
+
+static td_status send_file(td_request *request, const td_hub_path *path,
+                           const td_revision *revision, td_error *err)
+{
+    const td_repo_entry *entry = td_revision_entry(revision, path->path);
+    if (!entry || !entry->model)
+        return td_hub_fail_entry(request, path, revision, "file", err);
+    td_view *view;
+    request->model = td_model_ref(entry->model);
+    TD_TRY(td_view_new(&view, entry->model, &request->service->engine, err));
+    td_status status = td_repo_entry_plan(view, entry, err);
+    if (status != TD_OK) {
+        td_view_free(view);
+        return status;
+    }
+    td_reply_header(request, "X-Repo-Commit", revision->commit);
+    return td_send_tagged(request, view, entry->tag,
+                          td_ends_with(entry->path, ".json") ? "application/json" : NULL, err);
+}
+
+td_status td_route_hub_file(td_request *request, td_error *err)
+{
+    td_hub_path path;
+    td_revision revision;
+    TD_TRY(td_hub_find_repo(&path, request, (const char *const[]){"resolve", NULL}, err));
+    td_status status = td_hub_read_revision(&revision, &path, request, err);
+    if (status == TD_OK)
+        status = send_file(request, &path, &revision, err);
+    td_revision_free(&revision);
+    return status;
+}
