@@ -14,7 +14,7 @@ typedef struct td_directory {
     /* Where no sound model lists the side files, a model without tensors that does; else NULL. */
     td_model *side_files;
     bool is_repo;
-    bool is_pipeline; /* an index makes one model of its subdirectories */
+    bool is_part; /* of the pipeline that its parent is: unet/, 2_Dense/ */
     struct td_directory *children, *next;
 } td_directory;
 

@@ -44,6 +44,13 @@ static bool has_file(const td_place *place, const char *name)
     return entry && entry->type == TD_ENTRY_FILE;
 }
 
+/* sentence-transformers numbers its modules; beside them lie exports, such as onnx/. */
+static bool is_part(const td_place *place)
+{
+    return has_file(place->parent, "model_index.json") ||
+           (has_file(place->parent, "modules.json") && strspn(place->self.name, "0123456789"));
+}
+
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err)
 {
@@ -53,15 +60,14 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     td_directory *directory = td_arena_copy(arena, contents, sizeof *contents);
     if (!directory)
         return td_fail_memory(err);
-    bool is_diffusers = !place->root->only && has_file(place, "model_index.json");
     directory->self = td_scan_keep_file(scan, &place->self);
-    directory->is_pipeline = is_diffusers || has_file(place, "modules.json");
     directory->children = place->children;
     if (place->parent) {
+        directory->is_part = is_part(place);
         directory->next = place->parent->children;
         place->parent->children = directory;
     }
-    directory->is_repo = directory->model_count || is_diffusers;
+    directory->is_repo = directory->model_count || has_file(place, "model_index.json");
     if (directory->is_repo)
         return td_scan_name_repo(scan, place, directory, place->alias, err);
     return td_arena_check(arena, err);

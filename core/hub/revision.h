@@ -40,11 +40,6 @@ typedef struct td_revision {
     td_arena arena;
 } td_revision;
 
-/* Fails with TD_STALE_FILE if a file has changed since the scan, and with the cause if the main
- * weights are broken. `thorough` also looks for new files and for changes to broken models; those
- * may go on for as long as a download does. */
-td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err);
-
 /* Fills in the fields from `commit` on, given those before it. TD_MODEL_NOT_FOUND: the repo has no
  * such branch, and the message says why. It is to be freed even after a failure. */
 td_status td_revision_read(td_revision *revision, td_error *err);

@@ -2,6 +2,7 @@
 
 #include "core/base/nearest.h"
 #include "core/catalog/repos.h"
+#include "core/hub/check.h"
 #include "server/http/reply.h"
 #include "server/http/send.h"
 #include "server/routes/routes.h"

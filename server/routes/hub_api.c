@@ -70,11 +70,15 @@ static td_status answer_info(question *q, td_error *err)
         }
         siblings = td_json_push(siblings, sibling);
     }
-    td_json_append(&q->answer,
-                   json_pack("{so so ss so sb sb s[] so}", "id", td_json_text(q->path.repo),
-                             "modelId", td_json_text(q->path.repo), "sha", q->revision.commit,
-                             "lastModified", date_of(&q->revision), "private", false, "gated",
-                             false, "tags", "siblings", siblings));
+    json_t *info = json_pack("{so so ss so so}", "id", td_json_text(q->path.repo), "modelId",
+                             td_json_text(q->path.repo), "sha", q->revision.commit, "lastModified",
+                             date_of(&q->revision), "siblings", siblings);
+    info = td_json_with(info, "gated", json_false());
+    /* Older clients fail without these. */
+    info = td_json_with(info, "private", json_false());
+    info = td_json_with(info, "downloads", json_integer(0));
+    info = td_json_with(info, "likes", json_integer(0));
+    td_json_append(&q->answer, td_json_with(info, "tags", json_array()));
     return TD_OK;
 }
 

@@ -113,6 +113,8 @@ def test_listings(daemon):
     assert api.model_info(repo, revision=info.sha, expand=["sha", "siblings"]).sha == info.sha
     assert [commit.commit_id for commit in api.list_repo_commits(repo)] == [info.sha]
     api.auth_check(repo)
+    needed_by_old_clients = {"private", "downloads", "likes", "tags"}
+    assert needed_by_old_clients <= daemon.get(f"/hf/api/models/{repo}").json().keys()
 
     def tree(*args, **options):
         return [(type(e).__name__, e.path) for e in api.list_repo_tree(repo, *args, **options)]
@@ -273,10 +275,16 @@ def test_broken_main_weights_fail_the_repo(serve, tmp_path):
     first, second = ({name: data} for name, data in shards.items())
     write(tmp_path / "m/sharded", first | {"config.json": b"{}"})
     write(tmp_path / "m/painter", PIPELINE | {"vae/diffusion_pytorch_model.safetensors": b""})
-    write(tmp_path / "m/spare", PLAIN | {"pytorch_model.bin": b"", "old/model.safetensors": b""})
+    write(tmp_path / "m/embedder", EMBEDDER | {"2_Dense/model.safetensors": b""})
+    write(tmp_path / "m/spare", EMBEDDER | {"pytorch_model.bin": b"", "onnx/model.onnx": b""})
     write(tmp_path / "m/quants", {"a.gguf": b"", "b.gguf": b""})
     daemon = serve(tmp_path / "m", "--watch=false")
-    for repo, cause in [("sharded", "00002-of-00002"), ("painter", "vae/"), ("quants", ".gguf")]:
+    for repo, cause in [
+        ("sharded", "00002-of-00002"),
+        ("painter", "vae/"),
+        ("embedder", "2_Dense/"),
+        ("quants", ".gguf"),
+    ]:
         for path in [f"api/models/{repo}", f"{repo}/resolve/main/config.json"]:
             answer = daemon.get(f"/hf/{path}")
             assert cause in answer.error(422, "invalid_model")
@@ -284,7 +292,7 @@ def test_broken_main_weights_fail_the_repo(serve, tmp_path):
     api = client(daemon)
     with pytest.raises(errors.LocalEntryNotFoundError, match="00002-of-00002"):
         api.snapshot_download("sharded", cache_dir=tmp_path / "cache")
-    assert api.list_repo_files("spare") == sorted(PLAIN)
+    assert api.list_repo_files("spare") == sorted(EMBEDDER)
 
     write(tmp_path / "m/sharded", second)
     write_gguf(tmp_path / "m/quants/b.gguf", {"w": Raw("I8", (1,), b"w")})
