@@ -6,7 +6,8 @@ add_custom_command(OUTPUT embedded_files.c
 
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
 add_library(td_server STATIC ${sources} embedded_files.c)
-target_link_libraries(td_server PUBLIC td_config td_core PkgConfig::microhttpd PRIVATE td_warnings)
+target_link_libraries(td_server PUBLIC td_config td_core PkgConfig::microhttpd
+  PRIVATE td_warnings PkgConfig::gnutls PkgConfig::systemd)
 
 add_executable(tensord main.c)
 target_link_libraries(tensord PRIVATE td_server td_core td_cuda td_warnings)

@@ -2,10 +2,25 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "core/base/text.h"
 
-void td_log(const char *format, ...)
+/* The variable is inherited, so it counts only while it names standard error. */
+static bool is_journal(void)
+{
+    const char *journal = getenv("JOURNAL_STREAM");
+    struct stat info;
+    if (!journal || fstat(STDERR_FILENO, &info) != 0)
+        return false;
+    char own[48];
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)info.st_dev, (uintmax_t)info.st_ino);
+    return strcmp(own, journal) == 0;
+}
+
+void td_log_at(int priority, const char *format, ...)
 {
     char message[2048];
     va_list args;
@@ -15,6 +30,10 @@ void td_log(const char *format, ...)
 
     td_buffer line = {0};
     td_append_printable(&line, td_text_trim(td_text_of(message)));
-    fprintf(stderr, "tensord: %s\n", line.failed ? "out of memory" : td_buffer_text(&line));
+    const char *text = line.failed ? "out of memory" : td_buffer_text(&line);
+    if (is_journal())
+        fprintf(stderr, "<%d>%s\n", priority, text);
+    else
+        fprintf(stderr, "tensord: %s\n", text);
     td_buffer_free(&line);
 }

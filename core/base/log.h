@@ -1,6 +1,13 @@
+/* Lines on standard error. Control characters are escaped, so a name cannot forge one. In the
+ * journal, each line has its priority in place of the program's name. */
 #pragma once
+
+#include <syslog.h>
 
 #include "core/base/error.h"
 
-/* Writes one line to standard error. Control characters are escaped, so a name cannot forge one. */
-TD_PRINTF(1, 2) void td_log(const char *format, ...);
+TD_PRINTF(2, 3) void td_log_at(int priority, const char *format, ...);
+
+#define td_log(...) td_log_at(LOG_INFO, __VA_ARGS__)
+#define td_log_warning(...) td_log_at(LOG_WARNING, __VA_ARGS__)
+#define td_log_error(...) td_log_at(LOG_ERR, __VA_ARGS__)

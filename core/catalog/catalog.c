@@ -24,6 +24,7 @@ struct td_catalog {
     atomic_uint_fast64_t scans_begun;
     uint64_t last_good_scan;
     atomic_bool lacks_root;
+    atomic_uint_fast64_t scans_failed, last_scan_ms;
 
     pthread_mutex_t lock; /* guards `current`, which only the holder of `scanning` changes */
     pthread_cond_t ready;
@@ -40,7 +41,7 @@ static void log_changes(const td_snapshot *now, const td_snapshot *before, uint6
             continue;
         changed = true;
         if (model->code != TD_OK)
-            td_log("cannot serve %s: %s", model->id, model->message);
+            td_log_warning("cannot serve %s: %s", model->id, model->message);
     }
     if (changed)
         td_log("%zu model%s indexed in %ju ms, %zu broken", now->model_count,
@@ -56,8 +57,12 @@ static td_status scan_and_publish(td_catalog *catalog, td_error *err)
                                .previous = old,
                                .watch = catalog->watch,
                                .cancel = &catalog->stopping};
-    TD_TRY(td_scan_roots(&fresh, &options, err));
-    log_changes(fresh, old, td_now_ms() - start);
+    if (td_scan_roots(&fresh, &options, err) != TD_OK) {
+        catalog->scans_failed++;
+        return err->code;
+    }
+    catalog->last_scan_ms = td_now_ms() - start;
+    log_changes(fresh, old, catalog->last_scan_ms);
 
     pthread_mutex_lock(&catalog->lock);
     catalog->current = fresh;
@@ -78,6 +83,18 @@ td_status td_catalog_rescan(td_catalog *catalog, td_error *err)
     return status;
 }
 
+void td_catalog_set_roots(td_catalog *catalog, const td_roots *roots)
+{
+    pthread_mutex_lock(&catalog->scanning);
+    catalog->options.roots = roots;
+    pthread_mutex_unlock(&catalog->scanning);
+}
+
+td_catalog_usage td_catalog_usage_of(const td_catalog *catalog)
+{
+    return (td_catalog_usage){catalog->scans_begun, catalog->scans_failed, catalog->last_scan_ms};
+}
+
 static void *keep_current(void *argument)
 {
     td_catalog *catalog = argument;
@@ -89,7 +106,7 @@ static void *keep_current(void *argument)
         /* The first scan reads every header, and so says nothing of what a rescan costs. */
         uint64_t cost_ms = first ? 0 : td_now_ms() - start;
         if (status != TD_OK && !catalog->stopping)
-            td_log("the scan failed, and will be tried again: %s", err.message);
+            td_log_warning("the scan failed, and will be tried again: %s", err.message);
 
         bool retry = status != TD_OK || catalog->lacks_root;
         uint64_t wait_ms = td_max(retry ? RETRY_MS : period_ms, cost_ms * IDLE_SCAN_SHARE);

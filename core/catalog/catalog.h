@@ -7,7 +7,7 @@
 typedef struct td_catalog td_catalog;
 
 typedef struct td_catalog_options {
-    const td_roots *roots; /* must outlive the catalog */
+    const td_roots *roots; /* must last as long as the catalog has them */
     bool portable_revisions;
     bool use_inotify;
     unsigned rescan_seconds; /* 0: no periodic rescan */
@@ -24,3 +24,11 @@ td_status td_catalog_snapshot(td_snapshot **snapshot, td_catalog *catalog, unsig
                               td_error *err);
 /* Returns once a scan that began after this call has ended. Callers at one time share a scan. */
 td_status td_catalog_rescan(td_catalog *catalog, td_error *err);
+/* For the scans to come. Once it returns, the old roots may be freed. */
+void td_catalog_set_roots(td_catalog *catalog, const td_roots *roots);
+
+typedef struct td_catalog_usage {
+    uint64_t scans, failed_scans, last_scan_ms;
+} td_catalog_usage;
+
+td_catalog_usage td_catalog_usage_of(const td_catalog *catalog);

@@ -94,6 +94,12 @@ td_status td_decoder_open(td_decoder *d, const td_weight *weight, const td_model
     return TD_OK;
 }
 
+uint64_t td_decoder_memory(const td_weight *weight)
+{
+    uint64_t codes = weight->codes.transposed ? AHEAD_BYTES : AREA_VALUES;
+    return td_min(codes, weight->rows * weight->columns) + AREA_VALUES;
+}
+
 void td_decoder_free(td_decoder *d)
 {
     td_window *windows[] = {&d->codes,  &d->scales, &d->zeros,

@@ -23,6 +23,8 @@ td_status td_decoder_open(td_decoder *decoder, const td_weight *weight, const td
 /* Values [first, first + count) in row-major order, each rounded once to the target. */
 td_status td_decoder_read(uint8_t *dst, td_decoder *decoder, td_target to, uint64_t first,
                           size_t count, td_error *err);
+/* About the most that its windows hold. */
+uint64_t td_decoder_memory(const td_weight *weight);
 void td_decoder_free(td_decoder *decoder);
 
 /* Refuses a g_idx that names a group which is not there. Success is remembered. */

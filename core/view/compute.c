@@ -216,6 +216,19 @@ td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
     return fill_output(dst, computer, at, length, err);
 }
 
+uint64_t td_compute_memory(const td_output *output, size_t chunk)
+{
+    const td_walk *walk = &output->selection.walk;
+    uint64_t window = td_walk_is_run(walk) && !output->cuts_blocks ? 0 : TD_WINDOW_BYTES;
+    if (td_tensor_is_decoded(output->tensor))
+        return window + td_decoder_memory(td_weight_behind(output->tensor));
+    uint64_t in = stored_block_bytes(output);
+    uint64_t out = output->dtype == output->source ? in : converted_block_bytes(output);
+    bool ahead = is_crosswise(walk) || (output->tensor->flags & TD_TENSOR_STAGED && window);
+    return window + (ahead ? td_min(output->bytes / out, PIECE_BYTES / in) * in : 0) +
+           (output->dtype == output->source ? 0 : chunk / out * in);
+}
+
 void td_computer_free(td_computer *computer)
 {
     td_source_close(&computer->source);

@@ -21,4 +21,6 @@ typedef struct td_computer {
 
 td_status td_compute(uint8_t *dst, td_computer *computer, const td_model *model,
                      const td_output *output, uint64_t at, size_t length, td_error *err);
+/* About the most that a computer holds while it makes this output, `chunk` bytes at a time. */
+uint64_t td_compute_memory(const td_output *output, size_t chunk);
 void td_computer_free(td_computer *computer);

@@ -187,6 +187,25 @@ size_t td_view_chunk_bytes(const td_view *view)
     return view->chunk_bytes;
 }
 
+td_view_cost td_view_cost_of(const td_view *view, size_t chunk)
+{
+    td_view_cost cost = {0};
+    size_t count = TD_ITEM_COUNT(&view->segments.items, segment);
+    for (size_t i = 0; i < count; i++) {
+        const segment *s = &TD_ITEMS(&view->segments.items, segment)[i];
+        if (s->kind != COMPUTED)
+            continue;
+        cost.computes = true;
+        cost.memory = td_max(cost.memory, td_compute_memory(s->output, chunk));
+        if (td_output_is_converted(s->output) && cost.device != TD_DEVICE_CUDA)
+            cost.device = s->output->conversion.device;
+    }
+    cost.memory += count * (sizeof(segment) + sizeof(td_output));
+    for (size_t i = 0; i < TD_ITEM_COUNT(&view->taken, td_buffer); i++)
+        cost.memory += TD_ITEMS(&view->taken, td_buffer)[i].length;
+    return cost;
+}
+
 td_status td_view_open_file(td_view *view, const td_file *file, td_error *err)
 {
     return td_source_open_file(&view->computer.source, file, err);

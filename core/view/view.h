@@ -48,6 +48,14 @@ uint64_t td_view_length(const td_view *view);
 /* The most that is worth reading at a time. */
 size_t td_view_chunk_bytes(const td_view *view);
 
+typedef struct td_view_cost {
+    bool computes;    /* it is more than literals and extents */
+    td_device device; /* that converts for it, the GPU if both do; TD_DEVICE_AUTO for none */
+    uint64_t memory;  /* about the most that it holds, besides the buffer that it fills */
+} td_view_cost;
+
+td_view_cost td_view_cost_of(const td_view *view, size_t chunk);
+
 /* Opens the file, checking that it is the one indexed, and keeps it open for reads to come. */
 td_status td_view_open_file(td_view *view, const td_file *file, td_error *err);
 /* Stages the first tensor if it needs that, so that a fault shows before any byte is sent. */

@@ -6,7 +6,7 @@
 #include "core/base/util.h"
 
 /* Reading through a gap costs less than another system call up to about 8 KiB. */
-enum { WIDEST_GAP = 8 * 1024, WINDOW_BYTES = 256 * 1024, CACHE_LINE = 64 };
+enum { WIDEST_GAP = 8 * 1024, CACHE_LINE = 64 };
 
 void td_walk_simplify(td_walk *walk)
 {
@@ -112,13 +112,13 @@ static uint64_t dense_span(const side *box, size_t rank, size_t size)
 static td_status read_box(uint8_t *dst, const td_items *items, uint64_t from, side *box,
                           size_t rank, td_error *err)
 {
-    size_t size = items->item_bytes, room = WINDOW_BYTES / size;
+    size_t size = items->item_bytes, room = TD_WINDOW_BYTES / size;
     if (rank == 0 || (rank == 1 && is_contiguous(box)))
         return items->read(items->context, dst, from, rank ? box->count : 1, err);
 
     uint64_t span = dense_span(box, rank, size);
     if (span && span <= room) {
-        TD_TRY(td_scratch_reserve(items->window, WINDOW_BYTES, err));
+        TD_TRY(td_scratch_reserve(items->window, TD_WINDOW_BYTES, err));
         TD_TRY(items->read(items->context, items->window->data, from, span, err));
         scatter(dst, items->window->data, box, rank, size);
         return TD_OK;

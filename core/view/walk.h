@@ -25,6 +25,8 @@ bool td_walk_is_run(const td_walk *walk);
 /* Makes a simplified walk count in blocks. False, and no change, if it takes part of a block. */
 bool td_walk_in_blocks(td_walk *walk, uint64_t block_elements);
 
+enum { TD_WINDOW_BYTES = 256 * 1024 }; /* the most that is read to gather from */
+
 /* Memory that is kept from one call to the next. Zeroed means empty. */
 typedef struct td_scratch {
     uint8_t *data;

@@ -3,37 +3,30 @@
 #include "core/base/log.h"
 #include "core/catalog/scan.h"
 #include "core/formats/plugins.h"
+#include "server/daemon/setup.h"
 
 int td_exit_status(td_status status, const td_error *err)
 {
     if (status == TD_OK)
         return TD_EXIT_DONE;
-    td_log("%s", err->message);
+    td_log_error("%s", err->message);
     return status == TD_BAD_SETTING ? TD_EXIT_USAGE : TD_EXIT_FAILED;
 }
 
 td_status td_load_plugins(const td_config *config, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&config->plugin_dirs, const char *); i++)
-        TD_TRY(td_plugins_add_directory(TD_ITEMS(&config->plugin_dirs, const char *)[i], err));
-    return TD_OK;
-}
-
-static td_status add_roots(td_roots *roots, const td_config *config, const char *const *paths,
-                           size_t count, td_error *err)
-{
-    const td_buffer *targets = &config->allow_links_to;
-    for (size_t i = 0; i < count; i++)
-        TD_TRY(td_roots_add(roots, paths[i], err));
-    for (size_t i = 0; i < TD_ITEM_COUNT(targets, const char *); i++)
-        TD_TRY(td_roots_allow_links_to(roots, TD_ITEMS(targets, const char *)[i], err));
+    for (size_t i = 0; i < TD_ITEM_COUNT(&config->plugin_dirs, const char *); i++) {
+        const char *directory = TD_ITEMS(&config->plugin_dirs, const char *)[i];
+        if (td_plugins_add_directory(directory, err) != TD_OK)
+            return td_config_blame(config, directory, err);
+    }
     return TD_OK;
 }
 
 td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err)
 {
-    TD_TRY(add_roots(roots, config, TD_ITEMS(&config->dirs, const char *),
-                     TD_ITEM_COUNT(&config->dirs, const char *), err));
+    TD_TRY(td_gather_roots(roots, config, TD_ITEMS(&config->dirs, const char *),
+                           TD_ITEM_COUNT(&config->dirs, const char *), err));
     return td_load_plugins(config, err);
 }
 
@@ -57,7 +50,7 @@ td_status td_open_model(td_model **model, const td_config *config, const char *p
 {
     td_roots roots = {0};
     td_snapshot *snapshot = NULL;
-    td_status status = add_roots(&roots, config, &path, 1, err);
+    td_status status = td_gather_roots(&roots, config, &path, 1, err);
     if (status == TD_OK)
         status = td_scan_roots(&snapshot, &(td_scan_options){.roots = &roots}, err);
     if (status == TD_OK)

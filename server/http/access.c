@@ -1,14 +1,11 @@
 #include "server/http/access.h"
 
-#include <errno.h>
 #include <openssl/crypto.h>
-#include <stdio.h>
 #include <strings.h>
 
+#include "config/small_file.h"
 #include "core/base/hash.h"
 #include "core/base/text.h"
-
-enum { LARGEST_TOKEN_FILE = 64 * 1024 };
 
 static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_error *err)
 {
@@ -17,11 +14,8 @@ static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_e
     return td_hash_end(digest, &hash, err);
 }
 
-static td_status add_tokens(td_access *access, td_text lines, td_error *err)
+static td_status add_tokens(td_buffer *digests, td_text lines, td_error *err)
 {
-    if (lines.length == LARGEST_TOKEN_FILE || memchr(lines.data, '\0', lines.length))
-        return td_fail(err, TD_BAD_SETTING,
-                       "it is not a short UTF-8 text of tokens, one to a line");
     lines = td_text_skip_bom(lines);
     for (td_text line; td_text_next(&line, &lines, '\n');) {
         line = td_text_trim(line);
@@ -29,42 +23,36 @@ static td_status add_tokens(td_access *access, td_text lines, td_error *err)
             continue;
         uint8_t digest[TD_HASH_BYTES];
         TD_TRY(digest_token(digest, line, err));
-        td_buffer_append(&access->token_digests, digest, sizeof digest);
+        td_buffer_append(digests, digest, sizeof digest);
     }
-    TD_TRY(td_buffer_check(&access->token_digests, err));
-    if (!access->token_digests.length)
-        return td_fail(err, TD_BAD_SETTING,
-                       "it holds no token; make one with `openssl rand -hex 32`");
-    return TD_OK;
+    return td_buffer_check(digests, err);
 }
 
-static td_status read_tokens(td_access *access, const char *path, td_error *err)
+td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err)
 {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return td_fail_errno(err, errno, "cannot read it");
-    char text[LARGEST_TOKEN_FILE];
-    size_t length = fread(text, 1, sizeof text, file);
-    td_status status = ferror(file) ? td_fail_errno(err, errno, "cannot read it")
-                                    : add_tokens(access, (td_text){text, length}, err);
-    OPENSSL_cleanse(text, length);
-    fclose(file);
+    td_buffer text = {0};
+    TD_TRY(td_read_small_text(&text, path, err));
+    td_status status = add_tokens(digests, td_text_in(&text), err);
+    td_wipe_text(&text);
+    if (status == TD_OK && !digests->length)
+        return td_fail(err, TD_BAD_SETTING,
+                       "'%s' holds no token; make one with `openssl rand -hex 32`", path);
     return status;
 }
 
-td_status td_access_init(td_access *access, const td_address *address, const char *token_file,
-                         bool allow_anonymous, td_error *err)
+void td_access_init(td_access *access, const td_address *address)
 {
-    *access = (td_access){.address = address};
-    if (token_file && allow_anonymous)
-        return td_fail(err, TD_BAD_SETTING, "give either --token-file or --allow-anonymous");
-    if (!token_file && !allow_anonymous && !address->is_loopback)
-        return td_fail(err, TD_BAD_SETTING,
-                       "listening beyond loopback lets the network read your models; add "
-                       "--token-file FILE, or --allow-anonymous if that is what you want");
-    if (token_file && read_tokens(access, token_file, err) != TD_OK)
-        return td_fail(err, TD_BAD_SETTING, "--token-file %s: %s", token_file, err->message);
-    return TD_OK;
+    *access = (td_access){.address = address, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+void td_access_set_tokens(td_access *access, td_buffer *digests)
+{
+    pthread_mutex_lock(&access->lock);
+    td_buffer_free(&access->token_digests);
+    access->token_digests = *digests;
+    access->needs_token = digests->length != 0;
+    pthread_mutex_unlock(&access->lock);
+    *digests = (td_buffer){0};
 }
 
 void td_access_free(td_access *access)
@@ -88,7 +76,7 @@ static bool is_local_host(const td_access *access, const char *header)
 /* A web page can reach loopback by pointing its own name at 127.0.0.1, but cannot change Host. */
 td_status td_access_check_host(const td_access *access, const char *host, td_error *err)
 {
-    if (!host || !access->address->is_loopback || access->token_digests.length ||
+    if (!host || !access->address->is_loopback || access->needs_token ||
         is_local_host(access, host))
         return TD_OK;
     return td_fail(err, TD_FORBIDDEN_HOST,
@@ -97,20 +85,22 @@ td_status td_access_check_host(const td_access *access, const char *host, td_err
                    host);
 }
 
-td_status td_access_check_token(const td_access *access, const char *authorization, td_error *err)
+td_status td_access_check_token(td_access *access, const char *authorization, td_error *err)
 {
     static const char scheme[] = "Bearer ";
-    const td_buffer *known = &access->token_digests;
-    if (!known->length)
+    if (!access->needs_token)
         return TD_OK;
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return td_fail(err, TD_UNAUTHORIZED, "this server needs `Authorization: Bearer TOKEN`");
 
     uint8_t digest[TD_HASH_BYTES];
     TD_TRY(digest_token(digest, td_text_trim(td_text_of(authorization + strlen(scheme))), err));
+    const td_buffer *known = &access->token_digests;
     bool accepted = false;
+    pthread_mutex_lock(&access->lock);
     for (size_t at = 0; at < known->length; at += sizeof digest)
         accepted |= CRYPTO_memcmp(known->data + at, digest, sizeof digest) == 0;
+    pthread_mutex_unlock(&access->lock);
     if (!accepted)
         return td_fail(err, TD_UNAUTHORIZED,
                        "the bearer token is wrong; ask the server's operator");

@@ -1,19 +1,27 @@
 /* Who may ask: the holders of a token or, without one, programs on this machine. */
 #pragma once
 
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "core/base/buffer.h"
 #include "server/http/listener.h"
 
 typedef struct td_access {
-    td_buffer token_digests; /* the tokens themselves are not kept */
     const td_address *address;
+    atomic_bool needs_token;
+    pthread_mutex_t lock;
+    td_buffer token_digests; /* the tokens themselves are not kept */
 } td_access;
 
-/* token_file may be NULL. Fails with TD_BAD_SETTING for an open server that nobody asked for. */
-td_status td_access_init(td_access *access, const td_address *address, const char *token_file,
-                         bool allow_anonymous, td_error *err);
+/* Appends the digest of each token in the file. */
+td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err);
+
+void td_access_init(td_access *access, const td_address *address);
+/* Takes the digests in place of those that it had. With none, it needs no token. */
+void td_access_set_tokens(td_access *access, td_buffer *digests);
 void td_access_free(td_access *access);
 
 /* These take a header's value, or NULL. */
 td_status td_access_check_host(const td_access *access, const char *host, td_error *err);
-td_status td_access_check_token(const td_access *access, const char *authorization, td_error *err);
+td_status td_access_check_token(td_access *access, const char *authorization, td_error *err);

@@ -8,12 +8,11 @@
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
+#include "server/http/admit.h"
 #include "server/http/crowd.h"
 #include "server/http/reply.h"
 
 enum {
-    /* Up to here, one read and one send beat sendfile and its guard. */
-    LARGEST_BUFFERED = 64 * 1024,
     /* Reads start small and grow while they are quick. So a scattered selection on a slow disk
      * still sends within the idle timeout, and stops soon after its client leaves. */
     FIRST_STEP = 128 * 1024,
@@ -23,6 +22,7 @@ enum {
 
 typedef struct stream {
     td_view *view;
+    td_ticket *ticket; /* the request's, which outlasts every read */
     size_t step;
 } stream;
 
@@ -32,13 +32,14 @@ static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
     size_t length = td_min(td_min(room, s->step), td_view_length(s->view) - at);
     uint64_t start = td_now_ms();
     td_error err = {0};
+    s->ticket->idle_since_ms = 0;
     if (td_view_read(s->view, dst, at, length, &err) != TD_OK) {
-        td_log("cut an answer short: %s", err.message);
+        td_log_warning("cut an answer short: %s", err.message);
         return MHD_CONTENT_READER_END_WITH_ERROR;
     }
-    s->step = td_now_ms() - start > SLOW_READ_MS
-                  ? td_max(s->step / 2, LEAST_STEP)
-                  : td_min(s->step * 2, td_view_chunk_bytes(s->view));
+    uint64_t end = s->ticket->idle_since_ms = td_now_ms();
+    s->step = end - start > SLOW_READ_MS ? td_max(s->step / 2, LEAST_STEP)
+                                         : td_min(s->step * 2, td_view_chunk_bytes(s->view));
     return (ssize_t)length;
 }
 
@@ -56,7 +57,7 @@ static td_status reply_streamed(td_request *request, unsigned status, td_view *v
         td_view_free(view);
         return td_fail_memory(err);
     }
-    *s = (stream){view, FIRST_STEP};
+    *s = (stream){view, &request->ticket, FIRST_STEP};
     struct MHD_Response *response =
         MHD_create_response_from_callback(td_view_length(view), room, read_stream, s, free_stream);
     if (!response)
@@ -90,29 +91,42 @@ static td_status reply_sendfile(td_request *request, unsigned status, const td_e
         close(fd);
     TD_TRY(td_reply(request, status, response, err));
 
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_CONNECTION_FD);
-    request->transfer = (td_transfer){.file = extent->file, .fd = fd, .socket = info->connect_fd};
+    request->transfer =
+        (td_transfer){.file = extent->file, .fd = fd, .socket = request->client->socket};
     td_guard_add(request->service->guard, &request->transfer);
     return TD_OK;
 }
 
+static size_t choose_room(const td_request *request, const td_view *view)
+{
+    size_t chunk = td_view_chunk_bytes(view);
+    return td_min(td_view_length(view), td_memory_is_tight(request, chunk) ? FIRST_STEP : chunk);
+}
+
+/* Up to TD_SMALL_BYTES, one read and one send beat sendfile and its guard. Under TLS,
+ * libmicrohttpd would read a file 4 KiB at a time. */
 td_status td_reply_view(td_request *request, unsigned status, td_view *view, bool with_bytes,
                         td_error *err)
 {
     if (!with_bytes)
         return reply_streamed(request, status, view, 1, err);
 
-    uint64_t length = td_view_length(view);
-    td_status result = td_view_prepare(view, err);
+    uint64_t length = request->answer_bytes = td_view_length(view);
+    bool small = length <= TD_SMALL_BYTES;
     td_extent extent;
-    if (result == TD_OK && length <= LARGEST_BUFFERED)
-        result = reply_buffered(request, status, view, err);
-    else if (result == TD_OK && td_view_is_extent(&extent, view))
-        result = reply_sendfile(request, status, &extent, length, err);
-    else if (result == TD_OK)
-        return reply_streamed(request, status, view, td_min(length, td_view_chunk_bytes(view)),
-                              err);
+    bool direct = !small && !request->service->config->tls_cert && td_view_is_extent(&extent, view);
+    size_t room = small || direct ? 0 : choose_room(request, view);
+    td_view_cost cost = td_view_cost_of(view, room);
+    td_status result = td_admit(request, cost.computes, room ? room + cost.memory : 0, err);
+    if (result == TD_OK)
+        result = td_view_prepare(view, err);
+    if (result == TD_OK && cost.device != TD_DEVICE_AUTO)
+        request->service->tally->conversions[cost.device]++;
+    if (result == TD_OK && room)
+        return reply_streamed(request, status, view, room, err);
+    if (result == TD_OK)
+        result = small ? reply_buffered(request, status, view, err)
+                       : reply_sendfile(request, status, &extent, length, err);
     td_view_free(view);
     return result;
 }

@@ -33,7 +33,7 @@ static void check(td_transfer *transfer)
         return;
     shutdown(transfer->socket, SHUT_RDWR);
     transfer->cut = true;
-    td_log("cut an answer short: %s", err.message);
+    td_log_warning("cut an answer short: %s", err.message);
 }
 
 static void drop_idle_watches(td_guard *guard)

@@ -18,6 +18,13 @@ static bool is_loopback_v6(const struct in6_addr *address)
            (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == IN_LOOPBACKNET);
 }
 
+static bool is_loopback(const struct sockaddr_storage *name)
+{
+    return name->ss_family == AF_INET
+               ? is_loopback_v4(&((const struct sockaddr_in *)name)->sin_addr)
+               : is_loopback_v6(&((const struct sockaddr_in6 *)name)->sin6_addr);
+}
+
 bool td_is_loopback_literal(const char *host)
 {
     struct in_addr v4;
@@ -37,15 +44,14 @@ td_status td_address_parse(td_address *address, const char *text, td_error *err)
     if (!colon || !td_parse_u64(&port, td_text_of(colon + 1)) || port > UINT16_MAX ||
         host.length >= sizeof address->host)
         return td_fail(err, TD_BAD_SETTING,
-                       "--listen: '%.100s' is not HOST:PORT, such as 127.0.0.1:8470 or [::1]:8470",
-                       text);
+                       "'%.100s' is not HOST:PORT, such as 127.0.0.1:8470 or [::1]:8470", text);
     memcpy(address->host, host.data, host.length);
 
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
     int code = getaddrinfo(host.length ? address->host : "0.0.0.0", colon + 1, &hints, &found);
     if (code != 0)
-        return td_fail(err, TD_BAD_SETTING, "--listen: cannot find the host '%s': %s",
-                       address->host, gai_strerror(code));
+        return td_fail(err, TD_BAD_SETTING, "cannot find the host '%s': %s", address->host,
+                       gai_strerror(code));
     /* Of a name's addresses, IPv4 is the one that every client tries. */
     const struct addrinfo *chosen = found;
     for (const struct addrinfo *at = found; at && chosen->ai_family != AF_INET; at = at->ai_next)
@@ -54,37 +60,45 @@ td_status td_address_parse(td_address *address, const char *text, td_error *err)
     memcpy(&address->socket, chosen->ai_addr, address->length = chosen->ai_addrlen);
     freeaddrinfo(found);
 
-    address->is_loopback =
-        address->socket.ss_family == AF_INET
-            ? is_loopback_v4(&((const struct sockaddr_in *)&address->socket)->sin_addr)
-            : is_loopback_v6(&((const struct sockaddr_in6 *)&address->socket)->sin6_addr);
+    address->is_loopback = is_loopback(&address->socket);
     return TD_OK;
 }
 
-static void write_url(char url[TD_URL_BYTES], const td_address *address)
+td_status td_address_of_socket(td_address *address, int fd, td_error *err)
+{
+    *address = (td_address){.length = sizeof address->socket};
+    if (getsockname(fd, (struct sockaddr *)&address->socket, &address->length) != 0)
+        return td_fail_errno(err, errno, "cannot find the socket's address");
+    address->is_loopback = is_loopback(&address->socket);
+    return TD_OK;
+}
+
+void td_address_url(char url[TD_URL_BYTES], const td_address *address, bool tls)
 {
     char host[INET6_ADDRSTRLEN + 16] = "?", port[8] = "?";
     getnameinfo((const struct sockaddr *)&address->socket, address->length, host, sizeof host, port,
                 sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
     bool v6 = address->socket.ss_family == AF_INET6;
-    snprintf(url, TD_URL_BYTES, "http://%s%s%s:%s", v6 ? "[" : "", host, v6 ? "]" : "", port);
+    snprintf(url, TD_URL_BYTES, "%s://%s%s%s:%s", tls ? "https" : "http", v6 ? "[" : "", host,
+             v6 ? "]" : "", port);
 }
 
-td_status td_listen(int *fd, char url[TD_URL_BYTES], const td_address *address, td_error *err)
+td_status td_listen(int *fd, td_address *address, td_error *err)
 {
-    td_address bound = *address;
-    struct sockaddr *name = (struct sockaddr *)&bound.socket;
-    *fd = socket(bound.socket.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool listening = *fd >= 0 &&
-                     setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
-                     bind(*fd, name, bound.length) == 0 && listen(*fd, SOMAXCONN) == 0 &&
-                     getsockname(*fd, name, &bound.length) == 0;
-    int errnum = errno;
-    write_url(url, &bound);
-    if (listening)
+    struct sockaddr *name = (struct sockaddr *)&address->socket;
+    *fd = socket(name->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (*fd >= 0 && name->sa_family == AF_INET6) /* [::] takes IPv4 too, whatever the sysctl */
+        setsockopt(*fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    if (*fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+        bind(*fd, name, address->length) == 0 && listen(*fd, SOMAXCONN) == 0 &&
+        getsockname(*fd, name, &address->length) == 0)
         return TD_OK;
+
+    int errnum = errno;
     if (*fd >= 0)
         close(*fd);
-    td_fail_errno(err, errnum, "cannot listen on %s", url);
+    char url[TD_URL_BYTES];
+    td_address_url(url, address, false);
+    td_fail_errno(err, errnum, "cannot listen on %s", url + strlen("http://"));
     return td_fail(err, TD_IO_ERROR, "%s; choose another address with --listen", err->message);
 }

@@ -16,10 +16,12 @@ typedef struct td_address {
 
 /* Takes HOST:PORT, [IPv6]:PORT or :PORT. Fails with TD_BAD_SETTING. */
 td_status td_address_parse(td_address *address, const char *text, td_error *err);
+td_status td_address_of_socket(td_address *address, int fd, td_error *err);
 /* Whether the text is a numeric address on loopback. */
 bool td_is_loopback_literal(const char *host);
 
 enum { TD_URL_BYTES = 128 };
+void td_address_url(char url[TD_URL_BYTES], const td_address *address, bool tls);
 
-/* `url` gets the address that was bound, with the port that the system chose for 0. */
-td_status td_listen(int *fd, char url[TD_URL_BYTES], const td_address *address, td_error *err);
+/* A port of 0 in the address becomes the one that the system chose. */
+td_status td_listen(int *fd, td_address *address, td_error *err);

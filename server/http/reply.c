@@ -1,6 +1,8 @@
 #include "server/http/reply.h"
 
 #include "core/base/json.h"
+#include "server/http/admit.h"
+#include "server/http/cors.h"
 #include "server/http/router.h"
 
 static const struct {
@@ -38,23 +40,13 @@ static const struct {
     [TD_IO_ERROR] = {500, "io_error"},
     [TD_BAD_SETTING] = {500, "bad_setting"},
     [TD_NO_MEMORY] = {503, "overloaded"},
+    [TD_OVERLOADED] = {503, "overloaded"},
     [TD_NOT_READY] = {503, "not_ready"},
 };
 
-static void add_header(td_buffer *headers, const char *name, const char *value)
+const char *td_error_code(td_status code)
 {
-    td_buffer_append(headers, name, strlen(name) + 1);
-    td_buffer_append(headers, value, strlen(value) + 1);
-}
-
-void td_reply_header(td_request *request, const char *name, const char *value)
-{
-    add_header(&request->headers, name, value);
-}
-
-void td_reply_error_header(td_request *request, const char *name, const char *value)
-{
-    add_header(&request->error_headers, name, value);
+    return statuses[code].code;
 }
 
 td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
@@ -63,8 +55,9 @@ td_status td_reply(td_request *request, unsigned status, struct MHD_Response *re
     td_reply_header(request, "X-Content-Type-Options", "nosniff");
     if (request->model)
         td_reply_header(request, "X-Model-Revision", request->model->revision);
-    if (request->service->draining)
+    if (request->service->draining || request->client->is_spare)
         td_reply_header(request, MHD_HTTP_HEADER_CONNECTION, "close");
+    td_add_cors_headers(request);
 
     const td_buffer *headers = &request->headers;
     bool complete = response && !headers->failed;
@@ -84,18 +77,34 @@ td_status td_reply(td_request *request, unsigned status, struct MHD_Response *re
     return TD_OK;
 }
 
-static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+static td_status reply_text(td_request *request, unsigned status, const char *content_type,
+                            td_buffer *text, td_error *err)
 {
-    td_buffer_puts(text, "\n");
+    td_status result = td_buffer_check(text, err);
+    if (result == TD_OK && text->length > TD_SMALL_BYTES)
+        result = td_gate_charge(&request->service->gate, &request->ticket, text->length, err);
     struct MHD_Response *response =
-        text->failed
-            ? NULL
-            : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
+        result == TD_OK
+            ? MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE)
+            : NULL;
+    request->answer_bytes = text->length;
     if (response)
         text->data = NULL;
     td_buffer_free(text);
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, "application/json");
-    return td_reply(request, status, response, err);
+    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type);
+    return result == TD_OK ? td_reply(request, status, response, err) : result;
+}
+
+static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+{
+    td_buffer_puts(text, "\n");
+    return reply_text(request, status, "application/json", text, err);
+}
+
+td_status td_reply_text(td_request *request, const char *content_type, td_buffer *text,
+                        td_error *err)
+{
+    return reply_text(request, MHD_HTTP_OK, content_type, text, err);
 }
 
 td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err)
@@ -129,6 +138,7 @@ static void add_message_header(td_request *request, const char *message)
 void td_reply_error(td_request *request, const td_error *error)
 {
     unsigned status = statuses[error->code].http;
+    request->error = error->code;
     td_buffer_free(&request->headers);
     request->headers = request->error_headers;
     request->error_headers = (td_buffer){0};

@@ -5,19 +5,19 @@
 
 #include "server/http/request.h"
 
-/* For the answer that is made next. A failure shows when the answer is made. */
-void td_reply_header(td_request *request, const char *name, const char *value);
-/* For the answer if it is an error, which drops the other headers. */
-void td_reply_error_header(td_request *request, const char *name, const char *value);
 /* Takes the response, which may be NULL for want of memory, and gives it the headers. */
 td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
                    td_error *err);
 
 /* These take the text or the value. */
+td_status td_reply_text(td_request *request, const char *content_type, td_buffer *text,
+                        td_error *err);
 td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err);
 td_status td_reply_json(td_request *request, json_t *value, td_error *err);
 /* Leaves no response if even this fails, and the connection is then closed. */
 void td_reply_error(td_request *request, const td_error *error);
 
+/* As clients see it, such as "model_not_found"; NULL for TD_OK. */
+const char *td_error_code(td_status code);
 /* {"code": ..., "message": ...} */
 json_t *td_error_json(td_status code, const char *message);

@@ -94,3 +94,19 @@ td_text td_request_param(const td_request *request, const char *key)
             return request->params[i].value;
     return (td_text){NULL, 0};
 }
+
+static void add_header(td_buffer *headers, const char *name, const char *value)
+{
+    td_buffer_append(headers, name, strlen(name) + 1);
+    td_buffer_append(headers, value, strlen(value) + 1);
+}
+
+void td_reply_header(td_request *request, const char *name, const char *value)
+{
+    add_header(&request->headers, name, value);
+}
+
+void td_reply_error_header(td_request *request, const char *name, const char *value)
+{
+    add_header(&request->error_headers, name, value);
+}

@@ -8,19 +8,27 @@
 #include "core/stats/cache.h"
 #include "core/view/view.h"
 #include "server/http/access.h"
+#include "server/http/access_log.h"
+#include "server/http/clients.h"
+#include "server/http/gate.h"
 #include "server/http/guard.h"
+#include "server/http/tally.h"
 
 typedef struct td_route td_route;
 
 /* What all requests share. */
 typedef struct td_service {
-    const td_config *config;
+    const td_config *config; /* as it was at the start */
     const td_route *routes;
     td_access access;
     td_catalog *catalog;
     td_engine engine;
     td_cache *results; /* of stats and diff */
     td_guard *guard;
+    td_clients clients;
+    td_gate gate;
+    td_tally *tally;
+    td_access_log access_log;
     atomic_bool draining;
 } td_service;
 
@@ -31,7 +39,8 @@ typedef struct td_param {
 typedef struct td_request {
     td_service *service;
     struct MHD_Connection *connection;
-    const char *method, *path; /* the path is still percent-encoded */
+    td_client *client;
+    const char *method, *version, *path; /* the path is still percent-encoded */
     td_buffer body;
     uint64_t body_bytes; /* received, whether kept or not */
 
@@ -47,6 +56,10 @@ typedef struct td_request {
     struct MHD_Response *response;
     td_buffer headers, error_headers; /* names and values in turn, each with its NUL */
     td_transfer transfer;
+    td_ticket ticket;
+
+    td_status error; /* that it was answered with */
+    uint64_t answer_bytes, delivered_before, began_us, answered_us;
     td_arena arena;
 } td_request;
 
@@ -61,3 +74,8 @@ td_text td_request_param(const td_request *request, const char *key);
 
 /* The result is terminated. Fails on a '%' that two hexadecimal digits do not follow. */
 td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err);
+
+/* For the answer that is made next. A failure shows when the answer is made. */
+void td_reply_header(td_request *request, const char *name, const char *value);
+/* For the answer if it is an error, which drops the other headers. */
+void td_reply_error_header(td_request *request, const char *name, const char *value);

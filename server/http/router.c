@@ -1,6 +1,7 @@
 #include "server/http/router.h"
 
 #include "core/base/log.h"
+#include "server/http/cors.h"
 #include "server/http/path.h"
 #include "server/http/reply.h"
 
@@ -175,6 +176,9 @@ static td_status try_route(td_request *request, td_error *err)
 
 static td_status run_route(td_request *request, td_error *err)
 {
+    if (td_is_preflight(request))
+        return td_reply(request, MHD_HTTP_NO_CONTENT,
+                        MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
     td_status status = try_route(request, err);
     if (status != TD_STALE_FILE)
         return status;
@@ -198,7 +202,7 @@ void td_route_request(td_request *request)
     if (status == TD_OK)
         status = run_route(request, &err);
     if (status == TD_IO_ERROR)
-        td_log("%s", err.message);
+        td_log_error("%s", err.message);
     if (status != TD_OK)
         td_reply_error(request, &err);
     td_snapshot_unref(request->snapshot);

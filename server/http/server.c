@@ -1,16 +1,21 @@
 #include "server/http/server.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "core/base/clock.h"
+#include "server/http/admit.h"
+#include "server/http/record.h"
 #include "server/http/reply.h"
 #include "server/http/router.h"
+#include "server/http/tls.h"
 
 enum {
     STACK_BYTES = 1024 * 1024, /* jansson recurses 2,048 levels before it refuses a body */
-    LARGEST_BODY = 1024 * 1024,
-    /* A client that is cut off while it sends never reads why, so this much is heard out. */
-    LARGEST_DRAINED = 64 * LARGEST_BODY,
+    /* A client that is cut off while it sends never reads why, so this much more than
+     * the limit is heard out. */
+    HEARD_OUT_BYTES = 64 * 1024 * 1024,
 };
 
 struct td_server {
@@ -18,7 +23,6 @@ struct td_server {
     struct MHD_Daemon *daemon;
     int socket;
     bool owns_socket; /* libmicrohttpd does, until it is quiesced */
-    atomic_uint under_way;
 };
 
 /* Decoding is left to the router: once %2F is a slash, or %00 has ended the text, it is too late.
@@ -29,21 +33,54 @@ static size_t keep_escapes(void *context, struct MHD_Connection *connection, cha
     return strlen(text);
 }
 
+static td_client *client_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **client,
+                          enum MHD_ConnectionNotificationCode code)
+{
+    td_service *service = context;
+    if (code == MHD_CONNECTION_NOTIFY_CLOSED) {
+        td_clients_remove(&service->clients, *client);
+        return;
+    }
+    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    if (!(*client = td_clients_add(&service->clients, socket)))
+        shutdown(socket, SHUT_RDWR);
+}
+
+static void *on_request_line(void *context, const char *target, struct MHD_Connection *connection)
+{
+    td_service *service = context;
+    td_client *client = client_of(connection);
+    if (client)
+        td_client_sends(&service->clients, client);
+    if (client && service->access_log.path) {
+        td_buffer_free(&client->target);
+        td_buffer_puts(&client->target, target ? target : "");
+    }
+    return NULL;
+}
+
 static enum MHD_Result queue(td_request *request)
 {
-    return request->response
-               ? MHD_queue_response(request->connection, request->status, request->response)
-               : MHD_NO;
+    if (!request->response)
+        return MHD_NO;
+    td_record_answer(request);
+    return MHD_queue_response(request->connection, request->status, request->response);
 }
 
 static enum MHD_Result refuse_body(td_request *request)
 {
     td_error err;
     err.code = request->body.failed
-                   ? td_fail_memory(&err)
+                   ? td_fail(&err, TD_OVERLOADED, "there is no memory for this body; try again")
                    : td_fail(&err, TD_BODY_TOO_LARGE,
-                             "a request's body is limited to %d bytes; send several requests",
-                             LARGEST_BODY);
+                             "a request's body is limited to %" PRIu64 " bytes; send several "
+                             "requests",
+                             request->service->config->max_body);
     td_reply_error(request, &err);
     return queue(request);
 }
@@ -51,41 +88,46 @@ static enum MHD_Result refuse_body(td_request *request)
 /* Only a client that is let in gets memory for its body. */
 static enum MHD_Result receive_body(td_request *request, const char *bytes, size_t length)
 {
+    td_service *service = request->service;
     td_error unused;
     const char *token = td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION);
     request->body_bytes += length;
-    if (request->body_bytes <= LARGEST_BODY &&
-        td_access_check_token(&request->service->access, token, &unused) == TD_OK)
+    if (request->body_bytes <= service->config->max_body && !request->body.failed &&
+        td_access_check_token(&service->access, token, &unused) == TD_OK) {
+        request->body.failed =
+            request->body_bytes > TD_SMALL_BYTES &&
+            td_gate_charge(&service->gate, &request->ticket, length, &unused) != TD_OK;
         td_buffer_append(&request->body, bytes, length);
-    return request->body_bytes <= LARGEST_DRAINED ? MHD_YES : MHD_NO;
+    }
+    return request->body_bytes <= service->config->max_body + HEARD_OUT_BYTES ? MHD_YES : MHD_NO;
 }
 
-static enum MHD_Result begin_request(td_server *server, struct MHD_Connection *connection,
-                                     void **state)
+static enum MHD_Result begin_request(td_request *request)
 {
-    td_request *request = *state = malloc(sizeof *request);
-    if (!request)
-        return MHD_NO;
-    *request = (td_request){.service = server->service, .connection = connection};
-    server->under_way++;
-
+    request->service->tally->under_way++;
     const char *declared = td_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
     bool waits_to_send = td_request_header(request, MHD_HTTP_HEADER_EXPECT) != NULL;
     uint64_t length;
     if (declared && td_parse_u64(&length, td_text_of(declared)) &&
-        length > (waits_to_send ? LARGEST_BODY : LARGEST_DRAINED))
+        length > request->service->config->max_body + (waits_to_send ? 0 : HEARD_OUT_BYTES))
         return refuse_body(request);
     return MHD_YES; /* an answer on this first call would cost the keep-alive */
 }
 
-static enum MHD_Result on_request(void *server, struct MHD_Connection *connection, const char *path,
-                                  const char *method, const char *version, const char *body,
-                                  size_t *body_length, void **state)
+static enum MHD_Result on_request(void *context, struct MHD_Connection *connection,
+                                  const char *path, const char *method, const char *version,
+                                  const char *body, size_t *body_length, void **state)
 {
-    (void)version;
+    td_service *service = context;
     td_request *request = *state;
-    if (!request)
-        return begin_request(server, connection, state);
+    if (!request) {
+        td_client *client = client_of(connection);
+        if (!client || !(request = *state = malloc(sizeof *request)))
+            return MHD_NO;
+        *request = (td_request){
+            service, connection, client, method, version, path, .began_us = td_now_us()};
+        return begin_request(request);
+    }
     if (*body_length) {
         size_t length = *body_length;
         *body_length = 0;
@@ -93,10 +135,9 @@ static enum MHD_Result on_request(void *server, struct MHD_Connection *connectio
     }
     if (request->response) /* the answer was refused, as it is while the daemon stops */
         return MHD_NO;
-    if (request->body_bytes > LARGEST_BODY || request->body.failed)
+    td_client_has_asked(&service->clients, request->client);
+    if (request->body_bytes > service->config->max_body || request->body.failed)
         return refuse_body(request);
-    request->method = method;
-    request->path = path;
     td_route_request(request);
     return queue(request);
 }
@@ -104,15 +145,18 @@ static enum MHD_Result on_request(void *server, struct MHD_Connection *connectio
 static void on_completed(void *context, struct MHD_Connection *connection, void **state,
                          enum MHD_RequestTerminationCode code)
 {
-    (void)connection, (void)code;
-    td_server *server = context;
+    (void)connection;
+    td_service *service = context;
     td_request *request = *state;
     if (!request)
         return;
     /* The request's reference has kept the response's file open for the guard until now. */
-    td_guard_remove(server->service->guard, &request->transfer);
+    td_guard_remove(service->guard, &request->transfer);
+    td_record_end(request, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
     if (request->response)
         MHD_destroy_response(request->response);
+    td_gate_leave(&service->gate, &request->ticket);
+    td_client_waits(&service->clients, request->client);
     td_model_unref(request->model);
     td_buffer_free(&request->body);
     td_buffer_free(&request->headers);
@@ -120,7 +164,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     td_arena_free(&request->arena);
     free(request);
     *state = NULL;
-    server->under_way--;
+    service->tally->under_way--;
 }
 
 td_status td_server_start(td_server **server, td_service *service, int socket, td_error *err)
@@ -131,15 +175,25 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
         return td_fail_memory(err);
     }
     *made = (td_server){.service = service, .socket = socket};
+    const td_config *config = service->config;
+    struct MHD_OptionItem tls_options[] = {
+        {MHD_OPTION_HTTPS_CERT_CALLBACK, 0, td_tls_present},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, TD_TLS_PRIORITIES},
+        {MHD_OPTION_END, 0, NULL},
+    };
     // clang-format off
     made->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_POLL | MHD_USE_ITC,
-        0, NULL, NULL, on_request, made,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_POLL | MHD_USE_ITC |
+            (config->tls_cert ? MHD_USE_TLS : 0),
+        0, NULL, NULL, on_request, service,
         MHD_OPTION_LISTEN_SOCKET, socket,
-        MHD_OPTION_NOTIFY_COMPLETED, on_completed, made,
+        MHD_OPTION_ARRAY, config->tls_cert ? tls_options : &tls_options[2],
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, service,
+        MHD_OPTION_URI_LOG_CALLBACK, on_request_line, service,
+        MHD_OPTION_NOTIFY_COMPLETED, on_completed, service,
         MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)service->config->max_connections,
-        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)service->config->idle_timeout,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)config->max_connections + TD_SPARE_CONNECTIONS,
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)config->idle_timeout,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1,
         MHD_OPTION_END);
@@ -154,16 +208,12 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
     return TD_OK;
 }
 
-void td_server_drain(td_server *server)
+void td_server_drain(td_server *server, bool socket_lives_on)
 {
     server->service->draining = true;
     server->owns_socket = MHD_quiesce_daemon(server->daemon) != MHD_INVALID_SOCKET;
-    shutdown(server->socket, SHUT_RDWR); /* or new clients would connect and hang */
-}
-
-unsigned td_server_requests_under_way(const td_server *server)
-{
-    return server->under_way;
+    if (!socket_lives_on)
+        shutdown(server->socket, SHUT_RDWR); /* or new clients would connect and hang */
 }
 
 void td_server_stop(td_server *server)

@@ -2,22 +2,20 @@
 
 #include <fnmatch.h>
 #include <math.h>
-#include <poll.h>
 
 #include "core/base/clock.h"
 #include "core/base/json.h"
+#include "server/http/admit.h"
 #include "server/http/reply.h"
 
-enum { LOOK_EVERY_MS = 100 };
+enum { LOOK_EVERY_MS = 100, WORK_BYTES = 2 * 1024 * 1024 };
 
 typedef struct client {
-    const td_service *service;
-    int socket;
+    const td_request *request;
     _Atomic uint64_t next_look_ms;
 } client;
 
-/* A closed socket and a half-closed one look the same until something is sent, so both count. Once
- * a look has failed, no later one is skipped, and every task stops at its next chunk. */
+/* Once a look has failed, no later one is skipped, and every task stops at its next chunk. */
 static td_status heed_client(void *context, uint64_t bytes, td_error *err)
 {
     (void)bytes;
@@ -25,12 +23,7 @@ static td_status heed_client(void *context, uint64_t bytes, td_error *err)
     uint64_t now = td_now_ms();
     if (now < c->next_look_ms)
         return TD_OK;
-    if (c->service->draining)
-        return td_fail(err, TD_NOT_READY, "the server is stopping; ask again once it is back");
-    if (poll(&(struct pollfd){.fd = c->socket, .events = POLLRDHUP}, 1, 0) > 0)
-        return td_fail(err, TD_BAD_REQUEST,
-                       "the work was dropped because the client closed its side of the "
-                       "connection; keep it open until the answer comes");
+    TD_TRY(td_request_heed(c->request, err));
     c->next_look_ms = now + LOOK_EVERY_MS;
     return TD_OK;
 }
@@ -38,10 +31,8 @@ static td_status heed_client(void *context, uint64_t bytes, td_error *err)
 td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_error *err)
 {
     const td_service *service = request->service;
-    struct MHD_Connection *connection = request->connection;
-    client c = {service,
-                MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                td_now_ms() + LOOK_EVERY_MS};
+    TD_TRY(td_admit(request, true, WORK_BYTES, err));
+    client c = {request, td_now_ms() + LOOK_EVERY_MS};
     td_work work = {&service->engine, service->results, heed_client, &c};
     td_buffer text = {0};
     td_status status = answer(&text, request, &work, err);

@@ -28,6 +28,7 @@ const td_route td_routes[] = {
     {"GET", "/models/{id}/diff", td_route_diff, PARAMS("against", "match", "revision"), 0},
     {"GET", "/healthz", td_route_health, NULL, TD_ROUTE_PUBLIC},
     {"GET", "/readyz", td_route_ready, NULL, TD_ROUTE_PUBLIC},
+    {"GET", "/metrics", td_route_metrics, NULL, 0},
     {"GET", "/info", td_route_info, NULL, 0},
     {"POST", "/rescan", td_route_rescan, NULL, 0},
     {"GET", "/openapi.json", td_route_openapi, NULL, 0},

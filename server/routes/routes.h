@@ -9,6 +9,7 @@ td_status td_route_web_file(td_request *request, td_error *err);
 td_status td_route_openapi(td_request *request, td_error *err);
 td_status td_route_health(td_request *request, td_error *err);
 td_status td_route_ready(td_request *request, td_error *err);
+td_status td_route_metrics(td_request *request, td_error *err);
 td_status td_route_info(td_request *request, td_error *err);
 td_status td_route_rescan(td_request *request, td_error *err);
 td_status td_route_models(td_request *request, td_error *err);

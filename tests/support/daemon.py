@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -81,14 +82,16 @@ class Daemon:
         env: Mapping[str, str] | None = None,
         binary: Path = BINARY,
         wrapper: Sequence[str] = (),
+        tls: ssl.SSLContext | None = None,
     ) -> None:
+        self.tls = tls
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop()
         command = [*wrapper, str(binary), "serve", "--listen", "127.0.0.1:0", *map(str, args)]
         self.process = subprocess.Popen(
             command, env=environment(env), stdout=self._log, stderr=self._log
         )
         wait_until(lambda: "listening on" in self.log or self.process.poll() is not None)
-        address = re.search(r"listening on (http://\[?(\S+?)\]?:(\d+))\s", self.log)
+        address = re.search(r"listening on (https?://\[?(\S+?)\]?:(\d+))\s", self.log)
         assert address, self.log
         self.url, self.host, self.port = address[1], address[2], int(address[3])
         self._connection = self.connect()
@@ -115,6 +118,8 @@ class Daemon:
             self._log.close()
 
     def connect(self) -> http.client.HTTPConnection:
+        if self.tls:
+            return http.client.HTTPSConnection(self.host, self.port, timeout=60, context=self.tls)
         return http.client.HTTPConnection(self.host, self.port, timeout=60)
 
     def request(
@@ -156,6 +161,17 @@ class Daemon:
 
     def rescan(self) -> None:
         self.request("POST", "/rescan").ok()
+
+    def reload(self) -> None:
+        """Sends SIGHUP, and waits until the log says how it went."""
+        before = self.log.count("reloaded")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.count("reloaded") > before)
+
+    def metric(self, series: str) -> float:
+        """By its name and labels as /metrics writes them; 0 if it is absent."""
+        found = re.search(rf"^{re.escape(series)} (\S+)$", self.get("/metrics").ok().decode(), re.M)
+        return float(found[1]) if found else 0
 
     def begin(self, target: str) -> http.client.HTTPResponse:
         """Starts a download and reads only its headers. A small window keeps the rest unsent."""

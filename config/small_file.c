@@ -1,0 +1,46 @@
+#include "config/small_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+enum { LARGEST_TEXT = 1024 * 1024 };
+
+/* Returns -1 and leaves errno on failure. */
+static ssize_t read_up_to(char *dst, size_t room, const char *path)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+    ssize_t done = 0, got = fd;
+    while (fd >= 0 && (got = read(fd, dst + done, room - (size_t)done)) > 0)
+        done += got;
+    int errnum = errno;
+    if (fd >= 0)
+        close(fd);
+    errno = errnum;
+    return got < 0 ? -1 : done;
+}
+
+td_status td_read_small_text(td_buffer *text, const char *path, td_error *err)
+{
+    /* In one piece, since growing would leave copies of a secret behind. */
+    char *room = td_buffer_extend(text, LARGEST_TEXT);
+    ssize_t length = room ? read_up_to(room, LARGEST_TEXT, path) : -1;
+    if (length < 0) {
+        td_fail_errno(err, errno, "cannot read '%.400s'", path);
+        td_buffer_free(text);
+        return td_fail(err, TD_BAD_SETTING, "%s; check the path and its permissions", err->message);
+    }
+    td_buffer_truncate(text, (size_t)length);
+    if (length < LARGEST_TEXT && strlen(room) == text->length)
+        return TD_OK;
+    td_wipe_text(text);
+    return td_fail(err, TD_BAD_SETTING,
+                   "'%.400s' is not a short text; if it is UTF-16, save it as UTF-8", path);
+}
+
+void td_wipe_text(td_buffer *text)
+{
+    if (text->data)
+        explicit_bzero(text->data, text->length);
+    td_buffer_free(text);
+}

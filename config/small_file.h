@@ -1,0 +1,9 @@
+/* The short text files that settings name: the config file, tokens and keys. */
+#pragma once
+
+#include "core/base/buffer.h"
+
+/* Takes pipes too. On failure, which is TD_BAD_SETTING, the buffer is left empty. */
+td_status td_read_small_text(td_buffer *text, const char *path, td_error *err);
+/* Wipes the text, which may be a secret, and frees it. */
+void td_wipe_text(td_buffer *text);

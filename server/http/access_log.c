@@ -1,0 +1,157 @@
+#include "server/http/access_log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <netdb.h>
+#include <pthread.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "core/base/json.h"
+#include "core/base/log.h"
+
+static bool is_file(const td_access_log *log)
+{
+    return log->path && strcmp(log->path, "-") != 0;
+}
+
+static td_status open_file(int *fd, const char *path, td_error *err)
+{
+    *fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NOCTTY, 0640);
+    return *fd < 0 ? td_fail_errno(err, errno, "cannot write to '%s'", path) : TD_OK;
+}
+
+td_status td_access_log_open(td_access_log *log, const char *path, bool is_json, td_error *err)
+{
+    *log = (td_access_log){.path = path, .is_json = is_json, .fd = STDOUT_FILENO};
+    return is_file(log) ? open_file(&log->fd, path, err) : TD_OK;
+}
+
+td_status td_access_log_reopen(td_access_log *log, td_error *err)
+{
+    int fd;
+    if (!is_file(log))
+        return TD_OK;
+    TD_TRY(open_file(&fd, log->path, err));
+    dup3(fd, log->fd, O_CLOEXEC);
+    close(fd);
+    return TD_OK;
+}
+
+void td_access_log_close(td_access_log *log)
+{
+    if (is_file(log) && log->fd >= 0)
+        close(log->fd);
+}
+
+/* No route takes a token in its query, but a client may try. */
+static void append_without_tokens(td_buffer *out, const char *url)
+{
+    for (const char *part = url; *part;) {
+        size_t length = 1 + strcspn(part + 1, "?&"), key = strcspn(part, "=");
+        const char *word = strcasestr(part, "token");
+        bool secret = part > url && key < length && word && word < part + key;
+        td_buffer_append(out, part, secret ? key : length);
+        td_buffer_puts(out, secret ? "=..." : "");
+        part += length;
+    }
+}
+
+/* As nginx escapes it, so that the usual parsers read it. */
+static void append_escaped(td_buffer *line, const char *text)
+{
+    for (const unsigned char *c = (const unsigned char *)(text && *text ? text : "-"); *c; c++)
+        if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\')
+            td_buffer_printf(line, "\\x%02X", *c);
+        else
+            td_buffer_append(line, c, 1);
+}
+
+static void format_plain(td_buffer *line, const td_exchange *o, const char *peer,
+                         const struct tm *now)
+{
+    char time[32];
+    strftime(time, sizeof time, "%d/%b/%Y:%H:%M:%S +0000", now);
+    td_buffer_printf(line, "%s - - [%s] \"", peer, time);
+    append_escaped(line, o->method);
+    td_buffer_puts(line, " ");
+    append_escaped(line, o->target);
+    td_buffer_puts(line, " ");
+    append_escaped(line, o->version);
+    td_buffer_printf(line, "\" %u %" PRIu64 " \"", o->status, o->bytes);
+    append_escaped(line, o->referer);
+    td_buffer_puts(line, "\" \"");
+    append_escaped(line, o->agent);
+    td_buffer_printf(line, "\" %.3f %s", (double)o->last_byte_us / 1e6,
+                     o->error_code ? o->error_code
+                     : o->is_whole ? "-"
+                                   : "cut_short");
+}
+
+static int append_dump(const char *text, size_t length, void *line)
+{
+    td_buffer_append(line, text, length);
+    return 0;
+}
+
+static void format_json(td_buffer *line, const td_exchange *o, const char *peer,
+                        const struct tm *now)
+{
+    char time[32];
+    strftime(time, sizeof time, "%Y-%m-%dT%H:%M:%SZ", now);
+    // clang-format off
+    json_t *entry = json_pack("{ss ss so so si sI sb sf ss? so so}",
+        "time", time,
+        "client", peer,
+        "method", td_json_string(o->method),
+        "target", td_json_string(o->target),
+        "status", (int)o->status,
+        "bytes", (json_int_t)o->bytes,
+        "whole", o->is_whole,
+        "seconds", (double)o->last_byte_us / 1e6,
+        "error", o->error_code,
+        "referer", td_json_string(o->referer),
+        "agent", td_json_string(o->agent));
+    // clang-format on
+    /* ASCII, because some readers of logs break lines at U+0085 and U+2028. */
+    line->failed |= json_dump_callback(entry, append_dump, line,
+                                       JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+    json_decref(entry);
+}
+
+/* A pipe would mix lines longer than 4 KiB, so one thread writes at a time. */
+static bool write_line(int fd, const td_buffer *line)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    bool written = write(fd, line->data, line->length) == (ssize_t)line->length;
+    pthread_mutex_unlock(&lock);
+    return written;
+}
+
+void td_access_log_write(td_access_log *log, const td_exchange *exchange)
+{
+    char peer[64] = "-";
+    socklen_t size = exchange->peer->sa_family == AF_INET ? sizeof(struct sockaddr_in)
+                                                          : sizeof(struct sockaddr_in6);
+    getnameinfo(exchange->peer, size, peer, sizeof peer, NULL, 0, NI_NUMERICHOST);
+    struct tm now;
+    gmtime_r(&(time_t){time(NULL)}, &now);
+
+    td_buffer target = {0}, referer = {0}, line = {0};
+    append_without_tokens(&target, exchange->target);
+    append_without_tokens(&referer, exchange->referer ? exchange->referer : "");
+    td_exchange shown = *exchange;
+    shown.target = target.data;
+    shown.referer = referer.data;
+    (log->is_json ? format_json : format_plain)(&line, &shown, peer, &now);
+    td_buffer_puts(&line, "\n");
+
+    bool failed = line.failed || !write_line(log->fd, &line);
+    if (atomic_exchange(&log->failing, failed) != failed && failed)
+        td_log_warning("lines of the access log %s are being lost; is its disk full?", log->path);
+    td_buffer_free(&target);
+    td_buffer_free(&referer);
+    td_buffer_free(&line);
+}
