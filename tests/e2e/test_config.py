@@ -1,0 +1,188 @@
+"""The config file, check-config, and reloading."""
+
+import os
+import shutil
+
+import pytest
+
+from support.daemon import tensord
+from support.files import Raw, write_safetensors
+
+TENSORS = {"w": Raw("U8", (4,), b"abcd")}
+
+
+@pytest.fixture
+def config(tmp_path):
+    for name in ["a", "b", "odd ; #name", "x=y"]:
+        write_safetensors(tmp_path / name / "m.safetensors", TENSORS)
+    return tmp_path / "tensord.ini"
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dirs = a\ndirs = two=b\nworkers = 3\nstats-cache = 2M\n",
+        "\ufeffdirs=a\r\ndirs=two=b\r\nworkers=3\r\nstats-cache=2M",
+        "dirs = a\rdirs = two=b\rworkers = 3\rstats-cache = 2M\r",
+        "  [ Tensord ]  \n\tdirs\t=\ta \n    dirs = two = b\n  WORKERS: 3\n stats_cache = 2M\n",
+        "dirs = \"a\"\ndirs = 'two=b' # why\nworkers = “3”\nstats-cache = 2M ; why\n",
+        "# c\n; c\n\ndirs\xa0=\xa0a\xa0\ndirs = two=b\nworkers = 3\nstats-cache = 2M\n",
+        f"#{'x' * 9000}\ndirs = a\ndirs = two=b{' ' * 500}#\nworkers = 3\nstats-cache = 2M\n",
+    ],
+)
+def test_files_as_people_save_them_read_the_same(config, text):
+    config.write_bytes(text.encode())
+    result = tensord("check-config", "--config", config)
+    assert result.stdout.splitlines() == [
+        f"dirs = {config.parent}/a",
+        f"dirs = two={config.parent}/b",
+        "workers = 3",
+        "stats-cache = 2M",
+        f"# ok: {config}",
+    ], result.stderr
+    assert result.returncode == 0
+
+
+def test_odd_and_long_paths(serve, config):
+    deep = config.parent.joinpath(*["d" * 100] * 5)
+    write_safetensors(deep / "m.safetensors", TENSORS)
+    config.write_text(f'dirs = "odd ; #name"\ndirs = x=y\ndirs = deep={deep}\ndirs = home=~/a\n')
+    daemon = serve("--config", config, env={"HOME": str(config.parent)})
+    assert [id.removesuffix("m.safetensors") for id in daemon.models()] == [
+        "deep/",
+        "home/",
+        "",
+        "x=y/",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("wrokers = 2", "did you mean 'workers'?"),
+        ("json = true", "there is no key 'json'"),
+        ("config = other.ini", "there is no key 'config'"),
+        ("workers = many", "0 to 1024"),
+        ("workers =", "0 to 1024"),
+        ("token-file =", "give FILE"),
+        ("etag = portable", "also set on line 2"),
+        ("allow-anonymous", "KEY = VALUE"),
+        ("[tensord", "KEY = VALUE"),
+        ('dirs = "a', "no closing quote"),
+        ('dirs = "a", "b"', "repeat the key"),
+        ("dirs = nothing", "No such file"),
+        ("allow-links-to = nothing", "No such file"),
+        ("plugin-dir = nothing", "No such file"),
+        ("token-file = nothing", "No such file"),
+        ("tls-cert = a", "both"),
+        ("listen = 8470", "HOST:PORT"),
+        ("listen = 0.0.0.0:0", "--token-file"),
+        ("cors-origin = https://example.org/", "without a path"),
+        ("access-log = a/log", "served directory"),
+        ("access-log = nothing/log", "No such file"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_and_line(config, line, hint):
+    config.write_text(f"dirs = a\r\netag = local\r\n\r\n{line}\r\nwatch = no\r\n")
+    for command in ["check-config", "serve"]:
+        result = tensord(command, "--config", config)
+        assert result.returncode == 2
+        assert f"{config}:4: " in result.stderr and hint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [
+        ("workers = 2".encode("utf-16"), "save it as UTF-8"),
+        (b"[llama]\ncompute-dtype = bf16", ":2: this lies under [llama]"),
+        (b"what\nwrokers = 2", ":1: this is not KEY = VALUE"),
+        (None, "No such file"),
+    ],
+)
+def test_a_file_that_cannot_be_used(config, content, hint):
+    if content:
+        config.write_bytes(content)
+    result = tensord("check-config", "--config", config)
+    assert result.returncode == 2 and hint in result.stderr
+
+
+def test_flag_then_variable_then_file(serve, config):
+    config.write_text("dirs = a\ndirs = b\nworkers = 3\n")
+    env = {"TENSORD_CONFIG": str(config)}
+    more = env | {"TENSORD_WORKERS": "4", "TENSORD_DIRS": f"v={config.parent}/a"}
+    for daemon, workers, ids in [
+        (serve(env=env), 3, ["b/m.safetensors", "m.safetensors"]),
+        (serve(env=more), 4, ["v/m.safetensors"]),
+        (serve("--workers", 5, f"f={config.parent}/a", env=more), 5, ["f/m.safetensors"]),
+    ]:
+        assert daemon.get("/info").json()["devices"][0]["workers"] == workers
+        assert list(daemon.models()) == ids
+
+
+def test_a_reload_changes_directories_and_tokens(serve, config):
+    tokens = config.parent / "tokens"
+    config.write_text("dirs = a\n")
+    daemon = serve("--config", config)
+    assert list(daemon.models()) == ["m.safetensors"]
+
+    tokens.write_text("one\ntwo\n")
+    config.write_text("dirs = new=b\ntoken-file = tokens\nworkers = 7\n")
+    daemon.reload()
+    assert "workers has changed, which takes a restart" in daemon.log
+    daemon.get("/models").error(401, "unauthorized")
+    assert daemon.tensor("new/m", "w", bearer("one")).ok() == b"abcd"
+    daemon.tensor("m", "w", bearer("two")).error(404, "model_not_found")
+
+    tokens.write_text("two\nthree\n")
+    daemon.reload()
+    statuses = [daemon.get("/models", bearer(t)).status for t in ["one", "two", "three"]]
+    assert statuses == [401, 200, 200]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dirs = b\nwrokers = 2",
+        "dirs = b\ndirs = nothing",
+        "dirs = b\ntoken-file = /dev/null",
+        "dirs = b\ntls-cert = a\ntls-key = a",
+        "",
+    ],
+)
+def test_a_bad_file_leaves_the_old_settings_in_force(serve, config, text):
+    (config.parent / "tokens").write_text("one")
+    config.write_text("dirs = old=a\ntoken-file = tokens\n")
+    daemon = serve("--config", config)
+    config.write_text(text)
+    daemon.reload()
+    assert "not reloaded" in daemon.log
+    assert daemon.tensor("old/m", "w", bearer("one")).ok() == b"abcd"
+    daemon.get("/models").error(401, "unauthorized")
+
+
+def test_a_reload_cannot_open_a_public_port_by_accident(serve, config):
+    (config.parent / "tokens").write_text("one")
+    config.write_text("dirs = a\ntoken-file = tokens\n")
+    daemon = serve("--config", config, "--listen", "0.0.0.0:0")
+    config.write_text("dirs = a\n")
+    daemon.reload()
+    daemon.get("/models").error(401, "unauthorized")
+
+
+@pytest.mark.parametrize("etag", ["local", "portable"])
+def test_a_transfer_and_its_model_outlive_a_move_of_their_directory(serve, config, etag):
+    data = os.urandom(24 << 20)
+    write_safetensors(config.parent / "a/m.safetensors", {"w": Raw("U8", (len(data),), data)})
+    shutil.copytree(config.parent / "a", config.parent / "copy")
+    config.write_text("dirs = a\n")
+    daemon = serve("--config", config, "--etag", etag)
+    download = daemon.begin("/models/m/export")
+    config.write_text("dirs = copy\n")
+    daemon.reload()
+    assert download.read().endswith(data)
+    shutil.rmtree(config.parent / "a")
+    assert daemon.tensor("m", "w").ok() == data
