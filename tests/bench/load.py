@@ -1,10 +1,12 @@
 """nginx, the peer, and the clients that load it and tensord alike. All of it stays on loopback."""
 
 import contextlib
+import http.client
 import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ events {{ worker_connections 4096; }}
 http {{
     access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
     {temp_paths}
-    server {{ listen 127.0.0.1:{port}; root {root}; }}
+    server {{ listen 127.0.0.1:{port} {tls}; root {root}; }}
 }}
 """
 
@@ -29,11 +31,12 @@ def _accepts(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def nginx(root: Path, scratch: Path) -> Iterator[int]:
+def nginx(root: Path, scratch: Path, certificate: tuple[Path, Path] | None = None) -> Iterator[int]:
     """Serves `root` with sendfile and a worker for each core; yields the port."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    tls = "ssl; ssl_protocols TLSv1.3; ssl_certificate {}; ssl_certificate_key {}"
     config = scratch / "nginx.conf"
     config.write_text(
         NGINX_CONFIG.format(
@@ -42,6 +45,7 @@ def nginx(root: Path, scratch: Path) -> Iterator[int]:
             scratch=scratch,
             port=port,
             root=root,
+            tls=tls.format(*certificate) if certificate else "",
         )
     )
     program = shutil.which("nginx") or "/usr/sbin/nginx"
@@ -53,7 +57,19 @@ def nginx(root: Path, scratch: Path) -> Iterator[int]:
             process.terminate()
 
 
-def bytes_per_second(port: int, target: str, size: int, seconds: float, first: int = -1) -> float:
+def _connect(port: int, tls: ssl.SSLContext | None) -> socket.socket:
+    connection = socket.create_connection(("127.0.0.1", port))  # with a timeout, Python would poll
+    return tls.wrap_socket(connection, server_hostname="127.0.0.1") if tls else connection
+
+
+def bytes_per_second(
+    port: int,
+    target: str,
+    size: int,
+    seconds: float,
+    first: int = -1,
+    tls: ssl.SSLContext | None = None,
+) -> float:
     """Fetches again and again, at least once, over one connection into one 256 KiB buffer.
 
     With `first`, it asks for `size` bytes from there on.
@@ -61,8 +77,7 @@ def bytes_per_second(port: int, target: str, size: int, seconds: float, first: i
     wanted = f"Range: bytes={first}-{first + size - 1}\r\n" if first >= 0 else ""
     buffer = bytearray(256 * 1024)
     total, start = 0, time.perf_counter()
-    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
-        connection.settimeout(None)  # or Python polls before every read
+    with _connect(port, tls) as connection:
         while not total or time.perf_counter() - start < seconds:
             connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n{wanted}\r\n".encode())
             head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
@@ -107,3 +122,37 @@ def ranges_per_second(
     if not rate or "Non-2xx" in report or "Socket errors" in report:
         raise RuntimeError(report)
     return float(rate[1])
+
+
+@contextlib.contextmanager
+def downloads(port: int, target: str, connections: int, seconds: int) -> Iterator[None]:
+    """Keeps that many downloads going, for `seconds` at most."""
+    command = [
+        "wrk",
+        "-t1",
+        f"-c{connections}",
+        f"-d{seconds}s",
+        f"http://127.0.0.1:{port}{target}",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield
+            if process.poll() is not None:
+                raise RuntimeError("the load ended before the measurement")
+        finally:
+            process.terminate()
+
+
+def latency_p99(port: int, target: str, count: int) -> float:
+    """In seconds, over one connection, with a pause after each request."""
+    times = []
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        for _ in range(count):
+            start = time.perf_counter()
+            connection.request("GET", target)
+            answer = connection.getresponse()
+            if not answer.read() or answer.status != 200:
+                raise RuntimeError(f"{target}: {answer.status}")
+            times.append(time.perf_counter() - start)
+            time.sleep(0.001)
+    return sorted(times)[count * 99 // 100]

@@ -1,6 +1,7 @@
 """What a suite measured, and the table that shows it."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -11,13 +12,21 @@ class Row:
     ours: str
     peer: str
     figure: float
-    target: float
+    target: float | None
     unit: str = ""
     at_most: bool = False
 
     @property
     def met(self) -> bool:
+        if self.target is None:
+            return True
         return self.figure <= self.target if self.at_most else self.figure >= self.target
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def take_turns(
@@ -32,6 +41,6 @@ def take_turns(
 def print_table(rows: Iterable[Row]) -> None:
     print("| work | tensord | peer | result | target |\n|---|---|---|---|---|", flush=True)
     for row in rows:
-        target = f"{'under ' if row.at_most else ''}{row.target:g}{row.unit}"
+        target = f"{'under ' if row.at_most else ''}{row.target:g}{row.unit}" if row.target else ""
         result = f"{row.figure:.2f}{row.unit}{'' if row.met else ' (missed)'}"
         print(f"| {row.work} | {row.ours} | {row.peer} | {result} | {target} |", flush=True)

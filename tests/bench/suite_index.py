@@ -1,23 +1,19 @@
 """Indexing, beside the reference readers, and how soon a change on disk shows."""
 
+import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
+from safetensors import safe_open
 
-from bench.report import Row, take_turns
+from bench.report import Row, seconds, take_turns
 from support import files
 from support.daemon import Daemon, tensord, wait_until
 from support.files import Raw, write_gguf, write_safetensors
 
 TOKENS = 150_000
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def vocabulary_row(scratch: Path) -> Row:
@@ -53,6 +49,54 @@ def change_row(scratch: Path) -> Row:
     )
 
 
+def write_models(root: Path, count: int) -> list[Path]:
+    parts = [f"self_attn.{p}_proj" for p in "qkvo"] + [
+        f"mlp.{p}_proj" for p in ("gate", "up", "down")
+    ]
+    parts += ["input_layernorm", "post_attention_layernorm", "self_attn.q_norm"]
+    names = [f"model.layers.{layer}.{part}.weight" for layer in range(50) for part in parts]
+    tensors = {name: Raw("F16", (4, 8), 64) for name in sorted(names)}
+    first = write_safetensors(root / "0" / "model.safetensors", tensors)
+    for number in range(1, count):
+        shutil.copytree(first.parent, root / str(number))
+    return list(root.glob("*/*"))
+
+
+def index(root: Path, count: int) -> tuple[float, int]:
+    """The seconds from launch until the models can be asked for, and the peak memory."""
+    start = time.perf_counter()
+    with Daemon(root) as daemon:
+        total = daemon.get("/models", limit=1).json()["total"]
+        elapsed = time.perf_counter() - start
+        assert total == count
+        return elapsed, daemon.peak_resident_bytes()
+
+
+def scale_rows(scratch: Path) -> Iterator[Row]:
+    many, few, none = scratch / "many", scratch / "few", scratch / "none"
+    paths = write_models(many, 3000)
+    write_models(few, 300)
+    none.mkdir()
+
+    def list_keys() -> None:
+        for path in paths:
+            with safe_open(path, "numpy") as file:
+                assert len(file.keys()) == 500
+
+    ours, theirs, ratio = take_turns(lambda: index(many, 3000)[0], lambda: seconds(list_keys), 5)
+    work = "3,000 models of 500 tensors, against `safe_open().keys()`"
+    yield Row(work, f"{ours:.2f} s", f"{theirs:.2f} s", 1 / ratio, 2)
+
+    large, small, ratio = take_turns(lambda: index(many, 3000)[0], lambda: index(few, 300)[0], 5)
+    yield Row("time for 3,000 and 300", f"{large:.2f} s", f"{small:.2f} s", ratio, 10, at_most=True)
+    large, small, empty = (index(*each)[1] for each in [(many, 3000), (few, 300), (none, 0)])
+    sizes = f"{large / 2**20:.0f} MiB", f"{small / 2**20:.0f} MiB"
+    yield Row("peak resident for 3,000 and 300", *sizes, large / small, 10, at_most=True)
+    each = (large - empty) / (3000 * 500)
+    yield Row("memory for a tensor", "", "", each, 200, " bytes", at_most=True)
+
+
 def run(scratch: Path) -> Iterator[Row]:
     yield vocabulary_row(scratch)
     yield change_row(scratch)
+    yield from scale_rows(scratch)

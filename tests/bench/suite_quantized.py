@@ -32,4 +32,4 @@ def run(scratch: Path) -> Iterator[Row]:
         for number, work in enumerate(works):
             url = f"/models/{number}/tensors/l.weight?dtype=bf16"
             assert_same_bytes(daemon.get(url).ok(), (files / str(number)).read_bytes(), work)
-            yield stream_row(f"{work} to bf16", daemon.port, url, peer, f"/{number}", 0.3)
+            yield stream_row(f"{work} to bf16", daemon, url, peer, f"/{number}", 0.3)
