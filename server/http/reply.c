@@ -135,6 +135,14 @@ static void add_message_header(td_request *request, const char *message)
     td_buffer_free(&text);
 }
 
+/* Early versions of huggingface_hub crash on an error that is not a string, as the Hub's own are.
+ */
+static bool is_old_hub_client(const td_request *request)
+{
+    const char *agent = td_request_header(request, MHD_HTTP_HEADER_USER_AGENT);
+    return agent && strstr(agent, "hf_hub/0.");
+}
+
 void td_reply_error(td_request *request, const td_error *error)
 {
     unsigned status = statuses[error->code].http;
@@ -150,7 +158,9 @@ void td_reply_error(td_request *request, const td_error *error)
         td_reply_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
 
     td_buffer text = {0};
-    td_json_append(&text, json_pack("{so}", "error", td_error_json(error->code, error->message)));
+    json_t *cause = is_old_hub_client(request) ? td_json_string(error->message)
+                                               : td_error_json(error->code, error->message);
+    td_json_append(&text, json_pack("{so}", "error", cause));
     td_error unused;
     reply_json(request, status, &text, &unused);
 }

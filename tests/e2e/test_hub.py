@@ -167,6 +167,11 @@ def test_errors_say_what_is_missing(daemon):
         daemon.request("POST", target, body=body).error(400, "bad_request")
 
 
+def test_an_old_client_gets_errors_as_text(daemon):
+    answer = daemon.get("/hf/api/models/nothing", {"User-Agent": "unknown/None; hf_hub/0.23.5"})
+    assert json.loads(answer.body) == {"error": answer.headers["X-Error-Message"]}
+
+
 @pytest.mark.parametrize(
     "path",
     [
