@@ -154,6 +154,12 @@ unsigned td_main_weights_rank(const char *name, const char *stem, const char *fo
     return variant << 12 | other_format << 8 | which << 4 | form;
 }
 
+bool td_is_own_commit(const char *commit)
+{
+    return strlen(commit) == TD_COMMIT_DIGITS &&
+           td_starts_with(commit + TD_COMMIT_DIGITS - 8, "0000000");
+}
+
 bool td_is_side_file(const char *name)
 {
     for (size_t i = 0; i < TD_COUNT(side_files); i++)

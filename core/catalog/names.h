@@ -31,6 +31,11 @@ enum { TD_NOT_MAIN = 1 << 20 };
 unsigned td_main_weights_rank(const char *name, const char *stem, const char *format);
 bool td_is_main_weights_name(const char *name);
 
+enum { TD_COMMIT_DIGITS = 40 };
+
+/* Whether tensord made up this commit of a repo: those end in a small number, of 8 digits. */
+bool td_is_own_commit(const char *commit);
+
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
 /* Pictures, source code, unfinished downloads: not worth opening to see whether it is a model. */

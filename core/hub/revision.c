@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/catalog/names.h"
 #include "core/quant/config.h"
 
 const td_branch td_branches[TD_BRANCH_COUNT] = {

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "core/catalog/directory.h"
+#include "core/catalog/names.h"
 #include "core/hub/converted.h"
 
-enum { TD_COMMIT_DIGITS = 40, TD_BRANCH_COUNT = 4 };
+enum { TD_BRANCH_COUNT = 4 };
 
 typedef struct td_branch {
     const char *name;

@@ -339,6 +339,17 @@ def test_a_cache_whose_main_moves(serve, tmp_path):
     assert contents(api.snapshot_download("org/name", cache_dir=tmp_path / "cache")) == newer
 
 
+def test_a_client_may_download_into_the_cache_that_is_served(serve, tmp_path):
+    cache_snapshot(tmp_path, "org/name", COMMIT, EMBEDDER)
+    daemon = serve(tmp_path)
+    api, models = client(daemon), daemon.models()
+    api.hf_hub_download("org/name", "config.json", cache_dir=tmp_path)
+    daemon.rescan()
+    assert contents(api.snapshot_download("org/name", cache_dir=tmp_path)) == EMBEDDER
+    daemon.rescan()
+    assert daemon.models() == models
+
+
 def test_portable_replicas_agree_and_keep_lookalike_files_apart(serve, tmp_path):
     files = PLAIN | {"a/config.json": b"[1]", "b/config.json": b"[2]"}
     refs = []
