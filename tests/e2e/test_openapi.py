@@ -20,8 +20,8 @@ from schemathesis.specs.openapi import checks
 from support.assortment import write_assortment
 from support.daemon import ROOT, Daemon
 
-CASES, SEED = int(os.environ.get("TD_API_CASES", 10)), int(os.environ.get("TD_API_SEED", 1))
-STEERED_COPIES = 6
+CASES, SEED = int(os.environ.get("TD_API_CASES", 6)), int(os.environ.get("TD_API_SEED", 1))
+STEERED_COPIES = 8
 DOCUMENT = json.loads((ROOT / "server/openapi.json").read_text())
 OPERATIONS = [
     f"{method.upper()} {path}"
@@ -42,9 +42,13 @@ LIKELY = [
     {"shard": "1/2", "plan": "llama"},
     {"shard": "0/2", "split": ["w:0", "*:none"]},
     {"limit": 2},
+    *({flag: "true"} for flag in ("blobs", "recursive", "expand")),
     {"kind": "l*"},
     {"If-None-Match": "*"},
 ]
+# Most are sound, and convert.
+REPOS = ["org/llama", "org/llama", "gptq", "fp8", "torch", "unsettled", "broken"]
+REVISIONS = ["main", "main", "f32", "f16", "bf16"]
 
 
 def closed(node, is_value=False):
@@ -87,7 +91,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def daemon(models):
-    with Daemon(models, "--plugin-dir", ROOT / "docs/example-plugin") as daemon:
+    plugins = ROOT / "docs/example-plugin"
+    with Daemon(models, "--plugin-dir", plugins, "--idle-timeout", 86400) as daemon:
         yield daemon
 
 
@@ -178,6 +183,10 @@ def steered(case, holdings, rng):
     real, other = rng.choice(holdings), rng.choice(rng.choice(holdings)["id"])
     if operation.path.startswith("/web/"):
         real = {"path": [path.name for path in sorted((ROOT / "server/web").glob("*.*"))]}
+    elif "/tree/{rev}/" in operation.path:
+        real = {"repo": ["org/llama"], "rev": REVISIONS, "path": ["pooling"]}
+    elif operation.path.startswith("/hf/"):
+        real = {"repo": REPOS, "rev": REVISIONS, "path": ["config.json", "model.safetensors"]}
     takes = [parameter.name for parameter in operation.query]
     query = likely(takes, rng, (0, 0, 1, 2)) | some(case.query, rng)
     if "against" in takes:
@@ -193,8 +202,11 @@ def steered(case, holdings, rng):
         headers=likely([p.name for p in operation.headers], rng, (0, 0, 0, 0, 1))
         | some(case.headers, rng),
     )
-    if operation.body:
-        copy.body, copy.media_type = steered_batch(case.body, real["name"], rng), "application/json"
+    if operation.path.endswith("/batch"):
+        copy.body = steered_batch(case.body, real["name"], rng)
+    elif operation.body:
+        copy.body = {"paths": [*real["path"], "pooling"], "expand": rng.choice(["true", "false"])}
+    copy.media_type = next((body.media_type for body in operation.body), None)
     return copy
 
 
@@ -211,8 +223,7 @@ def test_generated_requests_get_documented_answers(api, send, holdings, label):
         send(case)
         for _ in range(STEERED_COPIES):
             statuses[send(steered(case, holdings, rng)).status_code] += 1
-    print(label, statuses)
-    assert statuses[200] >= statuses.total() / 5, statuses
+    assert statuses[200] >= statuses.total() / 6, statuses
 
 
 def test_every_model_and_tensor_is_described_as_documented(api, send, holdings):

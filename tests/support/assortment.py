@@ -42,6 +42,7 @@ def _write_safetensors(root: Path) -> None:
 
     write_table(root / "org/llama/model.safetensors", LLAMA, {"format": "pt"})
     (root / "org/llama/config.json").write_text(json.dumps({"num_attention_heads": 4}))
+    write_pieces(root / "org/llama/pooling/config.json", [b"{}"])
     write_table(root / "lora.safetensors", lora(LLAMA, "base_model.model."))
     quantized.gptq((32, 64), group=32).write(root / "gptq", sharded=True)
     quantized.fp8_tensor((8, 64)).write(root / "fp8")

@@ -138,10 +138,17 @@ static void each_route_and_parameter_is_documented(void **state)
     }
 }
 
+/* The Hub's row takes expand= without listing it, since a listed parameter cannot be repeated. */
+static bool takes_param(const td_route *route, const char *param)
+{
+    return lists(route->params, param) ||
+           (route->flags & TD_ROUTE_HUB && strcmp(param, "expand") == 0);
+}
+
 static void check_against_route(const operation *op, const td_route *route)
 {
     for (const char *const *param = op->params; *param; param++)
-        if (!lists(route->params, *param))
+        if (!takes_param(route, *param))
             fail_msg("td_routes lacks %s= of %s %s", *param, op->method, op->path);
     bool is_public = route->flags & TD_ROUTE_PUBLIC;
     if (op->is_public != is_public || op->answers_401 == is_public)
@@ -178,12 +185,10 @@ static void the_error_codes_are_the_programs(void **state)
     (void)state;
     json_t *documented = documented_codes(), *unknown = documented_codes();
     for (td_status status = TD_OK + 1; status < TD_STATUS_COUNT; status++) {
-        json_t *error = td_error_json(status, "");
-        const char *code = text_at(error, "code");
+        const char *code = td_error_code(status);
         if (status != TD_BAD_SETTING && !json_object_get(documented, code)) /* only at start-up */
             fail_msg("openapi.json lacks the error code '%s'", code);
         json_object_del(unknown, code);
-        json_decref(error);
     }
     if (json_object_size(unknown))
         fail_msg("no error has the code '%s'", json_object_iter_key(json_object_iter(unknown)));
