@@ -107,7 +107,7 @@ def assert_same_state(torch, got, want):
 
 
 def test_numpy(daemon):
-    want = WEIGHTS["lm_head.weight"][0:16, 32:64].astype(np.float32)
+    want = WEIGHTS["model.embed_tokens.weight"][0:16, 32:64].astype(np.float32)
     np.testing.assert_array_equal(run(NUMPY, daemon)["corner"], want, strict=True)
 
 
