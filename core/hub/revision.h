@@ -3,9 +3,10 @@
 #pragma once
 
 #include "core/catalog/directory.h"
+#include "core/catalog/names.h"
 #include "core/hub/converted.h"
 
-enum { TD_COMMIT_DIGITS = 40, TD_BRANCH_COUNT = 4 };
+enum { TD_BRANCH_COUNT = 4 };
 
 typedef struct td_branch {
     const char *name;
@@ -39,11 +40,6 @@ typedef struct td_revision {
     td_buffer entries; /* td_repo_entry, by path */
     td_arena arena;
 } td_revision;
-
-/* Fails with TD_STALE_FILE if a file has changed since the scan, and with the cause if the main
- * weights are broken. `thorough` also looks for new files and for changes to broken models; those
- * may go on for as long as a download does. */
-td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err);
 
 /* Fills in the fields from `commit` on, given those before it. TD_MODEL_NOT_FOUND: the repo has no
  * such branch, and the message says why. It is to be freed even after a failure. */
