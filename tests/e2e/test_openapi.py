@@ -46,6 +46,8 @@ LIKELY = [
     {"kind": "l*"},
     {"If-None-Match": "*"},
 ]
+PAGE = ROOT / "server/web"
+PAGE_FILES = sorted(str(path.relative_to(PAGE)) for path in PAGE.rglob("*.*"))
 # Most are sound, and convert.
 REPOS = ["org/llama", "org/llama", "gptq", "fp8", "torch", "unsettled", "broken"]
 REVISIONS = ["main", "main", "f32", "f16", "bf16"]
@@ -182,7 +184,7 @@ def steered(case, holdings, rng):
     operation = case.operation
     real, other = rng.choice(holdings), rng.choice(rng.choice(holdings)["id"])
     if operation.path.startswith("/web/"):
-        real = {"path": [path.name for path in sorted((ROOT / "server/web").glob("*.*"))]}
+        real = {"path": PAGE_FILES}
     elif "/tree/{rev}/" in operation.path:
         real = {"repo": ["org/llama"], "rev": REVISIONS, "path": ["pooling"]}
     elif operation.path.startswith("/hf/"):
