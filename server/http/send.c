@@ -32,8 +32,11 @@ static td_status plan_tagged(char tag[TD_TAG_DIGITS + 1], td_view *view, const c
     td_hash identity = td_hash_begin();
     td_hash_bytes(&identity, request->model->revision, TD_TAG_DIGITS);
     td_status status = plan(view, &identity, content_type, request, err);
+    uint64_t whole = td_view_length(view);
     if (status == TD_OK)
         status = apply_range_param(view, &identity, request, err);
+    if (td_view_length(view) != whole) /* a piece of JSON is not JSON, and no 206 says so */
+        *content_type = NULL;
 
     td_error unused;
     return td_hash_end_tag(tag, &identity, &unused) == TD_OK ? status : td_fail_memory(err);
