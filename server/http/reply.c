@@ -150,7 +150,8 @@ void td_reply_error(td_request *request, const td_error *error)
     td_buffer_free(&request->headers);
     request->headers = request->error_headers;
     request->error_headers = (td_buffer){0};
-    if (request->route && request->route->flags & TD_ROUTE_HUB)
+    bool is_hub = request->route && request->route->flags & TD_ROUTE_HUB;
+    if (is_hub)
         add_message_header(request, error->message);
     if (status == MHD_HTTP_UNAUTHORIZED)
         td_reply_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
@@ -158,8 +159,9 @@ void td_reply_error(td_request *request, const td_error *error)
         td_reply_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
 
     td_buffer text = {0};
-    json_t *cause = is_old_hub_client(request) ? td_json_string(error->message)
-                                               : td_error_json(error->code, error->message);
+    json_t *cause = is_hub && is_old_hub_client(request)
+                        ? td_json_string(error->message)
+                        : td_error_json(error->code, error->message);
     td_json_append(&text, json_pack("{so}", "error", cause));
     td_error unused;
     reply_json(request, status, &text, &unused);
