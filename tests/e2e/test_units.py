@@ -2,13 +2,15 @@
 
 import os
 import re
+import shlex
 import signal
+import subprocess
 
 import numpy as np
 import safetensors.numpy
 from programs import need_program, run
 
-from support.daemon import BUILD, ROOT, wait_until
+from support.daemon import BUILD, ROOT, environment, wait_until
 
 SERVICE = ROOT / "deploy/tensord.service"
 
@@ -21,6 +23,17 @@ def test_the_installed_units_verify(tmp_path):
     env = os.environ | {"MANPATH": str(tmp_path / "share/man")}
     # A misspelt directive is only a warning.
     assert "tensord" not in run("systemd-analyze", "verify", *units, env=env).stderr
+
+
+def test_a_reload_is_checked_without_the_credentials(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path)
+    unit = (tmp_path / "lib/systemd/system/tensord.service").read_text().replace("\\\n", " ")
+    check = shlex.split(re.search(r"(?m)^ExecReload=(.*check-config.*)", unit)[1])
+    settings = tmp_path / "etc/tensord/tensord.ini"
+    settings.write_text("listen = 0.0.0.0:8470\n")
+    run(*check, env=environment())
+    settings.write_text("lisen = 0.0.0.0:8470\n")
+    assert subprocess.run(check, env=environment()).returncode == 2
 
 
 def test_the_exposure_is_at_most_2():
