@@ -4,7 +4,22 @@
 
 #include "core/base/nearest.h"
 #include "core/formats/meta.h"
-#include "core/quant/decoded.h"
+
+void td_member_hash(td_hash *hash, const td_member *member, bool portable)
+{
+    const td_stamp *stamp = &member->file.stamp;
+    td_hash_field(hash, member->file.name, strlen(member->file.name));
+    if (member->table)
+        td_hash_bytes(hash, member->table->header_digest, TD_HASH_BYTES);
+    td_hash_u64(hash, stamp->size);
+    td_hash_u64(hash, (uint64_t)stamp->mtime.tv_sec);
+    if (portable)
+        return;
+    td_hash_u64(hash, (uint64_t)stamp->mtime.tv_nsec);
+    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_sec);
+    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_nsec);
+    td_hash_u64(hash, stamp->inode); /* a link may turn to a twin made in the same tick */
+}
 
 td_model *td_model_ref(td_model *model)
 {
@@ -18,9 +33,23 @@ void td_model_unref(td_model *model)
         return;
     for (size_t i = 0; i < model->member_count; i++)
         td_table_unref(model->members[i].table);
-    td_decoded_free(model->decoded);
+    for (size_t i = 0; i < TD_NOTE_SLOTS; i++) {
+        td_note *note = model->notes[i];
+        if (note)
+            note->release(note);
+    }
     td_arena_free(&model->arena);
     free(model);
+}
+
+td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note)
+{
+    td_note *first = NULL;
+    /* Only a cache: to everyone else the model stays as it was. */
+    if (atomic_compare_exchange_strong(&((td_model *)model)->notes[slot], &first, note))
+        return note;
+    note->release(note);
+    return first;
 }
 
 size_t td_model_seek(const td_model *model, td_text name)
@@ -44,6 +73,14 @@ const td_tensor *td_model_tensor(const td_model *model, td_text name)
     return &model->tensors[at];
 }
 
+const td_file *td_model_file(const td_model *model, td_text name)
+{
+    for (size_t i = 0; i < model->member_count; i++)
+        if (td_text_is(name, model->members[i].file.name))
+            return &model->members[i].file;
+    return NULL;
+}
+
 td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
                                td_error *err)
 {
@@ -60,12 +97,10 @@ td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, 
 td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
                              td_error *err)
 {
+    *file = td_model_file(model, name);
+    if (*file)
+        return TD_OK;
     td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
-    for (size_t i = 0; i < model->member_count; i++) {
-        *file = &model->members[i].file;
-        if (td_text_is(name, (*file)->name))
-            return TD_OK;
-    }
     for (size_t i = 0; i < model->member_count; i++)
         td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
     return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),
