@@ -118,7 +118,7 @@ def test_a_clone_builds_installs_and_serves(tmp_path, serves_as_its_unit_says):
         lacking("git", "this is not a git checkout")
     clone, prefix = tmp_path / "clone", tmp_path / "prefix"
     run("git", "clone", "--quiet", "--depth=1", ROOT.as_uri(), clone)
-    # The commands of docs/deploy.md, without the slow parts: CUDA and optimising.
+    # The README's commands, without the slow parts: CUDA and optimising.
     run(clone / "run", "build", "-DTENSORD_CUDA=OFF", "-DCMAKE_BUILD_TYPE=None", cwd=clone)
     run("cmake", "--install", "build", "--prefix", prefix, cwd=clone)
     shutil.rmtree(clone)

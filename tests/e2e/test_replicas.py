@@ -114,7 +114,9 @@ def test_every_spelling_of_a_model_goes_to_one_replica(start):
         answers = [cluster.ask(f"/models/{name}/tensors") for name in names]
         answers += [cluster.ask(f"/models/{file}{route}") for route in routes]
         answers += [cluster.ask(f"/models/{repo}/batch", body=b'{"tensors": [{"name": "a/b"}]}')]
-        others = [f"/hf/{repo}/resolve/main/{name}" for name in ("config.json", "model.safetensors")]
+        others = [
+            f"/hf/{repo}/resolve/main/{name}" for name in ("config.json", "model.safetensors")
+        ]
         others += [f"/hf/api/models/{repo}{rest}" for rest in ("", "/revision/main", "/tree/main")]
         answers += map(cluster.ask, others)
         assert {answer.status for answer in answers} == {200}
