@@ -42,11 +42,9 @@ add_subdirectory(kernels/scaled)
 add_subdirectory(kernels/cuda)
 add_subdirectory(core)
 add_subdirectory(config)
+add_subdirectory(config/reference)
 add_subdirectory(server)
-
-include(GNUInstallDirs)
-install(TARGETS tensord)
-install(FILES core/formats/tensord_plugin.h TYPE INCLUDE)
+add_subdirectory(deploy)
 
 if(TENSORD_TESTS)
   enable_testing()
