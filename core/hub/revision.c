@@ -116,13 +116,14 @@ static td_status add_directory(td_revision *revision, const char *folder,
 {
     td_model *converted = NULL;
     if (converts) {
-        if (check_convertible(directory, err) == TD_OK)
+        td_status status = check_convertible(directory, err);
+        if (status == TD_OK)
+            status = add_converted(revision, folder, directory->main, err);
+        if (status == TD_OK)
             converted = directory->main;
-        else if (directory == revision->directory)
-            return err->code;
+        else if (directory == revision->directory || status != TD_MODEL_NOT_FOUND)
+            return status;
     }
-    if (converted)
-        TD_TRY(add_converted(revision, folder, converted, err));
     for (size_t i = 0; i < directory->model_count; i++)
         if (directory->models[i]->code == TD_OK)
             TD_TRY(add_model(revision, folder, directory->models[i], converted, err));

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "core/base/file.h"
 #include "server/http/access.h"
@@ -58,7 +59,11 @@ static td_status check_log_place(const td_roots *roots, const char *path, td_err
 {
     char directory[PATH_MAX], real[PATH_MAX], served[PATH_MAX];
     snprintf(directory, sizeof directory, "%.*s.", (int)(td_base_name(path) - path), path);
-    if (!realpath(directory, real))
+    struct stat info;
+    bool exists = stat(path, &info) == 0;
+    errno = EISDIR;
+    if ((exists && S_ISDIR(info.st_mode)) || !realpath(directory, real) ||
+        access(exists ? path : real, W_OK) != 0)
         return td_fail_errno(err, errno, "cannot write to '%s'", path);
     for (size_t i = 0; i < TD_ITEM_COUNT(&roots->served, td_root); i++) {
         const td_root *root = &TD_ITEMS(&roots->served, td_root)[i];

@@ -5,6 +5,7 @@
 
 #include "config/small_file.h"
 #include "core/base/hash.h"
+#include "core/base/log.h"
 #include "core/base/text.h"
 
 static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_error *err)
@@ -14,13 +15,18 @@ static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_e
     return td_hash_end(digest, &hash, err);
 }
 
-static td_status add_tokens(td_buffer *digests, td_text lines, td_error *err)
+static td_status add_tokens(td_buffer *digests, td_text lines, const char *path, td_error *err)
 {
     lines = td_text_skip_bom(lines);
-    for (td_text line; td_text_next(&line, &lines, '\n');) {
+    td_text line;
+    for (unsigned number = 1; td_text_next(&line, &lines, '\n'); number++) {
         line = td_text_trim(line);
         if (!line.length || line.data[0] == '#')
             continue;
+        if (strcspn(line.data, " \t\"'") < line.length)
+            td_log_warning("%s:%u: the whole line is the token, with its spaces and quotes; put a "
+                           "comment on a line of its own",
+                           path, number);
         uint8_t digest[TD_HASH_BYTES];
         TD_TRY(digest_token(digest, line, err));
         td_buffer_append(digests, digest, sizeof digest);
@@ -32,7 +38,7 @@ td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err)
 {
     td_buffer text = {0};
     TD_TRY(td_read_small_text(&text, path, err));
-    td_status status = add_tokens(digests, td_text_in(&text), err);
+    td_status status = add_tokens(digests, td_text_in(&text), path, err);
     td_wipe_text(&text);
     if (status == TD_OK && !digests->length)
         return td_fail(err, TD_BAD_SETTING,

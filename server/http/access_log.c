@@ -3,13 +3,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <netdb.h>
-#include <pthread.h>
+#include <poll.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "core/base/json.h"
 #include "core/base/log.h"
+#include "core/base/util.h"
+
+enum { PATIENCE_MS = 200 };
 
 static bool is_file(const td_access_log *log)
 {
@@ -24,7 +28,8 @@ static td_status open_file(int *fd, const char *path, td_error *err)
 
 td_status td_access_log_open(td_access_log *log, const char *path, bool is_json, td_error *err)
 {
-    *log = (td_access_log){.path = path, .is_json = is_json, .fd = STDOUT_FILENO};
+    *log = (td_access_log){
+        .path = path, .is_json = is_json, .fd = STDOUT_FILENO, .lock = PTHREAD_MUTEX_INITIALIZER};
     return is_file(log) ? open_file(&log->fd, path, err) : TD_OK;
 }
 
@@ -120,14 +125,33 @@ static void format_json(td_buffer *line, const td_exchange *o, const char *peer,
     json_decref(entry);
 }
 
-/* A pipe would mix lines longer than 4 KiB, so one thread writes at a time. */
-static bool write_line(int fd, const td_buffer *line)
+/* A reader that has stopped is waited for once, and after that loses lines and not the daemon. */
+static size_t write_some(const td_access_log *log, const char *text, size_t length)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&lock);
-    bool written = write(fd, line->data, line->length) == (ssize_t)line->length;
-    pthread_mutex_unlock(&lock);
-    return written;
+    size_t done = 0;
+    struct pollfd out = {.fd = log->fd, .events = POLLOUT};
+    for (ssize_t written; done < length; done += (size_t)written)
+        if (poll(&out, 1, log->failing ? 0 : PATIENCE_MS) <= 0 ||
+            (written = write(log->fd, text + done, td_min(length - done, PIPE_BUF))) <= 0)
+            break;
+    return done;
+}
+
+static void write_line(td_access_log *log, const td_buffer *line)
+{
+    pthread_mutex_lock(&log->lock);
+    size_t done = 0;
+    if (!line->failed && (!log->in_mid_line || write_some(log, "\n", 1))) {
+        done = write_some(log, line->data, line->length);
+        log->in_mid_line = done && done < line->length;
+    }
+    bool failed = line->failed || done < line->length, is_news = failed && !log->failing;
+    log->failing = failed;
+    pthread_mutex_unlock(&log->lock);
+    /* If both go into one pipe that is full, the warning would block too. */
+    if (is_news && poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) > 0)
+        td_log_warning("lines of the access log are being lost; its disk is full or its reader "
+                       "has stopped");
 }
 
 void td_access_log_write(td_access_log *log, const td_exchange *exchange)
@@ -148,9 +172,7 @@ void td_access_log_write(td_access_log *log, const td_exchange *exchange)
     (log->is_json ? format_json : format_plain)(&line, &shown, peer, &now);
     td_buffer_puts(&line, "\n");
 
-    bool failed = line.failed || !write_line(log->fd, &line);
-    if (atomic_exchange(&log->failing, failed) != failed && failed)
-        td_log_warning("lines of the access log %s are being lost; is its disk full?", log->path);
+    write_line(log, &line);
     td_buffer_free(&target);
     td_buffer_free(&referer);
     td_buffer_free(&line);

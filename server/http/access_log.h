@@ -1,7 +1,7 @@
 /* A line for each request. Whatever the client wrote is escaped, and no token is written. */
 #pragma once
 
-#include <stdatomic.h>
+#include <pthread.h>
 
 #include "server/http/exchange.h"
 
@@ -9,7 +9,8 @@ typedef struct td_access_log {
     const char *path; /* NULL for no log; "-" for standard output */
     bool is_json;
     int fd;
-    atomic_bool failing;
+    pthread_mutex_t lock; /* or a pipe would mix long lines */
+    bool failing, in_mid_line;
 } td_access_log;
 
 td_status td_access_log_open(td_access_log *log, const char *path, bool is_json, td_error *err);

@@ -27,12 +27,10 @@ td_status td_admit(td_request *request, bool converts, uint64_t bytes, td_error 
         return td_fail(err, TD_OVERLOADED,
                        "all %" PRIu64 " connections are taken; try again, or have "
                        "--max-connections raised",
-                       service->config->max_connections);
-    return bytes
-               ? td_gate_enter(&service->gate, &request->ticket,
-                               &(td_need){converts, bytes, request->client->socket, heed, request},
-                               err)
-               : TD_OK;
+                       service->clients.most_regular);
+    return bytes ? td_gate_enter(&service->gate, &request->ticket,
+                                 &(td_need){converts, bytes, heed, request}, err)
+                 : TD_OK;
 }
 
 bool td_memory_is_tight(const td_request *request, size_t chunk)

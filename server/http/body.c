@@ -14,7 +14,7 @@
 
 enum {
     /* Reads start small and grow while they are quick. So a scattered selection on a slow disk
-     * still sends within the idle timeout, and stops soon after its client leaves. */
+     * keeps sending, and stops soon after its client leaves. */
     FIRST_STEP = 128 * 1024,
     LEAST_STEP = 4 * 1024,
     SLOW_READ_MS = 250,
@@ -22,7 +22,6 @@ enum {
 
 typedef struct stream {
     td_view *view;
-    td_ticket *ticket; /* the request's, which outlasts every read */
     size_t step;
 } stream;
 
@@ -32,14 +31,13 @@ static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
     size_t length = td_min(td_min(room, s->step), td_view_length(s->view) - at);
     uint64_t start = td_now_ms();
     td_error err = {0};
-    s->ticket->idle_since_ms = 0;
     if (td_view_read(s->view, dst, at, length, &err) != TD_OK) {
         td_log_warning("cut an answer short: %s", err.message);
         return MHD_CONTENT_READER_END_WITH_ERROR;
     }
-    uint64_t end = s->ticket->idle_since_ms = td_now_ms();
-    s->step = end - start > SLOW_READ_MS ? td_max(s->step / 2, LEAST_STEP)
-                                         : td_min(s->step * 2, td_view_chunk_bytes(s->view));
+    s->step = td_now_ms() - start > SLOW_READ_MS
+                  ? td_max(s->step / 2, LEAST_STEP)
+                  : td_min(s->step * 2, td_view_chunk_bytes(s->view));
     return (ssize_t)length;
 }
 
@@ -57,7 +55,7 @@ static td_status reply_streamed(td_request *request, unsigned status, td_view *v
         td_view_free(view);
         return td_fail_memory(err);
     }
-    *s = (stream){view, &request->ticket, FIRST_STEP};
+    *s = (stream){view, FIRST_STEP};
     struct MHD_Response *response =
         MHD_create_response_from_callback(td_view_length(view), room, read_stream, s, free_stream);
     if (!response)

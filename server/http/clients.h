@@ -1,6 +1,7 @@
-/* The open connections. libmicrohttpd resets those past its limit, and its timeout misses a client
- * that sends a byte now and then. So it is given room for spare connections, which get one light
- * answer each, and the deadlines for requests are kept here. */
+/* The open connections, and their deadlines. libmicrohttpd resets connections past its limit, so it
+ * is given room for spare ones, which get one light answer each. Its timeout is not used: it misses
+ * a client that sends a byte now and then, and cuts one that reads slowly from a large socket
+ * buffer. The kernel's counts of bytes show what really moves. */
 #pragma once
 
 #include <pthread.h>
@@ -8,32 +9,46 @@
 
 #include "config/settings.h"
 
-enum { TD_SPARE_CONNECTIONS = 256 };
+typedef enum td_phase {
+    TD_PHASE_NEW,
+    TD_PHASE_BETWEEN, /* two requests */
+    TD_PHASE_ASKING,  /* its request line has come */
+    TD_PHASE_ANSWERED,
+} td_phase;
 
 typedef struct td_client {
     int socket;
-    bool is_spare;
-    _Atomic uint64_t deadline_ms; /* for its request to arrive; 0 while it is being answered */
-    td_buffer target;             /* of its latest request, if there is an access log */
+    atomic_bool is_spare, is_cut;
+    _Atomic uint64_t phase; /* a td_phase, below the millisecond at which it began */
+    td_buffer target;       /* of its latest request, if there is an access log */
+
+    /* Written by sweeps. */
+    uint64_t moved, moved_at_ms;
+    _Atomic uint64_t stalled_ms; /* how long it has taken none of the bytes that wait for it */
     struct td_client *next, **link;
 } td_client;
 
 typedef struct td_clients {
     const td_config *config;
+    uint64_t most_regular, most_spare;
     pthread_mutex_t lock;
     td_client *all;
     _Atomic uint64_t open, spare, timed_out;
 } td_clients;
 
+/* Takes fewer connections than the config says, with a warning, if descriptors would run out. */
 void td_clients_init(td_clients *clients, const td_config *config);
 /* NULL without memory. It must be removed before its socket is closed. */
 td_client *td_clients_add(td_clients *clients, int socket);
 void td_clients_remove(td_clients *clients, td_client *client);
-/* Shuts the sockets of those that are late. */
-void td_clients_sweep(td_clients *clients);
 
-/* A connection goes round these: it waits for a request line, reads the rest, and is answered. */
-void td_client_waits(td_clients *clients, td_client *client);
-void td_client_sends(td_clients *clients, td_client *client);
-/* A spare one becomes regular here, if there is room by now. */
-void td_client_has_asked(td_clients *clients, td_client *client);
+/* A spare client becomes regular when it is answered, if there is room by then. */
+void td_client_enters(td_clients *clients, td_client *client, td_phase phase);
+void td_client_cut(td_client *client);
+/* The bytes that the client's machine has acknowledged, headers and TLS included. */
+uint64_t td_client_delivered(const td_client *client);
+
+/* Notes which have stalled, and cuts those that are late. */
+void td_clients_sweep(td_clients *clients);
+/* How many are being answered, or are about to be: all but the idle ones. */
+uint64_t td_clients_busy(td_clients *clients);

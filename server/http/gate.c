@@ -1,7 +1,6 @@
 #include "server/http/gate.h"
 
 #include <inttypes.h>
-#include <sys/socket.h>
 
 #include "core/base/clock.h"
 
@@ -47,24 +46,28 @@ static uint64_t memory_for_waiters(const td_gate *gate)
     return gate->config->buffer_memory - gate->config->buffer_memory / SHARE_KEPT_BACK;
 }
 
+static void grant(td_gate *gate, td_ticket *ticket, bool turn, uint64_t bytes)
+{
+    count(gate, ticket, -1);
+    ticket->bytes += bytes;
+    ticket->converts |= turn;
+    count(gate, ticket, +1);
+    if (ticket->link)
+        return;
+    ticket->link = &gate->entered;
+    ticket->next = gate->entered;
+    if (ticket->next)
+        ticket->next->link = &ticket->next;
+    gate->entered = ticket;
+}
+
 static bool try_to_admit(td_gate *gate, td_waiter *w)
 {
-    td_ticket *ticket = w->ticket;
-    if (!turn_fits(gate, w) || !memory_fits(gate, ticket, w->need->bytes, memory_for_waiters(gate)))
-        return false;
-    count(gate, ticket, -1);
-    ticket->bytes += w->need->bytes;
-    ticket->converts |= w->need->turn;
-    ticket->socket = w->need->socket;
-    count(gate, ticket, +1);
-    if (!ticket->link) {
-        ticket->link = &gate->entered;
-        ticket->next = gate->entered;
-        if (ticket->next)
-            ticket->next->link = &ticket->next;
-        gate->entered = ticket;
-    }
-    return w->admitted = true;
+    w->admitted = turn_fits(gate, w) &&
+                  memory_fits(gate, w->ticket, w->need->bytes, memory_for_waiters(gate));
+    if (w->admitted)
+        grant(gate, w->ticket, w->need->turn, w->need->bytes);
+    return w->admitted;
 }
 
 static void admit_waiters(td_gate *gate)
@@ -128,8 +131,8 @@ td_status td_gate_charge(td_gate *gate, td_ticket *ticket, uint64_t bytes, td_er
 {
     pthread_mutex_lock(&gate->lock);
     bool fits = memory_fits(gate, ticket, bytes, gate->config->buffer_memory);
-    ticket->bytes += fits ? bytes : 0;
-    gate->usage.bytes += fits ? bytes : 0;
+    if (fits)
+        grant(gate, ticket, false, bytes);
     pthread_mutex_unlock(&gate->lock);
     return fits ? TD_OK : fail_full(gate, false, err);
 }
@@ -140,40 +143,31 @@ void td_gate_leave(td_gate *gate, td_ticket *ticket)
         return;
     pthread_mutex_lock(&gate->lock);
     count(gate, ticket, -1);
-    if (ticket->link) {
-        *ticket->link = ticket->next;
-        if (ticket->next)
-            ticket->next->link = ticket->link;
-    }
+    *ticket->link = ticket->next;
+    if (ticket->next)
+        ticket->next->link = ticket->link;
+    *ticket = (td_ticket){.client = ticket->client};
     admit_waiters(gate);
     pthread_mutex_unlock(&gate->lock);
-    *ticket = (td_ticket){0};
-}
-
-static uint64_t idle_ms(const td_ticket *ticket, uint64_t now)
-{
-    uint64_t since = ticket->idle_since_ms;
-    return since && since < now ? now - since : 0;
 }
 
 /* Cuts the answers that have stalled longest, until those who wait for memory will fit. */
-static void evict(td_gate *gate, uint64_t now)
+static void evict(td_gate *gate)
 {
     uint64_t wanted = 0, kept = gate->usage.bytes;
     for (const td_waiter *w = gate->queue; w; w = w->next)
         wanted += !w->admitted && turn_fits(gate, w) ? w->need->bytes : 0;
     for (const td_ticket *ticket = gate->entered; ticket; ticket = ticket->next)
-        kept -= ticket->is_cut ? ticket->bytes : 0;
+        kept -= ticket->client->is_cut ? ticket->bytes : 0;
     while (wanted && kept + wanted > memory_for_waiters(gate)) {
         td_ticket *worst = NULL;
         for (td_ticket *ticket = gate->entered; ticket; ticket = ticket->next)
-            if (!ticket->is_cut &&
-                idle_ms(ticket, now) > (worst ? idle_ms(worst, now) : EVICTED_AFTER_MS))
+            if (!ticket->client->is_cut &&
+                ticket->client->stalled_ms > (worst ? worst->client->stalled_ms : EVICTED_AFTER_MS))
                 worst = ticket;
         if (!worst)
             return;
-        shutdown(worst->socket, SHUT_RDWR);
-        worst->is_cut = true;
+        td_client_cut(worst->client);
         kept -= worst->bytes;
         gate->usage.evicted++;
     }
@@ -181,15 +175,14 @@ static void evict(td_gate *gate, uint64_t now)
 
 void td_gate_sweep(td_gate *gate)
 {
-    uint64_t now = td_now_ms();
     pthread_mutex_lock(&gate->lock);
     for (td_ticket *ticket = gate->entered; ticket; ticket = ticket->next) {
         count(gate, ticket, -1);
-        ticket->is_stalled = idle_ms(ticket, now) > STALLED_AFTER_MS;
+        ticket->is_stalled = ticket->client->stalled_ms > STALLED_AFTER_MS;
         count(gate, ticket, +1);
     }
     admit_waiters(gate);
-    evict(gate, now);
+    evict(gate);
     pthread_mutex_unlock(&gate->lock);
 }
 

@@ -5,17 +5,15 @@
 #pragma once
 
 #include <pthread.h>
-#include <stdatomic.h>
 
-#include "config/settings.h"
+#include "server/http/clients.h"
 
-/* What one request holds. Zeroed, it holds nothing. */
+/* What one request holds. It begins with nothing but its client. */
 typedef struct td_ticket {
+    td_client *client;
     uint64_t bytes;
-    int socket;
-    bool converts, is_stalled, is_cut;
-    _Atomic uint64_t idle_since_ms; /* when it last handed its client a chunk; 0 while it works */
-    struct td_ticket *next, **link; /* link is NULL until it has entered */
+    bool converts, is_stalled;
+    struct td_ticket *next, **link; /* link is NULL while it holds nothing */
 } td_ticket;
 
 typedef struct td_gate_usage {
@@ -33,7 +31,6 @@ typedef struct td_gate {
 typedef struct td_need {
     bool turn;
     uint64_t bytes;
-    int socket;
     /* Asked now and then during a wait, which its failure ends. */
     td_status (*heed)(void *context, td_error *err);
     void *context;
@@ -48,6 +45,6 @@ td_status td_gate_enter(td_gate *gate, td_ticket *ticket, const td_need *need, t
 td_status td_gate_charge(td_gate *gate, td_ticket *ticket, uint64_t bytes, td_error *err);
 void td_gate_leave(td_gate *gate, td_ticket *ticket);
 
-/* Notices clients that have stalled or gone on. */
+/* After a sweep of the clients: acts on those that have stalled or gone on. */
 void td_gate_sweep(td_gate *gate);
 td_gate_usage td_gate_usage_of(td_gate *gate);

@@ -1,8 +1,5 @@
 #include "server/http/record.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
-
 #include "core/base/clock.h"
 #include "core/base/util.h"
 #include "server/http/admit.h"
@@ -15,11 +12,7 @@ enum { NO_ANSWER = 499 };
 /* libmicrohttpd does not say how much of an answer it sent, but the kernel knows what arrived. */
 static uint64_t bytes_delivered(const td_request *request)
 {
-    struct tcp_info info = {0};
-    if (request->answer_bytes > TD_SMALL_BYTES)
-        getsockopt(request->client->socket, IPPROTO_TCP, TCP_INFO, &info,
-                   &(socklen_t){sizeof info});
-    return info.tcpi_bytes_acked;
+    return request->answer_bytes > TD_SMALL_BYTES ? td_client_delivered(request->client) : 0;
 }
 
 void td_record_answer(td_request *request)

@@ -80,24 +80,26 @@ td_status td_reply(td_request *request, unsigned status, struct MHD_Response *re
 static td_status reply_text(td_request *request, unsigned status, const char *content_type,
                             td_buffer *text, td_error *err)
 {
-    td_status result = td_buffer_check(text, err);
-    if (result == TD_OK && text->length > TD_SMALL_BYTES)
-        result = td_gate_charge(&request->service->gate, &request->ticket, text->length, err);
     struct MHD_Response *response =
-        result == TD_OK
-            ? MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE)
-            : NULL;
+        text->failed
+            ? NULL
+            : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
     request->answer_bytes = text->length;
     if (response)
         text->data = NULL;
     td_buffer_free(text);
     td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type);
-    return result == TD_OK ? td_reply(request, status, response, err) : result;
+    return td_reply(request, status, response, err);
 }
 
 static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
 {
     td_buffer_puts(text, "\n");
+    if (text->length > TD_SMALL_BYTES &&
+        td_gate_charge(&request->service->gate, &request->ticket, text->length, err) != TD_OK) {
+        td_buffer_free(text);
+        return err->code;
+    }
     return reply_text(request, status, "application/json", text, err);
 }
 

@@ -9,7 +9,7 @@
 td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
                    td_error *err);
 
-/* These take the text or the value. */
+/* These take the text or the value. Long JSON counts as buffer memory; other text must be short. */
 td_status td_reply_text(td_request *request, const char *content_type, td_buffer *text,
                         td_error *err);
 td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err);

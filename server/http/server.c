@@ -56,7 +56,7 @@ static void *on_request_line(void *context, const char *target, struct MHD_Conne
     td_service *service = context;
     td_client *client = client_of(connection);
     if (client)
-        td_client_sends(&service->clients, client);
+        td_client_enters(&service->clients, client, TD_PHASE_ASKING);
     if (client && service->access_log.path) {
         td_buffer_free(&client->target);
         td_buffer_puts(&client->target, target ? target : "");
@@ -124,8 +124,14 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         td_client *client = client_of(connection);
         if (!client || !(request = *state = malloc(sizeof *request)))
             return MHD_NO;
-        *request = (td_request){
-            service, connection, client, method, version, path, .began_us = td_now_us()};
+        *request = (td_request){service,
+                                connection,
+                                client,
+                                method,
+                                version,
+                                path,
+                                .ticket.client = client,
+                                .began_us = td_now_us()};
         return begin_request(request);
     }
     if (*body_length) {
@@ -135,7 +141,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     }
     if (request->response) /* the answer was refused, as it is while the daemon stops */
         return MHD_NO;
-    td_client_has_asked(&service->clients, request->client);
+    td_client_enters(&service->clients, request->client, TD_PHASE_ANSWERED);
     if (request->body_bytes > service->config->max_body || request->body.failed)
         return refuse_body(request);
     td_route_request(request);
@@ -156,7 +162,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     if (request->response)
         MHD_destroy_response(request->response);
     td_gate_leave(&service->gate, &request->ticket);
-    td_client_waits(&service->clients, request->client);
+    td_client_enters(&service->clients, request->client, TD_PHASE_BETWEEN);
     td_model_unref(request->model);
     td_buffer_free(&request->body);
     td_buffer_free(&request->headers);
@@ -192,8 +198,7 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
         MHD_OPTION_URI_LOG_CALLBACK, on_request_line, service,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, service,
         MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)config->max_connections + TD_SPARE_CONNECTIONS,
-        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)config->idle_timeout,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(service->clients.most_regular + service->clients.most_spare),
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1,
         MHD_OPTION_END);

@@ -36,6 +36,7 @@ td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_erro
     td_work work = {&service->engine, service->results, heed_client, &c};
     td_buffer text = {0};
     td_status status = answer(&text, request, &work, err);
+    td_gate_leave(&request->service->gate, &request->ticket);
     if (status == TD_OK)
         return td_reply_json_text(request, &text, err);
     td_buffer_free(&text);

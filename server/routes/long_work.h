@@ -1,6 +1,5 @@
 /* Handlers that read whole models before they answer. Their work ends when the client leaves or the
- * daemon stops. The idle timeout cannot cut it: libmicrohttpd restarts that clock when the answer
- * is queued. */
+ * daemon stops. */
 #pragma once
 
 #include "core/stats/work.h"

@@ -83,6 +83,7 @@ def test_odd_and_long_paths(serve, config):
         ("listen = 0.0.0.0:0", "--token-file"),
         ("cors-origin = https://example.org/", "without a path"),
         ("access-log = a/log", "served directory"),
+        ("access-log = b", "Is a directory"),
         ("access-log = nothing/log", "No such file"),
     ],
 )
@@ -146,9 +147,10 @@ def test_a_reload_changes_directories_and_tokens(serve, config):
 @pytest.mark.parametrize(
     "text",
     [
-        "dirs = b\nwrokers = 2",
-        "dirs = b\ndirs = nothing",
+        "dirs = b\ntoken-file = tokens\nwrokers = 2",
+        "dirs = b\ntoken-file = tokens\ndirs = nothing",
         "dirs = b\ntoken-file = /dev/null",
+        "dirs = b",
         "dirs = b\ntls-cert = a\ntls-key = a",
         "",
     ],
@@ -164,13 +166,14 @@ def test_a_bad_file_leaves_the_old_settings_in_force(serve, config, text):
     daemon.get("/models").error(401, "unauthorized")
 
 
-def test_a_reload_cannot_open_a_public_port_by_accident(serve, config):
-    (config.parent / "tokens").write_text("one")
+def test_a_reload_lets_everyone_in_only_when_told_to(serve, config):
+    (config.parent / "tokens").write_text("# alice\none # bob\n")
     config.write_text("dirs = a\ntoken-file = tokens\n")
-    daemon = serve("--config", config, "--listen", "0.0.0.0:0")
-    config.write_text("dirs = a\n")
+    daemon = serve("--config", config)
+    assert "tokens:2: the whole line is the token" in daemon.log and "bob" not in daemon.log
+    config.write_text("dirs = a\nallow-anonymous = yes\n")
     daemon.reload()
-    daemon.get("/models").error(401, "unauthorized")
+    daemon.get("/models").ok()
 
 
 @pytest.mark.parametrize("etag", ["local", "portable"])

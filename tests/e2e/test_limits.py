@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from support.daemon import Answer, wait_until
-from support.files import framed, write_pieces
+from support.files import Raw, framed, write_pieces, write_safetensors
 
 VALUES = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
 HALVES = VALUES.astype(np.float16).tobytes()
@@ -197,3 +197,44 @@ def test_deadlines_spare_a_slow_download_and_end_a_stalled_one(serve, root):
         wait_until(lambda: slow.read(1 << 20) and daemon.metric(cuts))
         assert slow.read(32 << 20) == bytes(32 << 20)
         assert daemon.metric(cuts) == 1
+
+
+def test_a_client_that_reads_slowly_has_not_stalled(serve, root):
+    daemon = serve(root, "--idle-timeout", 2)
+    with daemon.begin(ENDLESS) as slow:
+        for _ in range(60):
+            slow.read(16 << 10)
+            threading.Event().wait(0.05)
+        assert slow.read(32 << 20) == bytes(32 << 20)
+
+
+def test_a_client_that_stalls_on_json_gives_way_too(serve, root, tmp_path, held):
+    many = {f"{i:0200}": Raw("U8", (1,), b"x") for i in range(20000)}
+    write_safetensors(tmp_path / "many.safetensors", many)
+    limits = ["--max-conversions", "1", "--buffer-memory", "4M", "--queue-timeout", "60"]
+    daemon = serve(root, f"more={tmp_path}", *limits)
+    assert held(daemon.begin("/models/more/many/stats")).status == 200
+    assert daemon.metric("tensord_conversions_active") == 0
+    assert daemon.metric("tensord_buffer_bytes") > 4 << 20
+    assert fetch(daemon, CONVERTED).ok() == HALVES
+    assert daemon.metric("tensord_answers_evicted_total") == 1
+
+
+def test_connections_leave_descriptors_for_files(serve, root, held):
+    daemon = serve(root, wrapper=["prlimit", "--nofile=128"])
+    assert "taking only 72 connections" in daemon.log
+    daemon.get("/healthz").ok()
+    for _ in range(90):
+        held(connect(daemon))
+    assert_overloaded(fetch(daemon, CONVERTED), "--max-connections")
+    assert daemon.get(CONVERTED).ok() == HALVES
+
+
+def test_a_request_that_has_begun_is_answered_after_sigterm(serve, root):
+    daemon = serve(root)
+    with connect(daemon, b"GET /models/m/info/w HTTP/1.1\r\n") as client:
+        wait_until(lambda: daemon.metric("tensord_connections") == 2)
+        daemon.process.terminate()
+        wait_until(lambda: "stopping" in daemon.log)
+        client.sendall(b"Host: localhost\r\n\r\n")
+        assert client.recv(100).startswith(b"HTTP/1.1 200")

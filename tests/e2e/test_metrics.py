@@ -1,6 +1,7 @@
 """/metrics and the access log."""
 
 import json
+import os
 import re
 import socket
 
@@ -141,3 +142,17 @@ def test_a_full_disk_under_the_log_stops_nothing(serve, root):
     for _ in range(3):
         daemon.get("/healthz").ok()
     assert daemon.log.count("being lost") == 1
+
+
+def test_a_log_that_nobody_reads_stops_nothing(serve, root):
+    pipe = root.parent / "pipe"
+    os.mkfifo(pipe)
+    with open(pipe, "r+b", buffering=0) as reader:
+        daemon = serve(root, "--access-log", pipe, "--access-log-format", "json")
+        for _ in range(30):
+            daemon.get("/healthz", {"User-Agent": "x" * 9000}).ok()
+        assert "being lost" in daemon.log
+        reader.read(1 << 20)
+        daemon.get("/info").ok()
+        daemon.stop()
+        assert json.loads(reader.read(1 << 20).splitlines()[-1])["target"] == "/info"

@@ -1,0 +1,115 @@
+#include "server/daemon/daemon.h"
+
+#include <signal.h>
+
+#include "core/base/log.h"
+#include "server/daemon/systemd.h"
+
+static td_status check_change(const td_daemon *d, const td_config *config, td_error *err)
+{
+    if (!config->dirs.length && !d->extra_root)
+        return td_fail(err, TD_BAD_SETTING,
+                       "nothing to serve. Name a directory of models, as in `tensord serve "
+                       "~/models` or with `dirs =` in the config file, or try `tensord serve "
+                       "--demo`");
+    if (!config->tls_cert != !d->service.config->tls_cert)
+        return td_fail(err, TD_BAD_SETTING, "turning TLS on or off takes a restart");
+    /* Even on loopback, since a proxy may stand in front. */
+    if (d->service.access.needs_token && !config->token_file && !config->allow_anonymous)
+        return td_fail(err, TD_BAD_SETTING,
+                       "there is no token file any more; to let everyone in, set allow-anonymous");
+    return TD_OK;
+}
+
+td_status td_daemon_apply(td_daemon *d, const td_config *config, td_error *err)
+{
+    td_setup *setup;
+    TD_TRY(check_change(d, config, err));
+    TD_TRY(td_setup_read(&setup, config, &d->address, err));
+    if (d->extra_root && td_roots_add(&setup->roots, d->extra_root, err) != TD_OK) {
+        td_setup_free(setup);
+        return err->code;
+    }
+    /* New tokens first, so that an old one never opens a new directory. */
+    td_access_set_tokens(&d->service.access, &setup->token_digests);
+    if (setup->certificate)
+        td_tls_use(setup->certificate);
+    setup->certificate = NULL;
+    if (d->service.catalog)
+        td_catalog_set_roots(d->service.catalog, &setup->roots);
+    td_setup_free(d->setup);
+    d->setup = setup;
+    return TD_OK;
+}
+
+static td_status apply_anew(td_daemon *d, td_error *err)
+{
+    const td_config *running = d->service.config;
+    td_config config;
+    td_status status = td_config_load(&config, TD_SERVE, running->argc, running->argv, NULL, err);
+    if (status == TD_OK)
+        status = td_daemon_apply(d, &config, err);
+    for (const td_setting *setting = td_settings; status == TD_OK && setting->name; setting++)
+        if (!setting->reloads && !td_config_agrees(&config, running, setting))
+            td_log_warning("%s has changed, which takes a restart", setting->name);
+    td_config_free(&config);
+    return status;
+}
+
+static void reload(td_daemon *d)
+{
+    td_error err, refusal;
+    td_systemd_reloading();
+    if (td_access_log_reopen(&d->service.access_log, &err) != TD_OK)
+        td_log_error("the access log stays in its old file: %s", err.message);
+    bool replaced = apply_anew(d, &refusal) == TD_OK;
+    td_status scanned = td_catalog_rescan(d->service.catalog, &err);
+    if (d->service.draining)
+        return;
+    if (scanned != TD_OK)
+        td_log_warning("the scan failed: %s", err.message);
+    if (replaced) {
+        td_log("reloaded");
+        td_systemd_ready("serving on %s", d->url);
+    } else {
+        td_log_error("not reloaded, so the old settings stay: %s", refusal.message);
+        td_systemd_ready("serving on %s; the last reload failed: %s", d->url, refusal.message);
+    }
+}
+
+static void *obey_hangups(void *argument)
+{
+    td_daemon *d = argument;
+    td_snapshot *snapshot;
+    td_error unused;
+    while (td_catalog_snapshot(&snapshot, d->service.catalog, 1000, &unused) != TD_OK) {
+        if (d->service.draining)
+            return NULL;
+        td_systemd_starting();
+    }
+    td_snapshot_unref(snapshot);
+    if (!d->service.draining)
+        td_systemd_ready("serving on %s", d->url);
+
+    sigset_t hangup;
+    sigemptyset(&hangup);
+    sigaddset(&hangup, SIGHUP);
+    for (int number; sigwait(&hangup, &number) == 0 && !d->service.draining;)
+        reload(d);
+    return NULL;
+}
+
+td_status td_reloader_start(td_daemon *d, td_error *err)
+{
+    int errnum = pthread_create(&d->reloader, NULL, obey_hangups, d);
+    d->has_reloader = !errnum;
+    return errnum ? td_fail_errno(err, errnum, "cannot start the thread that reloads") : TD_OK;
+}
+
+void td_reloader_stop(td_daemon *d)
+{
+    if (!d->has_reloader)
+        return;
+    pthread_kill(d->reloader, SIGHUP);
+    pthread_join(d->reloader, NULL);
+}
