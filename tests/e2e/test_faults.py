@@ -1,0 +1,199 @@
+"""Each allocation, read, open and stat of the daemon fails in turn. The answer is the right one or
+an error that says so, and nothing of the failure is left afterwards. Under `./run sanitize`, the
+daemon's exit status shows that no failure leaked."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from faults.injector import ALLOCATION, FAULTS, Injector
+from faults.samples import SAMPLES, W
+from support import files
+from support.daemon import ROOT, wait_until
+from support.files import write_gguf, write_safetensors
+from support.numbers import converted
+
+CLEAN_ERRORS = {(500, "io_error"), (503, "overloaded")}
+
+
+@pytest.fixture(scope="module")
+def plugins(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("plugins")
+    shutil.copytree(ROOT / "docs/example-plugin", directory, dirs_exist_ok=True)
+    command = ["cc", "-shared", "-fPIC", f"-I{ROOT}/core/formats", "whisper.c", "-o", "whisper.so"]
+    subprocess.run(command, cwd=directory, check=True)
+    return directory
+
+
+class Subject:
+    """A daemon that does nothing unasked, so that calls are counted alike each time."""
+
+    def __init__(self, serve, tmp_path, plugins):
+        self.root, self.clock = tmp_path / "models", 0
+        self.root.mkdir()
+        self.injector = Injector(tmp_path / "plan")
+        flags = ["--watch", "false", "--rescan-interval", 0, "--workers", 1]
+        self.daemon = serve(self.root, "--plugin-dir", plugins, *flags, env=self.injector.env)
+        self.daemon.models()
+        self.idle = self.daemon.descriptors(), self.daemon.threads()
+
+    def add(self, write):
+        made = write(self.root)
+        self.files = [path for path in self.root.rglob("*") if path.is_file()]
+        return made
+
+    def touch(self):
+        """So that no table, staged tensor or figure is in a cache."""
+        self.clock += 1
+        for path in self.files:
+            os.utime(path, (self.clock, self.clock))
+
+    def content(self, *request):
+        """The body, less what `touch` changes."""
+        return without_revisions(self.daemon.request(*request).ok())
+
+    def under(self, fault, number, *request):
+        """The same, or None after a clean failure."""
+        try:
+            with self.injector.failing(fault, number):
+                answer = self.daemon.request(*request)
+        except http.client.IncompleteRead:
+            return None
+        except ConnectionError:
+            assert fault.kind == ALLOCATION  # there was no memory for an error either
+            return None
+        if answer.status == 200:
+            return without_revisions(answer.body)
+        assert (answer.status, json.loads(answer.body)["error"]["code"]) in CLEAN_ERRORS, (
+            number,
+            answer.body,
+        )
+        return None
+
+    def sweep(self, fault, *request):
+        """Returns the right body, and how many of the faults made the request fail."""
+        self.daemon.rescan()
+        right, failures = self.content(*request), 0
+        for number in self.injector.numbers():
+            self.touch()
+            self.daemon.rescan()
+            body = self.under(fault, number, *request)
+            assert body in (right, None), (request, number)
+            assert self.content(*request) == right, (request, number)
+            failures += body is None
+        return right, failures
+
+    def is_idle(self):
+        self.daemon.models()
+        return (self.daemon.descriptors(), self.daemon.threads()) == self.idle
+
+
+def without_revisions(body):
+    return re.sub(rb'"revision":"\w+"', b'"revision":""', body)
+
+
+@pytest.fixture
+def subject(serve, tmp_path, plugins):
+    subject = Subject(serve, tmp_path, plugins)
+    yield subject
+    wait_until(subject.is_idle)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_scan_lists_the_whole_model_or_says_what_failed(subject, name):
+    sample = subject.add(SAMPLES[name])
+    pages = ["/models", f"/models/{sample.model}", f"/models/{sample.model}/tensors"]
+    subject.daemon.rescan()
+    right = [subject.content("GET", page) for page in pages]
+    assert list(subject.daemon.models()) == [sample.model]
+
+    for label, fault in FAULTS.items():
+        failures = 0
+        for number in subject.injector.numbers():
+            subject.touch()
+            if subject.under(fault, number, "POST", "/rescan") is None:
+                failures += 1
+            elif subject.content("GET", "/models") == right[0]:
+                assert [subject.content("GET", page) for page in pages] == right, (label, number)
+                continue
+            else:
+                failures += 1
+                listed = subject.daemon.models()
+                causes = [m["error"]["message"] for m in listed.values() if m["status"] != "ok"]
+                cause = "memory" if fault.kind == ALLOCATION else os.strerror(fault.errnum)
+                assert any(cause in text for text in causes), (label, number, listed)
+            subject.daemon.rescan()
+            assert subject.content("GET", "/models") == right[0], (label, number)
+        assert failures, label
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_metadata_and_a_tensor_are_right_or_refused(subject, name):
+    sample = subject.add(SAMPLES[name])
+    model = f"/models/{sample.model}"
+    for label, fault in FAULTS.items():
+        subject.sweep(fault, "GET", f"{model}/metadata")
+        body, failures = subject.sweep(fault, "GET", f"{model}/tensors/{sample.tensor}?dtype=f64")
+        assert body == converted(sample.values, "f64")
+        assert failures, label
+
+
+def family(root):
+    """A model that streams, one that plan=llama can cut, and a LoRA for it."""
+    projection = "model.layers.0.self_attn.q_proj"
+    large = files.Raw("F16", (512, 512), bytes(range(64)) * 8192)
+    write_safetensors(root / "large.safetensors", {"w": large})
+    keys = {
+        "general.architecture": (files.STRING, "llama"),
+        "llama.attention.head_count": (files.U32, 2),
+    }
+    write_gguf(root / "cut.gguf", {"blk.0.attn_q.weight": W}, keys)
+    metadata = {"a key of some length": "a value of some length"}
+    write_safetensors(root / "m/model.safetensors", {f"{projection}.weight": W, "w": W}, metadata)
+    (root / "m/config.json").write_text('{"num_attention_heads": 2}')
+    lora = {"A": files.Raw("F32", (1, 6), bytes(24)), "B": files.Raw("F32", (4, 1), bytes(16))}
+    write_safetensors(
+        root / "lora.safetensors", {f"{projection}.lora_{x}.weight": lora[x] for x in lora}
+    )
+
+
+BATCH = {
+    "tensors": [
+        {"name": "w", "as": "a name of some length", "rows": [3, 1], "dtype": "f16"},
+        {"name": "model.layers.0.self_attn.q_proj.weight", "slice": "1:3"},
+    ]
+}
+REQUESTS = [
+    "/models?match=m*",
+    "/models/m",
+    "/models/m/tensors",
+    "/models/m/info/w",
+    "/models/m/tensors/w?rows=2,0&format=json",
+    "/models/m/tensors/w?shard=1/2&axis=1&format=safetensors",
+    "/models/large/tensors/w",
+    "/models/large/tensors/w?dtype=f32&format=npy",
+    "/models/m/files/config.json",
+    "/models/m/export?format=bpk&dtype=f16",
+    "/models/m/export?shard=1/2&plan=llama",
+    "/models/cut/export?shard=1/2&plan=llama",
+    "/models/m/batch",
+    "/models/m/stats",
+    "/models/large/stats/w?slice=::2",
+    "/models/m/diff?against=m",
+    "/models/lora/compatible?base=m",
+    "/info",
+]
+
+
+@pytest.mark.parametrize("target", REQUESTS)
+def test_every_route_is_right_or_refuses(subject, target):
+    subject.add(family)
+    request = ("GET", target)
+    if target.endswith("batch"):
+        request = ("POST", target, None, json.dumps(BATCH).encode())
+    assert sum(subject.sweep(fault, *request)[1] for fault in FAULTS.values())
