@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <strings.h>
 
+#include "core/base/json_parse.h"
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 #include "kernels/scaled/scaled.h"
@@ -68,14 +69,9 @@ td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *
                              td_error *err)
 {
     char text[LARGEST_JSON];
-    json_error_t fault;
     TD_TRY(td_layer_read(text, sizeof text, layer, tensor, err));
-    *object = json_loadb(text, tensor->bytes, 0, &fault);
-    if (*object)
-        return TD_OK;
-    if (json_error_code(&fault) == json_error_out_of_memory || !fault.text[0])
-        return td_fail_memory(err);
-    return td_refuse(err, "'%.200s' does not hold JSON", tensor->name);
+    TD_TRY(td_json_parse(object, NULL, (td_text){text, tensor->bytes}, 0, err));
+    return *object ? TD_OK : td_refuse(err, "'%.200s' does not hold JSON", tensor->name);
 }
 
 bool td_method_is(const td_layer *layer, const char *method)

@@ -1,6 +1,7 @@
 /* The route that sends many selections as one file. Each entry of the body is turned into the query
  * that would fetch it alone, and so means exactly the same. */
 #include "core/base/json.h"
+#include "core/base/json_parse.h"
 #include "core/base/nearest.h"
 #include "core/base/util.h"
 #include "core/export/container.h"
@@ -164,8 +165,8 @@ static td_status plan_batch(td_view *view, td_hash *identity, const char **conte
 
     json_error_t fault;
     td_text text = td_text_skip_bom(td_text_in(&request->body));
-    json_t *body =
-        json_loadb(text.data, text.length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault);
+    json_t *body;
+    TD_TRY(td_json_parse(&body, &fault, text, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, err));
     if (!body)
         return td_fail(err, TD_BAD_REQUEST,
                        "the body is not JSON (%s, at byte %d); send " BODY_FORM, fault.text,
