@@ -8,7 +8,12 @@
 #include "core/base/util.h"
 
 /* Chunks stay small because a catalog holds thousands of arenas, each with one chunk half used. */
-enum { SMALLEST_CHUNK = 512, LARGEST_CHUNK = 8192, ALIGNMENT = 8 };
+enum { SMALLEST_CHUNK = 512, ALIGNMENT = 8 };
+#ifdef __SANITIZE_ADDRESS__
+enum { LARGEST_CHUNK = 0 }; /* a chunk for each piece, so that any can be seen to overrun or fail */
+#else
+enum { LARGEST_CHUNK = 8192 };
+#endif
 
 struct td_arena_chunk {
     struct td_arena_chunk *older;

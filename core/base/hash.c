@@ -1,22 +1,20 @@
 #include "core/base/hash.h"
 
 #include <openssl/evp.h>
-#include <pthread.h>
 
 #include "core/base/text.h"
 
-/* Fetched once: OpenSSL would otherwise look the algorithm up, under a lock, for every ETag. */
+/* Fetched once: OpenSSL would otherwise look the algorithm up, under a lock, for every ETag. And at
+ * the start, since OpenSSL never recovers from a shortage of memory during its first fetch. */
 static EVP_MD *sha256;
 
-static void fetch_sha256(void)
+__attribute__((constructor)) static void fetch_sha256(void)
 {
     sha256 = EVP_MD_fetch(NULL, "SHA256", NULL);
 }
 
 td_hash td_hash_begin(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fetch_sha256);
     EVP_MD_CTX *context = EVP_MD_CTX_new();
     return (td_hash){context, !context || !sha256 || !EVP_DigestInit_ex(context, sha256, NULL)};
 }

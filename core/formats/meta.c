@@ -78,6 +78,8 @@ static void begin_top_key(td_meta *meta, td_text key)
     td_buffer_truncate(&meta->key, 0);
     td_buffer_truncate(&meta->value, 0);
     td_append_utf8(&meta->key, key);
+    if (meta->key.failed)
+        td_fail_memory(&meta->fault);
     bool asked =
         !meta->only_key.data || td_text_compare(td_text_in(&meta->key), meta->only_key) == 0;
     meta->key_wanted = asked && !td_meta_find(meta, td_buffer_text(&meta->key));

@@ -10,6 +10,7 @@
 #include <strings.h>
 
 #include "core/base/arena.h"
+#include "core/base/json_parse.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
 
@@ -116,7 +117,8 @@ static td_status read_manifest(plugin *p, const char *directory, td_error *err)
     fclose(file);
 
     json_error_t problem;
-    json_t *json = json_loadb(text.data, text.length, 0, &problem);
+    json_t *json;
+    TD_TRY(td_json_parse(&json, &problem, text, 0, err));
     if (!json)
         return td_fail(err, TD_BAD_SETTING, "line %d is not UTF-8 JSON: %s", problem.line,
                        problem.text);
@@ -160,6 +162,19 @@ static td_status fail_abi(json_int_t abi, td_error *err)
                    abi, TD_PLUGIN_ABI);
 }
 
+/* The loader gives its reason only as text. */
+static td_status fail_to_open(const char *reason, td_error *err)
+{
+    static const char *const passing[] = {
+        "out of memory",       "Cannot allocate memory",
+        "Too many open files", "Too many open files in system",
+        "Input/output error",  "failed to map segment from shared object"};
+    for (size_t i = 0; i < TD_COUNT(passing); i++)
+        if (td_ends_with(reason, passing[i]))
+            return td_fail(err, TD_IO_ERROR, "cannot load its plugin: %s", reason);
+    return td_fail(err, TD_INVALID_MODEL, "%s", reason);
+}
+
 static td_status load(plugin *p, td_error *err)
 {
     if (p->abi != TD_PLUGIN_ABI)
@@ -167,7 +182,7 @@ static td_status load(plugin *p, td_error *err)
     /* Never closed: tables point into it. RTLD_NOW turns a missing function into an error here. */
     void *library = dlopen(p->library, RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return td_fail(err, TD_INVALID_MODEL, "%s", dlerror());
+        return fail_to_open(dlerror(), err);
     const td_importer *exported = dlsym(library, "td_plugin");
     if (!exported)
         return td_fail(err, TD_INVALID_MODEL, "its library lacks the symbol td_plugin");
@@ -196,17 +211,18 @@ static bool has_extension(const plugin *p, const char *name)
     return false;
 }
 
-static bool has_signature(const plugin *p, const td_cursor *in)
+static td_status has_signature(bool *has, const plugin *p, const td_cursor *in, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&p->signatures, signature); i++) {
+    *has = false;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&p->signatures, signature) && !*has; i++) {
         const signature *s = &TD_ITEMS(&p->signatures, signature)[i];
         uint8_t found[LONGEST_SIGNATURE];
-        td_error unused;
-        if (td_file_read(found, in->file, in->fd, s->offset, s->length, &unused) == TD_OK &&
-            memcmp(found, s->bytes, s->length) == 0)
-            return true;
+        if (s->offset + s->length > td_cursor_size(in))
+            continue;
+        TD_TRY(td_file_read(found, in->file, in->fd, s->offset, s->length, err));
+        *has = memcmp(found, s->bytes, s->length) == 0;
     }
-    return false;
+    return TD_OK;
 }
 
 td_status td_plugins_find(const td_importer **importer, const td_cursor *in, unsigned ways,
@@ -214,13 +230,22 @@ td_status td_plugins_find(const td_importer **importer, const td_cursor *in, uns
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&plugins.list, plugin) && !*importer; i++) {
         plugin *p = &TD_ITEMS(&plugins.list, plugin)[i];
-        if (!p->library || (ways & TD_BY_EXTENSION && !has_extension(p, td_cursor_name(in))) ||
-            (ways & TD_BY_SIGNATURE && !has_signature(p, in)))
+        bool matches =
+            p->library && (!(ways & TD_BY_EXTENSION) || has_extension(p, td_cursor_name(in)));
+        if (matches && ways & TD_BY_SIGNATURE)
+            TD_TRY(has_signature(&matches, p, in, err));
+        if (!matches)
             continue;
         *importer = &p->importer;
         pthread_mutex_lock(&plugins.loading);
         td_status status = p->loaded || p->fault.code ? p->fault.code : load(p, &p->fault);
+        if (status == TD_IO_ERROR) { /* to be tried again */
+            *err = p->fault;
+            p->fault.code = TD_OK;
+        }
         pthread_mutex_unlock(&plugins.loading);
+        if (status == TD_IO_ERROR)
+            return status;
         if (status != TD_OK)
             return td_fail(err, status,
                            "the plugin for %s cannot be used: %s; rebuild it, and "

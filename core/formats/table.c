@@ -1,5 +1,6 @@
 #include "core/formats/table.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -27,22 +28,29 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
 static td_status open_and_import(td_table *table, td_error *err)
 {
     int fd;
-    td_status status = td_file_open(&fd, &table->file, err);
-    if (status != TD_OK) {
-        if (!table->importer)
-            table->importer = td_importer_by_name(table->file.name);
-        return status;
-    }
+    TD_TRY(td_file_open(&fd, &table->file, err));
     td_hash hash = td_hash_begin();
     td_cursor in;
     td_cursor_init(&in, &table->file, fd);
     in.hash = &hash;
-    status = import(table, &in, err);
+    td_status status = import(table, &in, err);
     td_cursor_free(&in);
     close(fd);
 
     td_error unused;
     return td_hash_end(table->header_digest, &hash, &unused) ? td_fail_memory(err) : status;
+}
+
+/* A file whose content could not be seen goes by its name. One that the disk failed to give may be
+ * a model whatever its name, and so is listed with its error rather than left out. */
+static const td_importer *importer_of_unread(const td_table *table)
+{
+    static const td_importer unknown = {.format = NULL};
+    const td_importer *named = td_importer_by_name(table->file.name);
+    if (named || table->code != TD_IO_ERROR)
+        return named;
+    bool forbidden = access(table->file.path, R_OK) != 0 && errno == EACCES;
+    return forbidden ? NULL : &unknown;
 }
 
 td_status td_table_read(td_table **table, const td_file *file, const td_importer *importer,
@@ -57,6 +65,8 @@ td_status td_table_read(td_table **table, const td_file *file, const td_importer
 
     td_error cause = {0};
     made->code = made->arena.failed ? td_fail_memory(&cause) : open_and_import(made, &cause);
+    if (made->code != TD_OK && made->code != TD_NO_MEMORY && !made->importer)
+        made->importer = importer_of_unread(made);
     if (made->code != TD_OK)
         made->message = td_arena_printf(&made->arena, "%s", cause.message);
     if (made->code != TD_NO_MEMORY && !made->arena.failed)

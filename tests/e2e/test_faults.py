@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from faults.injector import ALLOCATION, FAULTS, Injector
+from faults.injector import ALLOCATION, FAULTS, LOOKUP, Injector
 from faults.samples import SAMPLES, W
 from support import files
 from support.daemon import ROOT, wait_until
@@ -57,6 +57,10 @@ class Subject:
         """The body, less what `touch` changes."""
         return without_revisions(self.daemon.request(*request).ok())
 
+    def catalog(self):
+        pages = [f"/models/{id}{page}" for id in self.daemon.models() for page in ("", "/tensors")]
+        return [without_revisions(self.daemon.get(page).body) for page in pages]
+
     def under(self, fault, number, *request):
         """The same, or None after a clean failure."""
         try:
@@ -65,9 +69,10 @@ class Subject:
         except http.client.IncompleteRead:
             return None
         except ConnectionError:
-            assert fault.kind == ALLOCATION  # there was no memory for an error either
+            # There was no memory for an error either, or the guard of a transfer cut it.
+            assert fault.kind in (ALLOCATION, LOOKUP)
             return None
-        if answer.status == 200:
+        if answer.status in (200, 206):
             return without_revisions(answer.body)
         assert (answer.status, json.loads(answer.body)["error"]["code"]) in CLEAN_ERRORS, (
             number,
@@ -107,28 +112,23 @@ def subject(serve, tmp_path, plugins):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_scan_lists_the_whole_model_or_says_what_failed(subject, name):
     sample = subject.add(SAMPLES[name])
-    pages = ["/models", f"/models/{sample.model}", f"/models/{sample.model}/tensors"]
     subject.daemon.rescan()
-    right = [subject.content("GET", page) for page in pages]
+    right = subject.catalog()
     assert list(subject.daemon.models()) == [sample.model]
 
     for label, fault in FAULTS.items():
         failures = 0
         for number in subject.injector.numbers():
             subject.touch()
-            if subject.under(fault, number, "POST", "/rescan") is None:
-                failures += 1
-            elif subject.content("GET", "/models") == right[0]:
-                assert [subject.content("GET", page) for page in pages] == right, (label, number)
-                continue
-            else:
-                failures += 1
-                listed = subject.daemon.models()
-                causes = [m["error"]["message"] for m in listed.values() if m["status"] != "ok"]
-                cause = "memory" if fault.kind == ALLOCATION else os.strerror(fault.errnum)
-                assert any(cause in text for text in causes), (label, number, listed)
+            if subject.under(fault, number, "POST", "/rescan") is not None:
+                seen = subject.catalog()
+                if seen == right:
+                    continue
+                cause = "out of memory" if fault.kind == ALLOCATION else os.strerror(fault.errnum)
+                assert cause.encode() in b"".join(seen), (label, number, seen)
+            failures += 1
             subject.daemon.rescan()
-            assert subject.content("GET", "/models") == right[0], (label, number)
+            assert subject.catalog() == right, (label, number)
         assert failures, label
 
 
@@ -138,9 +138,27 @@ def test_metadata_and_a_tensor_are_right_or_refused(subject, name):
     model = f"/models/{sample.model}"
     for label, fault in FAULTS.items():
         subject.sweep(fault, "GET", f"{model}/metadata")
+        subject.sweep(fault, "GET", f"{model}/tensors")
         body, failures = subject.sweep(fault, "GET", f"{model}/tensors/{sample.tensor}?dtype=f64")
         assert body == converted(sample.values, "f64")
         assert failures, label
+
+
+@pytest.mark.parametrize("label", ["allocation", "allocations"])
+def test_a_shortage_at_first_use_is_not_for_ever(subject, label):
+    """Plugins and OpenSSL's parts are set up once."""
+    sample = subject.add(SAMPLES["plugin"])
+    tensor = f"/models/{sample.model}/tensors/{sample.tensor}"
+    two_ranges = ("GET", tensor, {"Range": "bytes=0-3,8-11"})
+    for request in [("POST", "/rescan"), two_ranges]:
+        for number in subject.injector.numbers():
+            subject.touch()
+            subject.daemon.get("/healthz")  # connects again, if need be
+            if request == two_ranges:
+                subject.daemon.rescan()
+            subject.under(FAULTS[label], number, *request)
+    assert subject.daemon.get(tensor).ok() == sample.values.tobytes()
+    assert subject.daemon.request(*two_ranges).status == 206
 
 
 def family(root):

@@ -47,14 +47,14 @@ static bool fails(kind call)
 /* NOLINTBEGIN: the names and the parameters are the C library's. */
 
 /* dlsym may allocate, so the next allocator is found by name: a sanitizer's, or else glibc's. */
-#define ALLOCATOR(name, next, parameters, arguments)                                               \
-    void *__interceptor_##next parameters __attribute__((weak));                                   \
-    void *__libc_##next parameters;                                                                \
-    void *name parameters                                                                          \
-    {                                                                                              \
-        if (fails(ALLOCATION))                                                                     \
-            return NULL;                                                                           \
-        return (__interceptor_##next ? __interceptor_##next : __libc_##next)arguments;             \
+#define ALLOCATOR(name, next, parameters, arguments)                                   \
+    void *__interceptor_##next parameters __attribute__((weak));                       \
+    void *__libc_##next parameters;                                                    \
+    void *name parameters                                                              \
+    {                                                                                  \
+        if (fails(ALLOCATION))                                                         \
+            return NULL;                                                               \
+        return (__interceptor_##next ? __interceptor_##next : __libc_##next)arguments; \
     }
 
 ALLOCATOR(malloc, malloc, (size_t size), (size))
