@@ -2,7 +2,6 @@
 grow."""
 
 import argparse
-import signal
 import statistics
 import sys
 import tempfile
@@ -77,16 +76,15 @@ def soak(root: Path, seconds: float) -> list[str]:
         with Load(daemon, shelf) as load:
             load.add_clients(CLIENTS)
             load.add_vanishing_clients(pause=0.02)
-            load.add_changes(CHANGES, pause=0.1)
-            load.add_rescans(pause=0.5)
-            load.repeat("hangups", lambda _: daemon.process.send_signal(signal.SIGHUP), pause=2)
+            load.add_changes(CHANGES, every=50)
+            load.add_operator(pause=0.5)
             periods = run_periods(load, seconds)
         wait_until_idle(daemon, idle)
         counts = load.counts
         print(
             f"\nNo body was wrong. Of changing models, {counts['refused']:,} requests were refused "
             f"and {counts['cut short']:,} cut short.\nThere were {counts['changes']:,} file "
-            f"changes, {counts['rescans'] + counts['hangups']:,} rescans asked for and "
+            f"changes, {counts['rescans']:,} rescans, {counts['reloads']:,} reloads and "
             f"{counts['vanished']:,} clients that vanished.\nThe daemon used "
             f"{cpu_seconds(daemon):.0f} s of CPU, and is back to {idle[0]} descriptors and "
             f"{idle[1]} threads."

@@ -31,7 +31,7 @@ def test_files_change_under_load(serve, shelf, how):
     idle = holdings(daemon)
     with Load(daemon, shelf) as load:
         load.add_clients(4)
-        load.add_changes([how], pause=0.02)
+        load.add_changes([how], every=10)
         load.until(30, "changes", *EVERY_KIND)
         if how in ("truncate", "delete"):
             load.until(5, "refused")

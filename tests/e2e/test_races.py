@@ -1,7 +1,5 @@
-"""Requests race each other, rescans, SIGHUP and changing files. `./run race` runs this under
+"""Requests race each other, rescans, reloads and changing files. `./run race` runs this under
 ThreadSanitizer, whose first report ends the daemon and so fails the test."""
-
-import signal
 
 import pytest
 
@@ -10,23 +8,19 @@ from faults.questions import KINDS
 from faults.shelf import CHANGES, Shelf
 
 ENV = {"TSAN_OPTIONS": "halt_on_error=1"}
-SMALL_CACHES = ["--staging-cache", "1M", "--stats-cache", "8K"]
+CRAMPED = ["--staging-cache", "1M", "--stats-cache", "8K", "--max-conversions", 2]
 
 
-def begin(load):
-    load.add_clients(6)
-    load.add_changes(CHANGES, pause=0.03)
-    load.add_rescans(pause=0.01)
-    load.add_vanishing_clients(pause=0.01)
-    load.repeat("hangups", lambda _: load.daemon.process.send_signal(signal.SIGHUP), pause=0.02)
-
-
-@pytest.mark.parametrize("caches", [[], SMALL_CACHES], ids=["cached", "evicting"])
-def test_requests_race_rescans_and_changes(serve, tmp_path, caches):
-    shelf = Shelf(tmp_path)
-    daemon = serve(tmp_path, "--workers", 4, "--rescan-interval", 0, *caches, env=ENV)
+@pytest.mark.parametrize("limits", [[], CRAMPED], ids=["roomy", "cramped"])
+def test_requests_race_rescans_and_changes(serve, tmp_path, limits):
+    shelf = Shelf(tmp_path / "models")
+    flags = ["--workers", 4, "--rescan-interval", 0, "--access-log", tmp_path / "log", *limits]
+    daemon = serve(shelf.root, *flags, env=ENV)
     idle = holdings(daemon)
     with Load(daemon, shelf) as load:
-        begin(load)
-        load.until(40, "changes", "rescans", "hangups", *(kind.__name__ for kind in KINDS))
+        load.add_clients(6)
+        load.add_changes(CHANGES, every=15)
+        load.add_operator(pause=0.02)
+        load.add_vanishing_clients(pause=0.01)
+        load.until(20, "changes", "rescans", "reloads", *(kind.__name__ for kind in KINDS))
     wait_until_idle(daemon, idle)

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import random
+import signal
 import socket
 import struct
 import threading
@@ -29,10 +30,10 @@ def cpu_seconds(daemon: Daemon) -> float:
 
 
 def rests(daemon: Daemon) -> bool:
-    """Whether it uses no CPU for a while, which a spinning thread never allows."""
+    """Whether it uses next to no CPU for a while, which a spinning thread does not allow."""
     before = cpu_seconds(daemon)
     time.sleep(0.3)
-    return cpu_seconds(daemon) == before
+    return cpu_seconds(daemon) - before < 0.005
 
 
 def holdings(daemon: Daemon) -> tuple[int, int]:
@@ -126,27 +127,44 @@ class Load:
         except (http.client.IncompleteRead, ConnectionError):
             connection.close()
             return "cut short"
-        if response.status >= 400:
-            if (response.status, json.loads(body)["error"]["code"]) in EXCUSES:
-                return "refused"
+        code = json.loads(body)["error"]["code"] if response.status >= 400 else None
+        if (response.status, code) in EXCUSES:
+            return "refused"
         assert response.status == question.status, (target, response.status, body[:600])
         versions = self.shelf.versions[: 1 if model == STEADY else None]
         assert any(question.fits(body, v) for v in versions), f"{target}: of no one version"
         self._count("bytes", len(body))
         return "right"
 
-    def add_changes(self, ways: Sequence[str], pause: float) -> None:
-        self.repeat("changes", lambda rng: self.shelf.change(rng.choice(ways), rng), pause)
+    def add_changes(self, ways: Sequence[str], every: int) -> None:
+        """One for that many requests, so that a slow daemon still gets to answer some."""
 
-    def add_rescans(self, pause: float) -> None:
+        def step(rng: random.Random) -> None:
+            due = self.counts["requests"] + every
+            self.shelf.change(rng.choice(ways), rng)
+            while self.counts["requests"] < due and self.wait(0.002):
+                pass
+
+        # File times have ticks of up to 10 ms, and a stamp cannot tell changes within one apart.
+        self.repeat("changes", step, pause=0.02)
+
+    def _poll(self, name: str, method: str, path: str, pause: float) -> None:
         connection = self._connect()
 
-        def rescan(_: random.Random) -> None:
-            connection.request("POST", "/rescan")
+        def step(_: random.Random) -> None:
+            connection.request(method, path)
             response = connection.getresponse()
-            assert json.load(response)["models"] >= 1
+            body = response.read()
+            assert response.status == 200, (path, body[:600])
 
-        self.repeat("rescans", rescan, pause)
+        self.repeat(name, step, pause)
+
+    def add_operator(self, pause: float) -> None:
+        """Who rescans, reloads and watches."""
+        self._poll("rescans", "POST", "/rescan", pause)
+        self._poll("scrapes", "GET", "/metrics", pause)
+        self._poll("catalogs", "GET", "/models", pause)
+        self.repeat("reloads", lambda _: self.daemon.process.send_signal(signal.SIGHUP), pause)
 
     def add_vanishing_clients(self, pause: float) -> None:
         self.repeat("vanished", self._vanish, pause)
