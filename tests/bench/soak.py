@@ -73,10 +73,10 @@ def soak(root: Path, seconds: float) -> list[str]:
     with Daemon(root, *FLAGS) as daemon:
         idle = holdings(daemon)
         daemon.get("/healthz", {"Connection": "close"})  # or it would time out meanwhile
-        with Load(daemon, shelf) as load:
-            load.add_clients(CLIENTS)
+        with Load(daemon) as load:
+            load.add_clients(shelf, CLIENTS)
             load.add_vanishing_clients(pause=0.02)
-            load.add_changes(CHANGES, every=50)
+            load.add_changes(shelf, CHANGES, every=50)
             load.add_operator(pause=0.5)
             periods = run_periods(load, seconds)
         wait_until_idle(daemon, idle)

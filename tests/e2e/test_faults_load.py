@@ -29,9 +29,9 @@ def assert_serves_all(daemon, shelf):
 def test_files_change_under_load(serve, shelf, how):
     daemon = serve(shelf.root, "--rescan-interval", 0)
     idle = holdings(daemon)
-    with Load(daemon, shelf) as load:
-        load.add_clients(4)
-        load.add_changes([how], every=10)
+    with Load(daemon) as load:
+        load.add_clients(shelf, 4)
+        load.add_changes(shelf, [how], every=10)
         load.until(30, "changes", *EVERY_KIND)
         if how in ("truncate", "delete"):
             load.until(5, "refused")
@@ -44,8 +44,8 @@ def test_files_change_under_load(serve, shelf, how):
 def test_clients_that_vanish_disturb_nobody(serve, shelf):
     daemon = serve(shelf.root, "--rescan-interval", 0)
     idle = holdings(daemon)
-    with Load(daemon, shelf) as load:
-        load.add_clients(2)
+    with Load(daemon) as load:
+        load.add_clients(shelf, 2)
         load.add_vanishing_clients(pause=0.001)
         load.until(400, "vanished")
         load.until(10, *EVERY_KIND)
@@ -81,8 +81,8 @@ def test_connections_use_up_the_descriptors_and_give_them_back(serve, shelf):
             assert [m["status"] for m in daemon.models().values()] == ["ok"] * 4
             wait_until(lambda: rests(daemon))
         wait_until_idle(daemon, idle)
-        with Load(daemon, shelf) as load:
-            load.add_clients(2)
+        with Load(daemon) as load:
+            load.add_clients(shelf, 2)
             load.until(3, *EVERY_KIND)
     assert load.counts["right"] == load.counts["requests"]
 

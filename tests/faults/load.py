@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from faults.questions import KINDS, Question
-from faults.shelf import CHANGING, STEADY, Shelf
+from faults.shelf import CHANGING, STEADY, Shelf, Version
 from support.daemon import Daemon, wait_until
 
 Step = Callable[[random.Random], object]
@@ -49,8 +49,8 @@ def wait_until_idle(daemon: Daemon, idle: tuple[int, int]) -> None:
 class Load:
     """Leaving the `with` stops the threads, and raises what any of them found."""
 
-    def __init__(self, daemon: Daemon, shelf: Shelf) -> None:
-        self.daemon, self.shelf = daemon, shelf
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
         self.counts: collections.Counter[str] = collections.Counter()
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
@@ -95,19 +95,20 @@ class Load:
         self._threads.append(threading.Thread(target=run, args=[rng]))
         self._threads[-1].start()
 
-    def _connect(self) -> http.client.HTTPConnection:
+    def connect(self) -> http.client.HTTPConnection:
         self._connections.append(self.daemon.connect())
         return self._connections[-1]
 
-    def add_clients(self, count: int) -> None:
+    def add_clients(self, shelf: Shelf, count: int) -> None:
         """Each kind of question is counted by its name, when a changing model answers it."""
         for _ in range(count):
-            self.repeat("requests", self._client(self._connect()))
+            self.repeat("requests", self._client(shelf, self.connect()))
 
-    def _client(self, connection: http.client.HTTPConnection) -> Step:
+    def _client(self, shelf: Shelf, connection: http.client.HTTPConnection) -> Step:
         def step(rng: random.Random) -> None:
             kind, model = rng.choice(KINDS), rng.choice([STEADY, *CHANGING])
-            outcome = self._ask(connection, model, kind(rng))
+            versions = shelf.versions[: 1 if model == STEADY else None]
+            outcome = self._ask(connection, model, kind(rng), versions)
             assert outcome == "right" or model != STEADY, (kind.__name__, outcome)
             self._count(outcome)
             if outcome == "right" and model != STEADY:
@@ -117,7 +118,13 @@ class Load:
 
         return step
 
-    def _ask(self, connection: http.client.HTTPConnection, model: str, question: Question) -> str:
+    def _ask(
+        self,
+        connection: http.client.HTTPConnection,
+        model: str,
+        question: Question,
+        versions: list[Version],
+    ) -> str:
         target = f"/models/{model}{question.path}"
         try:
             method = "POST" if question.body else "GET"
@@ -131,17 +138,16 @@ class Load:
         if (response.status, code) in EXCUSES:
             return "refused"
         assert response.status == question.status, (target, response.status, body[:600])
-        versions = self.shelf.versions[: 1 if model == STEADY else None]
         assert any(question.fits(body, v) for v in versions), f"{target}: of no one version"
         self._count("bytes", len(body))
         return "right"
 
-    def add_changes(self, ways: Sequence[str], every: int) -> None:
+    def add_changes(self, shelf: Shelf, ways: Sequence[str], every: int) -> None:
         """One for that many requests, so that a slow daemon still gets to answer some."""
 
         def step(rng: random.Random) -> None:
             due = self.counts["requests"] + every
-            self.shelf.change(rng.choice(ways), rng)
+            shelf.change(rng.choice(ways), rng)
             while self.counts["requests"] < due and self.wait(0.002):
                 pass
 
@@ -149,7 +155,7 @@ class Load:
         self.repeat("changes", step, pause=0.02)
 
     def _poll(self, name: str, method: str, path: str, pause: float) -> None:
-        connection = self._connect()
+        connection = self.connect()
 
         def step(_: random.Random) -> None:
             connection.request(method, path)

@@ -75,7 +75,7 @@ def batch(rng: random.Random) -> Question:
 
 
 def stats(rng: random.Random) -> Question:
-    start = rng.randrange(ROWS)
+    start = rng.choice([0, rng.randrange(ROWS)])  # often one that is cached
 
     def fits(body: bytes, v: Version) -> bool:
         got, values = json.loads(body), v["weight"][start:]
