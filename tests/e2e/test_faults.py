@@ -55,11 +55,11 @@ class Subject:
 
     def content(self, *request):
         """The body, less what `touch` changes."""
-        return without_revisions(self.daemon.request(*request).ok())
+        return without_stamps(self.daemon.request(*request).ok())
 
     def catalog(self):
         pages = [f"/models/{id}{page}" for id in self.daemon.models() for page in ("", "/tensors")]
-        return [without_revisions(self.daemon.get(page).body) for page in pages]
+        return [without_stamps(self.daemon.get(page).body) for page in pages]
 
     def under(self, fault, number, *request):
         """The same, or None after a clean failure."""
@@ -73,7 +73,7 @@ class Subject:
             assert fault.kind in (ALLOCATION, LOOKUP)
             return None
         if answer.status in (200, 206):
-            return without_revisions(answer.body)
+            return without_stamps(answer.body)
         assert (answer.status, json.loads(answer.body)["error"]["code"]) in CLEAN_ERRORS, (
             number,
             answer.body,
@@ -98,8 +98,9 @@ class Subject:
         return (self.daemon.descriptors(), self.daemon.threads()) == self.idle
 
 
-def without_revisions(body):
-    return re.sub(rb'"revision":"\w+"', b'"revision":""', body)
+def without_stamps(body):
+    """Revisions, commits and dates."""
+    return re.sub(rb'"([0-9a-f]{16,}|\d{4}-\d\d-\d\dT[^"]+)"', b'""', body)
 
 
 @pytest.fixture
@@ -204,6 +205,10 @@ REQUESTS = [
     "/models/large/stats/w?slice=::2",
     "/models/m/diff?against=m",
     "/models/lora/compatible?base=m",
+    "/hf/api/models/m?blobs=true",
+    "/hf/api/models/m/tree/main?recursive=true",
+    "/hf/m/resolve/main/config.json",
+    "/hf/m/resolve/main/model.safetensors",
     "/info",
 ]
 
