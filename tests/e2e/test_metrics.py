@@ -2,12 +2,10 @@
 
 import json
 import re
-import shutil
 import socket
-import subprocess
 
 import pytest
-from conftest import lacking
+from programs import run
 
 from support.daemon import ROOT, wait_until
 from support.files import Raw, write_pieces, write_safetensors
@@ -78,14 +76,10 @@ def test_labels_are_bounded_and_every_metric_is_in_the_manual(serve, root):
 
 
 def test_promtool_accepts_it(serve, root):
-    if not shutil.which("promtool"):
-        lacking("promtool", "install the prometheus package")
     daemon = serve(root)
     use(daemon)
-    result = subprocess.run(
-        ["promtool", "check", "metrics"], input=daemon.get("/metrics").ok(), capture_output=True
-    )
-    assert (result.returncode, result.stdout + result.stderr) == (0, b"")
+    result = run("promtool", "check", "metrics", input=daemon.get("/metrics").ok().decode())
+    assert result.stdout + result.stderr == ""
 
 
 def logged(serve, root, form):
