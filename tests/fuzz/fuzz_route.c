@@ -136,7 +136,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const td_config config = {.compute_dtype = TD_BF16};
     td_service service = {.config = &config, .engine = *fuzz_engine()};
-    td_request request = {.service = &service, .method = FUZZ_BATCH ? "POST" : "GET"};
+    td_client client = {0};
+    td_request request = {
+        .service = &service, .client = &client, .method = FUZZ_BATCH ? "POST" : "GET"};
     td_error err;
     REQUIRE(td_snapshot_resolve(&request.model, fuzz_catalog(), td_text_of("llama"), &err) ==
             TD_OK);

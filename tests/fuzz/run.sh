@@ -11,7 +11,8 @@ build='build-fuzz'
 CC=clang cmake -B $build --log-level=ERROR -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O1 -gline-tables-only' \
     -DTENSORD_TESTS=ON -DTENSORD_CUDA=OFF --no-warn-unused-cli \
     -DTENSORD_SANITIZE=fuzzer-no-link,address,undefined >/dev/null
-cmake --build $build --parallel "$(nproc)" --target fuzzers >/dev/null
+cmake --build $build --parallel "$(nproc)" --target fuzzers >$build/build.log ||
+    { cat $build/build.log; exit 1; }
 
 parsers=("$@")
 if ((!${#parsers[@]})); then
