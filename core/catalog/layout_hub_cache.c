@@ -37,6 +37,8 @@ static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *re
 {
     *commit = "";
     TD_TRY(td_folder_find_file(ref, repo, "refs/main", err));
+    if (ref->type == TD_ENTRY_UNUSABLE)
+        return td_fail(err, TD_IO_ERROR, "refs/main %s", ref->problem);
     if (ref->type != TD_ENTRY_FILE)
         return TD_OK;
 
@@ -44,7 +46,7 @@ static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *re
     size_t length = td_min(ref->file.stamp.size, sizeof text);
     td_status status = td_file_read_start(text, &ref->file, length, err);
     if (status != TD_OK)
-        return status == TD_NO_MEMORY ? status : TD_OK;
+        return status == TD_STALE_FILE ? TD_OK : status;
     td_text trimmed = td_text_trim((td_text){text, length});
     *commit = td_arena_text(&repo->arena, trimmed.data, trimmed.length);
     return *commit ? TD_OK : td_fail_memory(err);
@@ -88,9 +90,16 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
 {
     td_place *repo = snapshots->parent;
     td_arena *arena = &snapshots->folder.arena;
-    const char *commit, *name = repo_name(arena, td_base_name(repo->folder.real));
+    const char *commit = "", *name = repo_name(arena, td_base_name(repo->folder.real));
     td_entry ref;
-    TD_TRY(name ? read_main_ref(&commit, &ref, &repo->folder, err) : td_fail_memory(err));
+    td_status status =
+        name ? read_main_ref(&commit, &ref, &repo->folder, err) : td_fail_memory(err);
+    if (status == TD_IO_ERROR) {
+        const char *problem = td_arena_printf(arena, "has no main: %s", err->message);
+        status =
+            problem ? td_scan_list_unusable(scan, repo, name, problem, err) : td_fail_memory(err);
+    }
+    TD_TRY(status);
 
     const td_entry *current = find_main(snapshots, commit);
     size_t listed = scan->snapshot->model_list.length;
@@ -101,6 +110,8 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     for (size_t i = 0; i < snapshots->folder.count; i++) {
         const td_entry *snapshot = &snapshots->folder.entries[i];
         const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);
+        if (pinned && snapshot->type == TD_ENTRY_UNUSABLE)
+            TD_TRY(td_scan_list_unusable(scan, snapshots, pinned, snapshot->problem, err));
         if (snapshot->type == TD_ENTRY_DIRECTORY)
             TD_TRY(pinned ? td_scan_descend(scan, snapshots, snapshot, pinned, NULL, err)
                           : td_fail_memory(err));
@@ -119,8 +130,13 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     if (place->parent)
         place->prefix = place->parent->prefix;
     place->store_length = strlen(place->prefix);
-    const td_entry *snapshots = subdirectory(place, "snapshots");
-    return snapshots ? td_scan_descend(scan, place, snapshots, "", visit_snapshots, err) : TD_OK;
+    const td_entry *snapshots = td_folder_entry(&place->folder, "snapshots");
+    if (snapshots && snapshots->type == TD_ENTRY_UNUSABLE)
+        return td_scan_list_unusable(scan, place, td_base_name(place->folder.real),
+                                     snapshots->problem, err);
+    return subdirectory(place, "snapshots")
+               ? td_scan_descend(scan, place, snapshots, "", visit_snapshots, err)
+               : TD_OK;
 }
 
 const td_layout td_layout_hub_cache = {claims, visit};

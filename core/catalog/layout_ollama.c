@@ -92,6 +92,8 @@ static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)
         const td_entry *entry = &place->folder.entries[i];
         if (entry->type == TD_ENTRY_DIRECTORY)
             TD_TRY(td_scan_descend(scan, place, entry, entry->file.name, visit_manifests, err));
+        if (entry->type == TD_ENTRY_UNUSABLE)
+            TD_TRY(td_scan_list_unusable(scan, place, entry->file.name, entry->problem, err));
         if (entry->type != TD_ENTRY_FILE || place->parent == store_of(place))
             continue;
         td_known_file *known;

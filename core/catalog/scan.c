@@ -32,7 +32,8 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
     const td_known_file *old = previous ? td_snapshot_known_file(previous, file->path) : NULL;
     td_table *table;
     if (old && td_stamp_equal(&old->table->file.stamp, &file->stamp) &&
-        old->table->code != TD_IO_ERROR && old->table->code != TD_STALE_FILE)
+        (!importer || importer == old->table->importer) && old->table->code != TD_IO_ERROR &&
+        old->table->code != TD_STALE_FILE)
         table = td_table_ref(old->table);
     else
         TD_TRY(td_table_read(&table, file, importer, err));

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/base/json.h"
+#include "core/base/json_parse.h"
 #include "core/base/util.h"
 
 enum { LARGEST_FILE = 16 << 20, MOST_SAFE_DIGITS = 18, DEEPEST_INDENT = 8 };
@@ -67,14 +68,13 @@ td_status td_side_json_parse(json_t **root, td_text text, const char *what, td_e
     td_buffer strict = {0};
     json_error_t fault = {0};
     quote_python_numbers(&strict, td_text_skip_bom(text));
-    *root = strict.failed ? NULL
-                          : json_loadb(td_buffer_text(&strict), strict.length,
-                                       JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
+    *root = NULL;
+    td_status status = strict.failed ? td_fail_memory(err)
+                                     : td_json_parse(root, &fault, td_text_in(&strict),
+                                                     JSON_DECODE_ANY | JSON_ALLOW_NUL, err);
     td_buffer_free(&strict);
-    if (*root)
-        return TD_OK;
-    if (json_error_code(&fault) == json_error_out_of_memory || !fault.text[0])
-        return td_fail_memory(err);
+    if (status != TD_OK || *root)
+        return status;
     return td_fail(err, TD_INVALID_MODEL, "%s is not valid JSON (line %d)", what, fault.line);
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "core/base/json_parse.h"
 #include "core/base/util.h"
 #include "core/catalog/side_json.h"
 #include "core/formats/meta.h"
@@ -39,7 +40,9 @@ static td_status read_key(json_t **value, const td_model *model, const char *key
     td_meta meta = {.only_key = td_text_of(key)};
     td_status status = td_model_read_meta(&meta, model, err);
     const char *text = status == TD_OK ? td_meta_find(&meta, key) : NULL;
-    *value = text ? json_loads(text, json_flags, NULL) : NULL;
+    *value = NULL;
+    if (text)
+        status = td_json_parse(value, NULL, td_text_of(text), json_flags, err);
     td_meta_free(&meta);
     return status;
 }
@@ -50,12 +53,13 @@ static td_status read_gguf_count(json_t **count, const td_model *model, const js
     char key[LONGEST_KEY];
     snprintf(key, sizeof key, "%.200s.attention.%s", json_string_value(architecture), name);
     TD_TRY(read_key(count, model, key, err));
-    if (json_is_string(*count)) { /* as it is in the export of a GGUF */
-        json_t *text = *count;
-        *count = json_loads(json_string_value(text), json_flags, NULL);
-        json_decref(text);
-    }
-    return TD_OK;
+    if (!json_is_string(*count))
+        return TD_OK;
+    json_t *text = *count; /* as it is in the export of a GGUF */
+    td_status status =
+        td_json_parse(count, NULL, td_text_of(json_string_value(text)), json_flags, err);
+    json_decref(text);
+    return status;
 }
 
 static td_status read_from_metadata(td_heads *heads, const td_model *model, td_error *err)

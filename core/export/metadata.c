@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include "core/base/json.h"
+#include "core/base/json_parse.h"
 #include "core/base/util.h"
 
 /* Of the header's 100 MB, as JSON text. The rest is for the tensors. */
@@ -40,8 +41,12 @@ static bool stays_true(const char *key, unsigned changes)
 static json_t *as_string(json_t *json_text)
 {
     const char *text = json_string_value(json_text);
-    return text[0] == '"' ? json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL)
-                          : json_incref(json_text);
+    if (text[0] != '"')
+        return json_incref(json_text);
+    json_t *string;
+    td_error unused;
+    td_json_parse(&string, NULL, td_text_of(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, &unused);
+    return string;
 }
 
 static json_t *keep_values(json_t *values, unsigned changes)

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/sysinfo.h>
 
 #include "core/base/clock.h"
 #include "core/base/log.h"
@@ -47,6 +48,8 @@ static void prepare_process(sigset_t *stop_signals)
      * costs several times what converting into them does. */
     mallopt(M_MMAP_THRESHOLD, 2 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
+    /* Each arena keeps its own high-water mark, and by default there are eight for a core. */
+    mallopt(M_ARENA_MAX, get_nprocs());
 #endif
 }
 

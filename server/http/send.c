@@ -1,7 +1,7 @@
 #include "server/http/send.h"
 
 #include <inttypes.h>
-#include <openssl/rand.h>
+#include <sys/random.h>
 
 #include "server/http/body.h"
 #include "server/http/range.h"
@@ -65,7 +65,7 @@ static td_status splice_multipart(answer *a, td_request *request, const td_range
     char boundary[2 * sizeof random + 1];
     td_arena *arena = &request->arena;
     td_piece *pieces = td_arena_alloc(arena, (count + 1) * sizeof *pieces);
-    if (!pieces || RAND_bytes(random, sizeof random) != 1)
+    if (!pieces || getentropy(random, sizeof random) != 0)
         return td_fail_memory(err);
     td_hex_encode(boundary, random, sizeof random);
 

@@ -33,6 +33,15 @@ static size_t keep_escapes(void *context, struct MHD_Connection *connection, cha
     return strlen(text);
 }
 
+/* Out of descriptors, libmicrohttpd would call accept again at once, and spin. Its log is the only
+ * hook on that path. */
+static void pause_after_failed_accept(void *context, const char *format, va_list args)
+{
+    (void)context, (void)args;
+    if (td_starts_with(format, "Error accepting connection"))
+        nanosleep(&(struct timespec){.tv_nsec = 50L * 1000 * 1000}, NULL);
+}
+
 static td_client *client_of(struct MHD_Connection *connection)
 {
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
@@ -190,8 +199,9 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
     // clang-format off
     made->daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_POLL | MHD_USE_ITC |
-            (config->tls_cert ? MHD_USE_TLS : 0),
+            MHD_USE_ERROR_LOG | (config->tls_cert ? MHD_USE_TLS : 0),
         0, NULL, NULL, on_request, service,
+        MHD_OPTION_EXTERNAL_LOGGER, pause_after_failed_accept, NULL,
         MHD_OPTION_LISTEN_SOCKET, socket,
         MHD_OPTION_ARRAY, config->tls_cert ? tls_options : &tls_options[2],
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, service,
