@@ -14,6 +14,9 @@ set(CMAKE_C_VISIBILITY_PRESET hidden) # plugins see only what tensord_plugin.h d
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64 TD_VERSION="${PROJECT_VERSION}")
 
+# A small request makes hundreds of calls into libc, each with a cold branch predictor.
+add_compile_options($<$<COMPILE_LANGUAGE:C>:-fno-plt>)
+
 add_library(td_warnings INTERFACE)
 target_compile_options(td_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wconversion;-Wshadow;-Wmissing-prototypes;-Wvla>"

@@ -62,6 +62,8 @@ const td_setting td_settings[] = {
      .help = "Notice changed files at once, through inotify."},
     {"rescan-interval", "SECONDS", td_set_count, FIELD(rescan_interval), "15", TD_SERVE, .max = DAY,
      .help = "Also rescan this often, for changes that inotify misses; 0 means never."},
+    {"sendfile", "true|false", td_set_switch, FIELD(sendfile), "true", TD_SERVE,
+     .help = "Send stored bytes without a copy. Turn it off if files are rewritten in place."},
     {"device", "auto|cpu|cuda[:N]", td_set_device, FIELD(device), "auto", TD_SERVE,
      .help = "Who may convert. cuda refuses to start without a working GPU."},
     {"cuda-memory", "SIZE", td_set_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_LANE_BYTES,

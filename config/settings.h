@@ -57,7 +57,7 @@ typedef struct td_config {
     uint64_t workers, rescan_interval, staging_cache, stats_cache, cuda_memory;
     uint64_t max_connections, max_conversions, max_queue, buffer_memory, max_body;
     uint64_t queue_timeout, idle_timeout, request_timeout, shutdown_timeout;
-    bool demo, allow_anonymous, portable_etags, watch, json_access_log, json, force, help;
+    bool demo, allow_anonymous, portable_etags, watch, sendfile, json_access_log, json, force, help;
 
     td_buffer choices; /* td_choice */
     int argc;          /* the command line that it came from, for a reload */

@@ -48,6 +48,8 @@ static void prepare_process(sigset_t *stop_signals)
      * costs several times what converting into them does. */
     mallopt(M_MMAP_THRESHOLD, 2 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
+    /* Fast bins would be filled by each answer's headers, and emptied by its body. */
+    mallopt(M_MXFAST, 0);
     /* Each arena keeps its own high-water mark, and by default there are eight for a core. */
     mallopt(M_ARENA_MAX, get_nprocs());
 #endif

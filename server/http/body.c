@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -18,17 +19,31 @@ enum {
     FIRST_STEP = 128 * 1024,
     LEAST_STEP = 4 * 1024,
     SLOW_READ_MS = 250,
+    CROWDED_STEP = 256 * 1024,
 };
 
 typedef struct stream {
     td_view *view;
+    td_service *service;
+    bool on_cpu; /* it computes, and not on the GPU */
     size_t step;
 } stream;
+
+/* With more conversions than cores there is no worker to share a chunk with, and each would keep
+ * its core for milliseconds. Short steps and a yield between them let small requests through. */
+static size_t give_way(const stream *s, size_t length)
+{
+    if (!s->on_cpu ||
+        td_gate_usage_of(&s->service->gate).conversions <= td_pool_workers(s->service->engine.pool))
+        return length;
+    sched_yield();
+    return td_min(length, CROWDED_STEP);
+}
 
 static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
 {
     stream *s = context;
-    size_t length = td_min(td_min(room, s->step), td_view_length(s->view) - at);
+    size_t length = give_way(s, td_min(td_min(room, s->step), td_view_length(s->view) - at));
     uint64_t start = td_now_ms();
     td_error err = {0};
     if (td_view_read(s->view, dst, at, length, &err) != TD_OK) {
@@ -48,14 +63,14 @@ static void free_stream(void *context)
 }
 
 static td_status reply_streamed(td_request *request, unsigned status, td_view *view, size_t room,
-                                td_error *err)
+                                bool on_cpu, td_error *err)
 {
     stream *s = malloc(sizeof *s);
     if (!s) {
         td_view_free(view);
         return td_fail_memory(err);
     }
-    *s = (stream){view, FIRST_STEP};
+    *s = (stream){view, request->service, on_cpu, FIRST_STEP};
     struct MHD_Response *response =
         MHD_create_response_from_callback(td_view_length(view), room, read_stream, s, free_stream);
     if (!response)
@@ -107,12 +122,14 @@ td_status td_reply_view(td_request *request, unsigned status, td_view *view, boo
                         td_error *err)
 {
     if (!with_bytes)
-        return reply_streamed(request, status, view, 1, err);
+        return reply_streamed(request, status, view, 1, false, err);
 
     uint64_t length = request->answer_bytes = td_view_length(view);
     bool small = length <= TD_SMALL_BYTES;
     td_extent extent;
-    bool direct = !small && !request->service->config->tls_cert && td_view_is_extent(&extent, view);
+    const td_config *config = request->service->config;
+    bool direct =
+        !small && config->sendfile && !config->tls_cert && td_view_is_extent(&extent, view);
     size_t room = small || direct ? 0 : choose_room(request, view);
     td_view_cost cost = td_view_cost_of(view, room);
     td_status result = td_admit(request, cost.computes, room ? room + cost.memory : 0, err);
@@ -121,7 +138,8 @@ td_status td_reply_view(td_request *request, unsigned status, td_view *view, boo
     if (result == TD_OK && cost.device != TD_DEVICE_AUTO)
         request->service->tally->conversions[cost.device]++;
     if (result == TD_OK && room)
-        return reply_streamed(request, status, view, room, err);
+        return reply_streamed(request, status, view, room,
+                              cost.computes && cost.device != TD_DEVICE_CUDA, err);
     if (result == TD_OK)
         result = small ? reply_buffered(request, status, view, err)
                        : reply_sendfile(request, status, &extent, length, err);

@@ -55,13 +55,13 @@ td_status td_split_model_path(td_model_path *split, const char *encoded,
     size_t found[KINDS] = {p.count, p.count, p.count, p.count};
     for (size_t last = 0; last < p.count; last++) {
         td_text word = part_after(&p, last), name = up_to(&p, last);
+        bool id = is_id(snapshot, name), alias = !id && td_snapshot_has_alias(snapshot, name);
+        if (!id && !alias &&
+            (found[ID] < p.count || found[ALIAS] < p.count || found[GUESS] < p.count))
+            continue; /* only the first guess counts, and only for want of a name */
         bool splits = name.length + 1 >= p.path.length ? !word.length : is_word(context, word);
-        if (is_id(snapshot, name))
-            found[splits ? ID : NO_WORD] = last;
-        else if (splits && td_snapshot_has_alias(snapshot, name))
-            found[ALIAS] = last;
-        else if (splits && found[GUESS] == p.count)
-            found[GUESS] = last;
+        if (splits || id)
+            found[id ? (splits ? ID : NO_WORD) : alias ? ALIAS : GUESS] = last;
     }
     size_t kind = ID;
     while (kind < GUESS && found[kind] == p.count)

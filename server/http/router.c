@@ -17,7 +17,9 @@ static bool parse_pattern(td_text *word, bool *has_name, const td_route *route)
     if (!td_starts_with(route->path, model_pattern))
         return false;
     const char *rest = route->path + strlen(model_pattern);
-    *word = (td_text){rest + (*rest == '/'), *rest ? strcspn(rest + 1, "/") : 0};
+    *word = (td_text){rest + (*rest == '/'), 0};
+    while (word->data[word->length] && word->data[word->length] != '/')
+        word->length++;
     *has_name = word->data[word->length] == '/';
     return true;
 }
@@ -27,7 +29,8 @@ static bool is_route_word(const void *routes, td_text text)
     td_text word;
     bool has_name;
     for (const td_route *route = routes; route->method; route++)
-        if (parse_pattern(&word, &has_name, route) && word.length && !td_text_compare(word, text))
+        if (parse_pattern(&word, &has_name, route) && word.length && word.length == text.length &&
+            !td_text_compare(word, text))
             return true;
     return false;
 }

@@ -42,18 +42,24 @@ static td_status plan_tagged(char tag[TD_TAG_DIGITS + 1], td_view *view, const c
     return td_hash_end_tag(tag, &identity, &unused) == TD_OK ? status : td_fail_memory(err);
 }
 
-static const char *content_range(td_request *request, td_range range, uint64_t length)
+/* Without printf, which would take a tenth of the planning of a small request. */
+static void append_content_range(td_buffer *out, td_range range, uint64_t length)
 {
-    return td_arena_printf(&request->arena, "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, range.first,
-                           range.first + range.length - 1, length);
+    td_buffer_puts(out, "bytes ");
+    td_buffer_put_u64(out, range.first);
+    td_buffer_puts(out, "-");
+    td_buffer_put_u64(out, range.first + range.length - 1);
+    td_buffer_puts(out, "/");
+    td_buffer_put_u64(out, length);
 }
 
 static td_status splice_one(answer *a, td_request *request, td_range range, td_error *err)
 {
-    const char *header = content_range(request, range, td_view_length(a->view));
-    if (!header)
-        return td_fail_memory(err);
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, header);
+    td_buffer header = {0};
+    append_content_range(&header, range, td_view_length(a->view));
+    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, td_buffer_text(&header));
+    request->headers.failed |= header.failed;
+    td_buffer_free(&header);
     return td_view_splice(a->view, &(td_piece){.first = range.first, .length = range.length}, 1,
                           err);
 }
@@ -70,12 +76,13 @@ static td_status splice_multipart(answer *a, td_request *request, const td_range
     td_hex_encode(boundary, random, sizeof random);
 
     for (size_t i = 0; i < count; i++) {
-        const char *range = content_range(request, ranges[i], td_view_length(a->view));
-        const char *head =
-            range
-                ? td_arena_printf(arena, "%s--%s\r\nContent-Type: %s\r\nContent-Range: %s\r\n\r\n",
-                                  i ? "\r\n" : "", boundary, a->content_type, range)
-                : NULL;
+        td_buffer text = {0};
+        td_buffer_printf(&text, "%s--%s\r\nContent-Type: %s\r\nContent-Range: ", i ? "\r\n" : "",
+                         boundary, a->content_type);
+        append_content_range(&text, ranges[i], td_view_length(a->view));
+        td_buffer_puts(&text, "\r\n\r\n");
+        const char *head = text.failed ? NULL : td_arena_text(arena, text.data, text.length);
+        td_buffer_free(&text);
         if (!head)
             return td_fail_memory(err);
         pieces[i] = (td_piece){td_text_of(head), ranges[i].first, ranges[i].length};
@@ -134,7 +141,8 @@ td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
     answer a = {.view = view,
                 .status = MHD_HTTP_OK,
                 .content_type = content_type ? content_type : "application/octet-stream"};
-    snprintf(a.etag, sizeof a.etag, "\"%.*s\"", TD_TAG_DIGITS, tag);
+    memcpy(a.etag + 1, tag, TD_TAG_DIGITS);
+    a.etag[0] = a.etag[TD_TAG_DIGITS + 1] = '"';
     bool is_get = strcmp(request->method, MHD_HTTP_METHOD_HEAD) != 0;
     td_status status = apply_conditions(&a, request, is_get, err);
     if (status != TD_OK) {

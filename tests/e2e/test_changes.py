@@ -211,3 +211,13 @@ def test_a_connection_lets_go_of_its_last_file(serve, tmp_path):
     daemon.models()
     daemon.models()
     assert daemon.descriptors() == idle
+
+
+def test_without_sendfile_a_change_cannot_reach_bytes_that_are_queued(serve, tmp_path):
+    data = os.urandom(200_000)
+    path = write_safetensors(tmp_path / "m.safetensors", {"w": Raw("U8", (len(data),), data)})
+    daemon = serve(tmp_path, "--sendfile=false")
+    with daemon.begin("/models/m/tensors/w") as download:
+        wait_until(lambda: daemon.metric("tensord_requests_in_flight") == 1)
+        os.truncate(path, 50_001)
+        assert download.read() == data

@@ -68,6 +68,14 @@ def test_the_rest_of_the_repo_stays(serve, tmp_path):
     assert got == expected(np.arange(8, 50_008, dtype=np.float32), "bf16")
 
 
+def test_a_subfolder_that_cannot_be_converted_stays(serve, tmp_path):
+    odd = {"sub/config.json": b"", "sub/model.safetensors": weights()}
+    write(tmp_path / "served/repo", PLAIN | odd)
+    api = client(serve(tmp_path / "served"))
+    copy = api.snapshot_download("repo", revision="bf16", cache_dir=tmp_path / "cache")
+    assert odd.items() <= contents(copy).items()
+
+
 def test_the_config_changes_only_where_it_must(serve, tmp_path):
     same = {
         "time_step_limit": [0.0, float("inf"), -float("inf")],
