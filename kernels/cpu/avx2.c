@@ -36,9 +36,14 @@ TD_INLINE v_f32 with_one_nan(v_f32 values)
                             _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
 }
 
+TD_INLINE __m128i narrow_f16(v_f32 values)
+{
+    return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
 TD_INLINE void store_f16(uint8_t *dst, v_f32 values)
 {
-    _mm_storeu_si128((__m128i_u *)dst, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128((__m128i_u *)dst, narrow_f16(values));
 }
 
 TD_INLINE v_u16 high_halves(v_u32 low, v_u32 high)

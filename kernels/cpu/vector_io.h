@@ -15,7 +15,7 @@ TD_INLINE void prefetch(const uint8_t *src, size_t from, size_t to)
 }
 
 /* On entering a page, asks for the first line of one far ahead. The 8-bit types wait on memory, and
- * this makes Q8_0 about a quarter faster. */
+ * this makes Q8_0 about a quarter faster; but not with AVX2, which is bound by its instructions. */
 TD_INLINE void prefetch_page(const uint8_t *src)
 {
     if ((uintptr_t)src % PAGE_BYTES < CACHE_LINE)
