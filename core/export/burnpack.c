@@ -113,12 +113,7 @@ static td_status align(td_view *view, td_error *err)
 
 static td_status write_file(td_view *view, const td_contents *contents, td_error *err)
 {
-    td_buffer header = {0};
-    td_status status = make_header(&header, contents, err);
-    if (status == TD_OK)
-        status = td_view_take_literal(view, &header, err);
-    td_buffer_free(&header);
-    TD_TRY(status);
+    TD_TRY(td_container_add_header(view, make_header, contents, err));
     TD_TRY(align(view, err));
     for (size_t i = 0; i < contents->count; i++) {
         TD_TRY(align(view, err));

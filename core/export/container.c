@@ -39,3 +39,14 @@ td_status td_container_check_header(const td_buffer *header, td_error *err)
                        TD_MAX_HEADER_BYTES);
     return td_buffer_check(header, err);
 }
+
+td_status td_container_add_header(td_view *view, td_header_fn *make, const td_contents *contents,
+                                  td_error *err)
+{
+    td_buffer header = {0};
+    td_status status = make(&header, contents, err);
+    if (status == TD_OK)
+        status = td_view_take_literal(view, &header, err);
+    td_buffer_free(&header);
+    return status;
+}

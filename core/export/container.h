@@ -36,3 +36,7 @@ int td_named_output_order(const void *a, const void *b);
 /* Moves *offset past that many bytes. */
 td_status td_container_advance(uint64_t *offset, uint64_t bytes, td_error *err);
 td_status td_container_check_header(const td_buffer *header, td_error *err);
+
+typedef td_status td_header_fn(td_buffer *header, const td_contents *contents, td_error *err);
+td_status td_container_add_header(td_view *view, td_header_fn *make, const td_contents *contents,
+                                  td_error *err);

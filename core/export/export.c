@@ -1,13 +1,11 @@
 #include "core/export/export.h"
 
 #include <fnmatch.h>
-#include <stdio.h>
 #include <strings.h>
 
-#include "core/base/util.h"
 #include "core/export/llama.h"
 #include "core/export/metadata.h"
-#include "core/formats/limits.h"
+#include "core/quant/schemes.h"
 
 static td_status parse_dtypes(td_export *export, const td_export_params *params, td_arena *arena,
                               td_error *err)
@@ -92,22 +90,16 @@ static td_status add_tensor(planner *p, const td_tensor *tensor, td_error *err)
     return td_buffer_check(&p->tensors, err);
 }
 
-static bool is_wanted(const td_export *export, const td_tensor *tensor)
+static bool is_wanted(const planner *p, const td_tensor *tensor)
 {
-    static const char *const packed_endings[] = {"qweight", "weight_packed"};
-    if (!export->glob || fnmatch(export->glob, tensor->name, 0) == 0)
+    const char *glob = p->export->glob;
+    if (!glob || fnmatch(glob, tensor->name, 0) == 0)
         return true;
     /* A packed weight that cannot be decoded keeps its stored name. It must fail an export that
      * asks for its logical one, not go missing. */
-    for (size_t i = 0; decodes(export) && i < TD_COUNT(packed_endings); i++) {
-        char logical[TD_MAX_NAME_BYTES];
-        if (!td_ends_with(tensor->name, packed_endings[i]))
-            continue;
-        int stem = (int)(strlen(tensor->name) - strlen(packed_endings[i]));
-        snprintf(logical, sizeof logical, "%.*sweight", stem, tensor->name);
-        return fnmatch(export->glob, logical, 0) == 0;
-    }
-    return false;
+    char logical[TD_MAX_NAME_BYTES];
+    return decodes(p->export) && td_logical_name(logical, p->model, tensor) &&
+           fnmatch(glob, logical, 0) == 0;
 }
 
 /* This comes first, or a plan would blame the companions that such a weight leaves behind. */
@@ -122,7 +114,7 @@ static td_status
 for_each_wanted(planner *p, td_status step(planner *, const td_tensor *, td_error *), td_error *err)
 {
     for (const td_tensor *tensor = p->offered; tensor < p->offered + p->offered_count; tensor++)
-        if (is_wanted(p->export, tensor) && step(p, tensor, err) != TD_OK)
+        if (is_wanted(p, tensor) && step(p, tensor, err) != TD_OK)
             return td_error_context(err, "tensor '%.200s'", tensor->name);
     return TD_OK;
 }

@@ -74,14 +74,10 @@ static td_status make_header(td_buffer *header, const td_contents *contents, td_
 
 static td_status write_file(td_view *view, const td_contents *contents, td_error *err)
 {
-    td_buffer header = {0};
-    td_status status = make_header(&header, contents, err);
-    if (status == TD_OK)
-        status = td_view_take_literal(view, &header, err);
-    td_buffer_free(&header);
-    for (size_t i = 0; status == TD_OK && i < contents->count; i++)
-        status = td_view_add_output(view, contents->tensors[i].output, err);
-    return status;
+    TD_TRY(td_container_add_header(view, make_header, contents, err));
+    for (size_t i = 0; i < contents->count; i++)
+        TD_TRY(td_view_add_output(view, contents->tensors[i].output, err));
+    return TD_OK;
 }
 
 const td_container td_container_safetensors = {"safetensors", check, order, write_file};

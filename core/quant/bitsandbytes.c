@@ -33,7 +33,7 @@ static td_status describe_nested(td_layer *layer, const json_t *state, td_error 
 {
     td_weight *weight = &layer->weight;
     const json_t *offset = json_object_get(state, "nested_offset");
-    int64_t blocks = td_setting_number(state, "nested_blocksize");
+    int64_t blocks = td_quant_number(state, "nested_blocksize");
     uint64_t span;
     if (!json_is_number(offset) || blocks < 1 ||
         !td_mul_size(&span, weight->scales.column_span, (uint64_t)blocks))
@@ -51,7 +51,7 @@ static td_status describe_nested(td_layer *layer, const json_t *state, td_error 
 static td_status describe_by_state(td_layer *layer, const json_t *state, td_error *err)
 {
     td_weight *weight = &layer->weight;
-    int64_t block = td_setting_number(state, "blocksize");
+    int64_t block = td_quant_number(state, "blocksize");
     if (block < 1)
         return td_refuse(err, "'%.200s' gives no blocksize", layer->clue->name);
     TD_TRY(read_shape(layer, json_object_get(state, "shape"), err));

@@ -21,7 +21,7 @@ static td_status check_keys(json_t *settings, td_error *err)
     json_t *value;
     json_object_foreach(settings, key, value)
     {
-        bool is_known = !td_setting_is_set(value);
+        bool is_known = !td_quant_is_set(value);
         for (size_t i = 0; i < TD_COUNT(harmless); i++)
             is_known |= strcmp(key, harmless[i]) == 0;
         if (!is_known)
@@ -34,7 +34,7 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
 {
     td_weight *weight = &layer->weight;
     const char *format = json_is_string(settings) ? json_string_value(settings)
-                                                  : td_setting_text(settings, "format", "");
+                                                  : td_quant_text(settings, "format", "");
     TD_TRY(check_keys(settings, err));
     if (strcmp(format, "nvfp4") == 0) {
         TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err));
@@ -64,7 +64,7 @@ static td_status describe_by_settings(td_layer *layer, json_t *settings, td_erro
     bool equal = json_array_size(shape) == layer->rank;
     for (size_t axis = 0; equal && axis < layer->rank; axis++)
         equal = json_integer_value(json_array_get(shape, axis)) == (json_int_t)layer->shape[axis];
-    if (td_setting_is_set(shape) && !equal)
+    if (td_quant_is_set(shape) && !equal)
         return td_refuse(err, "its orig_shape is not the shape of its codes, which are padded");
     return TD_OK;
 }

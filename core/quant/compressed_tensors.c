@@ -7,9 +7,9 @@
 static td_status read_spans(td_plane *scales, const td_layer *layer, const json_t *settings,
                             td_error *err)
 {
-    int64_t group = td_setting_number(settings, "group_size");
+    int64_t group = td_quant_number(settings, "group_size");
     const char *implied = group > 0 ? "group" : group == -1 ? "channel" : "tensor";
-    const char *strategy = td_setting_text(settings, "strategy", implied);
+    const char *strategy = td_quant_text(settings, "strategy", implied);
     const json_t *block = json_object_get(settings, "block_structure");
     json_int_t rows = json_integer_value(json_array_get(block, 0));
     json_int_t columns = json_integer_value(json_array_get(block, 1));
@@ -38,7 +38,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     if (index) {
         TD_TRY(td_expect(index, TD_I32, 1, err));
         weight->group_index = td_plane_of(index, TD_WHOLE, 1);
-    } else if (strcmp(td_setting_text(settings, "actorder", ""), "group") == 0) {
+    } else if (strcmp(td_quant_text(settings, "actorder", ""), "group") == 0) {
         return td_refuse(err, "actorder reorders its groups, and it has no weight_g_idx");
     }
 
@@ -94,8 +94,8 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
 {
     td_weight *weight = &layer->weight;
     const td_tensor *scales, *stored = layer->stored;
-    int64_t bits = td_setting_number(settings, "num_bits");
-    if (bits < 1 || bits > 8 || strcmp(td_setting_text(settings, "type", "int"), "int") != 0)
+    int64_t bits = td_quant_number(settings, "num_bits");
+    if (bits < 1 || bits > 8 || strcmp(td_quant_text(settings, "type", "int"), "int") != 0)
         return td_refuse(err, "its config group is not of integers of 1 to 8 bits");
     TD_TRY(td_expect(stored, TD_I32, 2, err));
     TD_TRY(read_shape(layer, err));
@@ -118,8 +118,8 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
 
 static td_status describe_by_group(td_layer *layer, const json_t *group, td_error *err)
 {
-    const char *common = td_setting_text(layer->config->settings, "format", "");
-    const char *format = td_setting_text(group, "format", common);
+    const char *common = td_quant_text(layer->config->settings, "format", "");
+    const char *format = td_quant_text(group, "format", common);
     const json_t *settings = json_object_get(group, "weights");
     const td_tensor *scales;
     if (strcmp(format, "float-quantized") == 0 || strcmp(format, "int-quantized") == 0 ||
@@ -162,7 +162,7 @@ td_status td_describe_compressed(td_layer *layer, td_error *err)
 {
     if (!td_method_is(layer, "compressed-tensors"))
         return td_refuse_method(layer, "compressed-tensors", err);
-    if (td_setting_is_set(json_object_get(layer->config->settings, "transform_config")))
+    if (td_quant_is_set(json_object_get(layer->config->settings, "transform_config")))
         return td_refuse(err,
                          "its transform_config rotates the weights, which tensord cannot undo");
     layer->is_renamed = layer->clue == layer->stored;

@@ -25,18 +25,18 @@ static const struct {
 /* Two files that differ in one of these leave no way to know which is right. */
 static const char *const decisive_keys[] = {"bits", "group_size", "checkpoint_format", "format"};
 
-const char *td_setting_text(const json_t *object, const char *key, const char *otherwise)
+const char *td_quant_text(const json_t *object, const char *key, const char *otherwise)
 {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : otherwise;
 }
 
-int64_t td_setting_number(const json_t *object, const char *key)
+int64_t td_quant_number(const json_t *object, const char *key)
 {
     return json_integer_value(json_object_get(object, key));
 }
 
-bool td_setting_is_set(const json_t *value)
+bool td_quant_is_set(const json_t *value)
 {
     return json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) ||
            json_array_size(value) || json_object_size(value);
@@ -74,7 +74,7 @@ static const char *method_of(const json_t *settings, const char *implied)
 {
     if (!implied && json_object_get(settings, "quant_algo"))
         implied = "modelopt";
-    const char *method = td_setting_text(settings, "quant_method", implied ? implied : "unnamed");
+    const char *method = td_quant_text(settings, "quant_method", implied ? implied : "unnamed");
     return td_starts_with(method, "modelopt") ? "modelopt" : method; /* as in modelopt_fp4 */
 }
 
@@ -91,7 +91,7 @@ static td_status adopt(td_quant_config *config, json_t *settings, size_t place, 
     for (size_t i = 0; i < TD_COUNT(decisive_keys); i++) {
         const json_t *ours = json_object_get(config->settings, decisive_keys[i]);
         const json_t *theirs = json_object_get(settings, decisive_keys[i]);
-        if (td_setting_is_set(ours) && td_setting_is_set(theirs) && !json_equal(ours, theirs))
+        if (td_quant_is_set(ours) && td_quant_is_set(theirs) && !json_equal(ours, theirs))
             return td_fail(err, TD_NEEDS_SCALES, "config.json and %s disagree on %s",
                            places[place].file, decisive_keys[i]);
     }

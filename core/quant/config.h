@@ -21,7 +21,7 @@ bool td_is_quant_config_file(const char *name);
 void td_quant_config_remove(json_t *root);
 
 /* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */
-const char *td_setting_text(const json_t *object, const char *key, const char *otherwise);
-int64_t td_setting_number(const json_t *object, const char *key);
+const char *td_quant_text(const json_t *object, const char *key, const char *otherwise);
+int64_t td_quant_number(const json_t *object, const char *key);
 /* Whether the value is there and is not null, false, zero or empty. */
-bool td_setting_is_set(const json_t *value);
+bool td_quant_is_set(const json_t *value);

@@ -5,7 +5,7 @@
 
 #include "core/base/util.h"
 #include "core/quant/decoder.h"
-#include "core/quant/layer.h"
+#include "core/quant/schemes.h"
 
 typedef struct role {
     const td_weight *weight;
@@ -179,21 +179,10 @@ td_status td_weight_of(const td_weight **weight, const td_model *model, const td
     return TD_OK;
 }
 
-static const td_tensor *packed_as(const td_model *model, td_text name)
-{
-    size_t length = strlen("weight");
-    if (name.length < length || memcmp(name.data + name.length - length, "weight", length) != 0)
-        return NULL;
-    td_text stem = {name.data, name.length - length};
-    const td_tensor *packed = td_tensor_named(model, stem, "qweight");
-    packed = packed ? packed : td_tensor_named(model, stem, "weight_packed");
-    return packed && td_may_be_quantized(model, packed) ? packed : NULL;
-}
-
 td_status td_find_decoded(const td_tensor **tensor, td_model *model, td_text name, td_error *err)
 {
     *tensor = td_model_tensor(model, name);
-    if (!*tensor && !(*tensor = packed_as(model, name)))
+    if (!*tensor && !(*tensor = td_packed_as(model, name)))
         return td_model_find_tensor(tensor, model, name, err);
     const td_weight *weight;
     TD_TRY(td_weight_of(&weight, model, *tensor, err));

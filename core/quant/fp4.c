@@ -40,7 +40,7 @@ td_status td_describe_modelopt_nvfp4(td_layer *layer, td_error *err)
         return td_refuse(err, "the file is ComfyUI's, and its metadata does not list this layer");
     if (!td_method_is(layer, "modelopt"))
         return td_refuse_method(layer, "modelopt (ComfyUI's NVFP4 has the same names)", err);
-    const char *algorithm = td_setting_text(layer->config->settings, "quant_algo", "");
+    const char *algorithm = td_quant_text(layer->config->settings, "quant_algo", "");
     if (!td_ends_with(algorithm, "NVFP4") && strcmp(algorithm, "MIXED_PRECISION") != 0)
         return td_refuse(err, "its quant_algo '%.40s' is not NVFP4", algorithm);
     return td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err);

@@ -7,7 +7,7 @@
 /* The first of these settings that is there. */
 static int64_t either_number(const json_t *settings, const char *key, const char *old_key)
 {
-    return td_setting_number(settings, json_object_get(settings, key) ? key : old_key);
+    return td_quant_number(settings, json_object_get(settings, key) ? key : old_key);
 }
 
 static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inputs, unsigned bits,
@@ -73,8 +73,8 @@ static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error
 static td_status describe_gptq(td_layer *layer, td_error *err)
 {
     const json_t *settings = layer->config->settings;
-    const char *other = td_setting_text(settings, "format", NULL);
-    const char *format = td_setting_text(settings, "checkpoint_format", other ? other : "gptq");
+    const char *other = td_quant_text(settings, "format", NULL);
+    const char *format = td_quant_text(settings, "checkpoint_format", other ? other : "gptq");
     if (other && strcasecmp(other, format) != 0)
         return td_refuse(err, "the configuration says both '%.40s' and '%.40s'", format, other);
     if (json_is_true(json_object_get(settings, "is_marlin_format")))
@@ -83,7 +83,7 @@ static td_status describe_gptq(td_layer *layer, td_error *err)
     if (!is_v2 && strcasecmp(format, "gptq") != 0)
         return td_refuse(err, "GPTQ's format '%.40s' is not gptq or gptq_v2", format);
 
-    int64_t bits = td_setting_number(settings, "bits");
+    int64_t bits = td_quant_number(settings, "bits");
     if (bits != 2 && bits != 3 && bits != 4 && bits != 8)
         return td_refuse(err, "GPTQ's bits is not 2, 3, 4 or 8");
     const uint64_t *shape = layer->stored->shape;
@@ -112,11 +112,11 @@ static td_status describe_awq(td_layer *layer, td_error *err)
     static const char *const layout_keys[] = {"version", "format", "checkpoint_format"};
     const json_t *settings = layer->config->settings;
     for (size_t i = 0; i < TD_COUNT(layout_keys); i++) {
-        const char *layout = td_setting_text(settings, layout_keys[i], "gemm");
+        const char *layout = td_quant_text(settings, layout_keys[i], "gemm");
         if (strcasecmp(layout, "gemm") != 0)
             return td_refuse(err, "AWQ's %s '%.40s' is not gemm", layout_keys[i], layout);
     }
-    if (strcasecmp(td_setting_text(settings, "backend", ""), "llm-awq") == 0)
+    if (strcasecmp(td_quant_text(settings, "backend", ""), "llm-awq") == 0)
         return td_refuse(err, "AWQ's backend llm-awq has a layout of its own");
     if (either_number(settings, "bits", "w_bit") != 4)
         return td_refuse(err, "AWQ's bits is not 4");

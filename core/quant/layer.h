@@ -30,18 +30,9 @@ td_scheme_fn td_describe_scaled, td_describe_gptq_or_awq, td_describe_compressed
     td_describe_bitsandbytes_4bit, td_describe_bitsandbytes_8bit, td_describe_gpt_oss,
     td_describe_modelopt_nvfp4, td_describe_comfy, td_describe_old_comfy, td_describe_mlx;
 
-/* ---- schemes.c ---- */
-
-/* By its format. Beside a GGUF or ONNX file, a config.json is that of the model it came from. */
-bool td_has_schemes(const td_model *model);
-/* False for most tensors, and reads nothing. */
-bool td_may_be_quantized(const td_model *model, const td_tensor *tensor);
-/* Describes layer->stored. TD_OK with no weight.scheme means that it holds its own values. */
-td_status td_recognise(td_layer *layer, td_error *err);
-
 /* ---- Companions ---- */
 
-/* The tensor named by the two, or NULL. */
+/* The tensor whose name is the stem and then the ending, or NULL. */
 const td_tensor *td_tensor_named(const td_model *model, td_text stem, const char *ending);
 /* These note a companion as applied, and return it. NULL is passed on. */
 const td_tensor *td_layer_apply(td_layer *layer, const td_tensor *companion);

@@ -17,9 +17,9 @@ static int64_t group_of(const json_t *settings)
 {
     enum { AFFINE_GROUP = 64 };
     if (!json_is_null(json_object_get(settings, "group_size")))
-        return td_setting_number(settings, "group_size");
+        return td_quant_number(settings, "group_size");
     for (size_t i = 0; i < TD_COUNT(float_modes); i++)
-        if (strcmp(td_setting_text(settings, "mode", ""), float_modes[i].mode) == 0)
+        if (strcmp(td_quant_text(settings, "mode", ""), float_modes[i].mode) == 0)
             return float_modes[i].group;
     return AFFINE_GROUP;
 }
@@ -32,7 +32,7 @@ static td_status check_strays(const td_layer *layer, int64_t bits, int64_t group
     json_t *own;
     json_object_foreach(layer->config->settings, name, own)
     {
-        int64_t own_bits = td_setting_number(own, "bits");
+        int64_t own_bits = td_quant_number(own, "bits");
         if (own_bits > 0 && own_bits != bits && bits * group % own_bits == 0 &&
             bits * group / own_bits == group_of(own) &&
             !td_tensor_named(layer->model, td_text_of(name), ".scales"))
@@ -62,7 +62,7 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
     const td_tensor *stored = layer->stored;
     const json_t *common = layer->config->settings, *own = td_layer_entry(common, layer->stem);
     const json_t *settings = json_is_object(own) ? own : common;
-    int64_t bits = td_setting_number(settings, "bits");
+    int64_t bits = td_quant_number(settings, "bits");
     int64_t group = group_of(settings);
     if (json_is_false(own))
         return td_refuse(err, "the configuration says that this layer is not quantized");
@@ -83,8 +83,8 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
 
     /* A layer's own settings are affine unless they say otherwise; its scales' type shows which. */
     const char *implied =
-        layer->clue->dtype == TD_U8 ? td_setting_text(common, "mode", "") : "affine";
-    const char *mode = td_setting_text(settings, "mode", implied);
+        layer->clue->dtype == TD_U8 ? td_quant_text(common, "mode", "") : "affine";
+    const char *mode = td_quant_text(settings, "mode", implied);
     if (strcmp(mode, "affine") == 0)
         return describe_affine(layer, err);
     for (size_t i = 0; i < TD_COUNT(float_modes); i++) {

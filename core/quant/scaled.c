@@ -68,7 +68,7 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
     const json_t *block = json_object_get(layer->config->settings, "weight_block_size");
     if (td_method_is(layer, "compressed-tensors"))
         return TD_OK; /* which states the spans */
-    if (!td_setting_is_set(block) || (scales->rank < 2 && td_tensor_elements(scales) == 1))
+    if (!td_quant_is_set(block) || (scales->rank < 2 && td_tensor_elements(scales) == 1))
         return infer_spans(layer, &weight->scales, err);
 
     json_int_t rows = json_integer_value(json_array_get(block, 0));

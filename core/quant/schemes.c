@@ -1,11 +1,15 @@
 /* The table of schemes. Nothing but names says that a tensor is quantized, so whatever looks as if
  * it were and fits no scheme is refused: a bare cast would give plausible wrong numbers. */
+#include "core/quant/schemes.h"
+
+#include <stdio.h>
+
 #include "core/base/util.h"
-#include "core/quant/layer.h"
 #include "kernels/plain.h"
 
 /* A row fits a tensor whose name ends in the word `ending` if, with that swapped for `clue`, the
- * name is another tensor's. The first that fits counts. */
+ * name is a tensor's. The first that fits counts. An ending that is its own clue marks a packed
+ * weight, whose logical name ends in "weight" instead. */
 typedef struct scheme {
     const char *ending, *clue;
     td_scheme_fn *describe; /* NULL: a layout that is not decoded */
@@ -27,7 +31,7 @@ static const scheme schemes[] = {
     {"weight", "qscale_weight", td_describe_scaled, false}, /* Mistral's own files */
     {"weight", "scales", td_describe_mlx, false},
     {"wq", "scales", td_describe_mlx, false},
-    {"qweight", "qweight", td_describe_gptq_or_awq, false}, /* these names alone mean packed */
+    {"qweight", "qweight", td_describe_gptq_or_awq, false},
     {"weight_packed", "weight_packed", td_describe_compressed, false},
     {"blocks", "scales", td_describe_gpt_oss, false},
     {"", "_scale_inv", td_describe_scaled, false}, /* experts, stacked in one tensor */
@@ -126,6 +130,36 @@ bool td_may_be_quantized(const td_model *model, const td_tensor *tensor)
 {
     return tensor->flags & TD_TENSOR_NEEDS_SCALES || could_be_codes(model, tensor) ||
            find_scheme(model, tensor) || fp8_scale_of_wide(model, tensor);
+}
+
+static bool is_packed_by(const scheme *s, const td_model *model, const td_tensor *tensor)
+{
+    return strcmp(s->ending, s->clue) == 0 && ends_in_word(td_tensor_name(tensor), s->ending) &&
+           td_may_be_quantized(model, tensor);
+}
+
+const td_tensor *td_packed_as(const td_model *model, td_text name)
+{
+    if (!ends_in_word(name, "weight"))
+        return NULL;
+    td_text stem = {name.data, name.length - strlen("weight")};
+    for (const scheme *s = schemes; s < schemes + TD_COUNT(schemes); s++) {
+        const td_tensor *packed = td_tensor_named(model, stem, s->ending);
+        if (packed && is_packed_by(s, model, packed))
+            return packed;
+    }
+    return NULL;
+}
+
+bool td_logical_name(char name[TD_MAX_NAME_BYTES], const td_model *model, const td_tensor *tensor)
+{
+    for (const scheme *s = schemes; s < schemes + TD_COUNT(schemes); s++)
+        if (is_packed_by(s, model, tensor)) {
+            snprintf(name, TD_MAX_NAME_BYTES, "%.*sweight", (int)stem_of(tensor, s->ending).length,
+                     tensor->name);
+            return true;
+        }
+    return false;
 }
 
 /* Whether a neighbour, given what follows the stem in its name, may bear on the weight's values. */

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load
 
 from support import quantized as q
 from support.daemon import Daemon
@@ -175,3 +176,13 @@ def test_a_wide_weight_with_a_scale_of_one_is_its_own_value(serve, tmp_path):
     layer = q.Layer("", {"weight": weight, "scale_weight": np.ones((), np.float32)}, weight)
     answer = serve(layer.write(tmp_path / "m")).tensor("m", "l.weight", dtype="f64")
     assert answer.ok() == weight.astype(np.float64).tobytes()
+
+
+def test_only_a_packed_weight_has_a_logical_name(serve, tmp_path):
+    """A float is not packed, whatever it is called; nor is a name that merely ends alike."""
+    weight = q.floats((4, 4))
+    tensors = {"weight": weight, "a.qweight": weight, "freqweight": np.ones((4, 4), np.int8)}
+    server = serve(q.Layer("", tensors, weight).write(tmp_path / "m"))
+    exported = server.get("/models/m/export", dtype="f32", match="*[.e]weight").ok()
+    assert list(load(exported)) == ["l.weight"]
+    server.tensor("m", "l.freweight", dtype="f32").error(404, "tensor_not_found")
