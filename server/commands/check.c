@@ -1,7 +1,6 @@
 /* tensord check: reads every tensor of every model, and reports on each model as it is done. */
 #include "core/stats/check.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
@@ -14,8 +13,8 @@
 #include "core/quant/decoded.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"
-#include "server/http/reply.h"
-#include "server/routes/long_work.h"
+#include "server/routes/describe.h"
+#include "server/routes/entries.h"
 
 typedef struct checker {
     bool json;
@@ -145,17 +144,12 @@ static void begin_model_json(td_buffer *text, const td_model *model, bool first)
 
 static void end_model_json(td_buffer *text, const td_model *model, const tally *t)
 {
-    json_t *warnings = json_array();
-    for (size_t i = 0; i < model->warning_count; i++)
-        warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
     const char *status = t->error.code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
     td_buffer_printf(text, "],\"status\":\"%s\",\"tensors_read\":%zu,\"warnings\":", status,
                      t->read);
-    td_json_append(text, warnings);
-    if (t->error.code != TD_OK) {
-        td_buffer_puts(text, ",\"error\":");
-        td_json_append(text, td_error_json(t->error.code, t->error.message));
-    }
+    td_json_append(text, td_describe_warnings(model));
+    if (t->error.code != TD_OK)
+        td_append_fault(text, &t->error);
     td_buffer_puts(text, "}");
 }
 
@@ -163,10 +157,8 @@ static void end_model_json(td_buffer *text, const td_model *model, const tally *
 
 static td_status print(checker *c, td_error *err)
 {
-    TD_TRY(td_buffer_check(&c->text, err));
     td_progress_clear(&c->progress);
-    if (fputs(td_buffer_text(&c->text), stdout) < 0 || fflush(stdout) != 0)
-        return td_fail_errno(err, errno, "cannot write the report");
+    TD_TRY(td_print(&c->text, err));
     td_buffer_truncate(&c->text, 0);
     return TD_OK;
 }
@@ -230,8 +222,7 @@ static td_status check(checker *c, const td_config *config, td_error *err)
         return td_fail(err, TD_BAD_SETTING, "name a model or a directory: tensord check PATH...");
     TD_TRY(td_prepare_scan(&c->roots, config, err));
     TD_TRY(td_scan_roots(&c->snapshot, &(td_scan_options){.roots = &c->roots}, err));
-    TD_TRY(td_pool_new(&c->engine.pool, (unsigned)config->workers, config->isa_mask, NULL, err));
-    TD_TRY(td_staging_new(&c->engine.staging, config->staging_cache, err));
+    TD_TRY(td_engine_start(&c->engine, config, NULL, err));
     c->batch = malloc(TD_BATCH_TENSORS * sizeof *c->batch);
     TD_TRY(c->batch ? check_models(c, err) : td_fail_memory(err));
 
@@ -253,8 +244,7 @@ int td_check_command(const td_config *config)
     td_progress_clear(&c.progress);
     free(c.batch);
     td_buffer_free(&c.text);
-    td_staging_free(c.engine.staging);
-    td_pool_free(c.engine.pool);
+    td_engine_stop(&c.engine);
     td_snapshot_unref(c.snapshot);
     td_roots_free(&c.roots);
     return td_exit_status(status, &err);

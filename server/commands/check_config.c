@@ -1,6 +1,4 @@
 /* tensord check-config: all that `serve` checks before it listens. */
-#include <stdio.h>
-
 #include "server/commands/commands.h"
 #include "server/daemon/setup.h"
 
@@ -41,10 +39,9 @@ int td_check_config(const td_config *config)
         if (!config->dirs.length && !config->demo)
             td_buffer_puts(&out,
                            "; no directory is named, so `serve` will need one as an argument");
-        status = td_buffer_check(&out, &err);
+        td_buffer_puts(&out, "\n");
+        status = td_print(&out, &err);
     }
-    if (status == TD_OK)
-        puts(out.data);
     td_buffer_free(&out);
     return td_exit_status(status, &err);
 }

@@ -1,5 +1,8 @@
 #include "server/commands/commands.h"
 
+#include <errno.h>
+#include <stdio.h>
+
 #include "core/base/log.h"
 #include "core/catalog/scan.h"
 #include "core/formats/plugins.h"
@@ -11,6 +14,33 @@ int td_exit_status(td_status status, const td_error *err)
         return TD_EXIT_DONE;
     td_log_error("%s", err->message);
     return status == TD_BAD_SETTING ? TD_EXIT_USAGE : TD_EXIT_FAILED;
+}
+
+td_status td_print(const td_buffer *text, td_error *err)
+{
+    TD_TRY(td_buffer_check(text, err));
+    if (fputs(td_buffer_text(text), stdout) < 0 || fflush(stdout) != 0)
+        return td_fail_errno(err, errno, "cannot write to standard output");
+    return TD_OK;
+}
+
+void td_log_warnings(const td_model *model)
+{
+    for (size_t i = 0; i < model->warning_count; i++)
+        td_log("warning: %s: %s", model->id, model->warnings[i]);
+}
+
+td_status td_engine_start(td_engine *engine, const td_config *config, td_accelerator *gpu,
+                          td_error *err)
+{
+    TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, gpu, err));
+    return td_staging_new(&engine->staging, config->staging_cache, err);
+}
+
+void td_engine_stop(td_engine *engine)
+{
+    td_staging_free(engine->staging);
+    td_pool_free(engine->pool);
 }
 
 td_status td_load_plugins(const td_config *config, td_error *err)

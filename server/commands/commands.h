@@ -4,6 +4,7 @@
 #include "config/settings.h"
 #include "core/catalog/model.h"
 #include "core/catalog/roots.h"
+#include "core/view/view.h"
 
 enum { TD_EXIT_DONE, TD_EXIT_FAILED, TD_EXIT_USAGE };
 
@@ -16,6 +17,15 @@ int td_check_config(const td_config *config);
 
 /* Logs a failure, and gives the exit status for it. */
 int td_exit_status(td_status status, const td_error *err);
+/* Writes the text to standard output, at once. */
+td_status td_print(const td_buffer *text, td_error *err);
+void td_log_warnings(const td_model *model);
+
+/* Takes `gpu`, which may be NULL. The engine begins zeroed, and is stopped even after a failure. */
+td_status td_engine_start(td_engine *engine, const td_config *config, td_accelerator *gpu,
+                          td_error *err);
+void td_engine_stop(td_engine *engine);
+
 /* Takes in what the config says of finding models: directories, link targets and plugins. */
 td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err);
 /* For commands that take models one at a time: the plugins first, and then for each path a new

@@ -1,10 +1,7 @@
 /* tensord compatible: the route's answer, for paths. */
-#include "server/routes/compatible.h"
-
-#include <errno.h>
-
 #include "core/base/json.h"
 #include "server/commands/commands.h"
+#include "server/routes/describe.h"
 
 static td_status load(td_model **model, const td_config *config, const char *path, td_error *err)
 {
@@ -42,9 +39,8 @@ static td_status print(const td_fit *fit, bool json, td_error *err)
         td_json_append(&text, td_describe_fit(fit));
     else
         td_buffer_printf(&text, "%s: %s", verdicts[fit->verdict], td_buffer_text(&fit->why));
-    td_status status = td_buffer_check(&text, err);
-    if (status == TD_OK && (puts(td_buffer_text(&text)) < 0 || fflush(stdout) != 0))
-        status = td_fail_errno(err, errno, "cannot write the answer");
+    td_buffer_puts(&text, "\n");
+    td_status status = td_print(&text, err);
     td_buffer_free(&text);
     return status;
 }

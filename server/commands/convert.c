@@ -1,5 +1,4 @@
 /* tensord convert: one scan, one export, and its view written to a file. */
-#include "core/base/log.h"
 #include "core/base/util.h"
 #include "core/export/export.h"
 #include "server/commands/commands.h"
@@ -67,11 +66,9 @@ static td_status check_target(const converter *c, const td_model *model, td_erro
 
 static td_status plan(converter *c, td_model *model, td_error *err)
 {
-    const td_config *config = c->config;
     if (model->code != TD_OK)
         return td_fail(err, model->code, "%s", model->message);
-    TD_TRY(td_pool_new(&c->engine.pool, (unsigned)config->workers, config->isa_mask, NULL, err));
-    TD_TRY(td_staging_new(&c->engine.staging, config->staging_cache, err));
+    TD_TRY(td_engine_start(&c->engine, c->config, NULL, err));
     TD_TRY(td_view_new(&c->view, model, &c->engine, err));
     return td_export_plan(c->view, model, &c->export, err);
 }
@@ -144,8 +141,7 @@ static td_status convert(converter *c, td_error *err)
     TD_TRY(td_load_plugins(c->config, err));
     TD_TRY(td_open_model(&c->model, c->config, c->source, err));
     td_model *model = c->model;
-    for (size_t i = 0; i < model->warning_count; i++)
-        td_log("warning: %s: %s", model->id, model->warnings[i]);
+    td_log_warnings(model);
     TD_TRY(check_target(c, model, err));
     if (plan(c, model, err) != TD_OK)
         return td_error_context(err, "model '%.300s'", model->id);
@@ -158,8 +154,7 @@ int td_convert(const td_config *config)
     td_error err;
     td_status status = convert(&c, &err);
     td_view_free(c.view);
-    td_staging_free(c.engine.staging);
-    td_pool_free(c.engine.pool);
+    td_engine_stop(&c.engine);
     td_model_unref(c.model);
     td_arena_free(&c.arena);
     return td_exit_status(status, &err);

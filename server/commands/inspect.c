@@ -1,6 +1,4 @@
 /* tensord inspect: one scan, printed. */
-#include <errno.h>
-
 #include "core/base/log.h"
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
@@ -93,13 +91,10 @@ static td_buffer describe_as_json(const td_snapshot *snapshot)
 static td_status print(const td_snapshot *snapshot, bool json, td_error *err)
 {
     td_buffer text = json ? describe_as_json(snapshot) : describe_as_lines(snapshot);
-    td_status status = td_buffer_check(&text, err);
-    if (status == TD_OK && (fputs(td_buffer_text(&text), stdout) < 0 || fflush(stdout) != 0))
-        status = td_fail_errno(err, errno, "cannot write the list");
+    td_status status = td_print(&text, err);
     td_buffer_free(&text);
     for (size_t i = 0; i < snapshot->model_count; i++)
-        for (size_t w = 0; w < snapshot->models[i]->warning_count; w++)
-            td_log("warning: %s: %s", snapshot->models[i]->id, snapshot->models[i]->warnings[w]);
+        td_log_warnings(snapshot->models[i]);
     return status;
 }
 

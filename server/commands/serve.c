@@ -58,8 +58,7 @@ static td_status start_engine(td_engine *engine, const td_config *config, td_err
     td_accelerator *gpu;
     TD_TRY(td_cuda_start(&gpu, &td_cuda, config->device.device, config->device.ordinal,
                          config->cuda_memory, config->isa_mask, err));
-    TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, gpu, err));
-    return td_staging_new(&engine->staging, config->staging_cache, err);
+    return td_engine_start(engine, config, gpu, err);
 }
 
 static td_status start_service(td_service *service, const td_roots *roots, td_error *err)
@@ -142,8 +141,7 @@ static void stop(process *p)
     td_catalog_free(service->catalog);
     td_guard_free(service->guard);
     td_cache_free(service->results);
-    td_staging_free(service->engine.staging);
-    td_pool_free(service->engine.pool);
+    td_engine_stop(&service->engine);
     td_access_log_close(&service->access_log);
     free(service->tally);
     td_access_free(&service->access);

@@ -128,3 +128,28 @@ td_status td_check_expectations(const td_request *request, const td_tensor *tens
         TD_TRY(check_elements(elements, tensor, err));
     return dtype.data ? check_dtype(dtype, tensor, err) : TD_OK;
 }
+
+td_status td_find_asked_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
+                               td_error *err)
+{
+    td_tensor named;
+    TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
+    TD_TRY(td_read_ask(ask, request, *tensor, err));
+    if (ask->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
+        return td_fail(err, TD_DTYPE_REQUIRED,
+                       "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
+                       "values, or ask for that name",
+                       (*tensor)->name);
+    return td_check_expectations(request, &named, err);
+}
+
+td_status td_find_other_model(td_model **other, const td_request *request, const char *key,
+                              td_error *err)
+{
+    if (td_snapshot_resolve(other, request->snapshot, td_request_param(request, key), err) != TD_OK)
+        return td_error_context(err, "%s", key);
+    td_status status = td_model_verify(*other, err);
+    if (status != TD_STALE_FILE && (*other)->code != TD_OK)
+        status = td_fail(err, (*other)->code, "%s", (*other)->message);
+    return status == TD_OK ? TD_OK : td_error_context(err, "%s '%.300s'", key, (*other)->id);
+}

@@ -1,4 +1,4 @@
-/* The query parameters that say what is wanted of a tensor. */
+/* The query parameters that several routes share. */
 #pragma once
 
 #include "core/view/writers.h"
@@ -14,6 +14,11 @@ td_status td_read_device(td_device *device, const td_request *request, td_error 
 td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err);
 /* expect_shape=, expect_elements= and expect_dtype=, which are about the stored tensor. */
 td_status td_check_expectations(const td_request *request, const td_tensor *tensor, td_error *err);
+
+/* The sound model that this parameter names, checked against the disk: the router checks only the
+ * one in the path. */
+td_status td_find_other_model(td_model **other, const td_request *request, const char *key,
+                              td_error *err);
 
 /* What dtype=compute means for this model or, given NULL, for those that no rule names. */
 td_dtype td_compute_dtype(const td_service *service, const td_model *model);

@@ -17,20 +17,6 @@ static td_status add_tensor_headers(td_request *request, const td_output *output
     return status;
 }
 
-td_status td_find_asked_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
-                               td_error *err)
-{
-    td_tensor named;
-    TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
-    TD_TRY(td_read_ask(ask, request, *tensor, err));
-    if (ask->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
-        return td_fail(err, TD_DTYPE_REQUIRED,
-                       "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
-                       "values, or ask for that name",
-                       (*tensor)->name);
-    return td_check_expectations(request, &named, err);
-}
-
 static td_status plan_tensor(td_view *view, td_hash *identity, const char **content_type,
                              td_request *request, td_error *err)
 {

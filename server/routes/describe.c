@@ -5,7 +5,6 @@
 #include "core/base/json.h"
 #include "core/view/output.h"
 #include "server/http/reply.h"
-#include "server/routes/compatible.h"
 
 static json_t *number(uint64_t value)
 {
@@ -44,6 +43,23 @@ json_t *td_describe_tensor(const td_model *model, const td_tensor *tensor)
     return info;
 }
 
+static json_t *number_if_known(uint64_t size)
+{
+    return size ? number(size) : json_null();
+}
+
+static json_t *with_kind(json_t *summary, const td_kind *kind)
+{
+    summary = td_json_with(summary, "kind", td_json_string(kind->name));
+    summary = td_json_with(summary, "why", td_json_string(kind->why));
+    summary = td_json_with(summary, "kind_source", td_json_string(td_kind_source(kind)));
+    if (!kind->layers)
+        return summary;
+    summary = td_json_with(summary, "layers", number_if_known(kind->layers));
+    summary = td_json_with(summary, "width", number_if_known(kind->width));
+    return td_json_with(summary, "vocabulary_size", number_if_known(kind->vocabulary));
+}
+
 static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
 {
     json_t *names = json_array(), *dtypes = json_object();
@@ -62,30 +78,34 @@ static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
     summary = td_json_with(summary, "parameters", number(model->parameters));
     summary = td_json_with(summary, "bytes", number(model->bytes));
     summary = td_json_with(summary, "dtypes", dtypes);
-    summary = td_describe_kind(summary, &model->kind);
+    summary = with_kind(summary, &model->kind);
     summary = td_json_with(summary, "revision", json_string(model->revision));
     if (model->code != TD_OK)
         summary = td_json_with(summary, "error", td_error_json(model->code, model->message));
     return summary;
 }
 
+json_t *td_describe_warnings(const td_model *model)
+{
+    json_t *warnings = json_array();
+    for (size_t i = 0; i < model->warning_count; i++)
+        warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
+    return warnings;
+}
+
 json_t *td_describe_model(const td_snapshot *snapshot, const td_model *model)
 {
-    json_t *files = json_array(), *warnings = json_array();
+    json_t *files = json_array();
     for (size_t i = 0; i < model->member_count; i++) {
         const td_file *file = &model->members[i].file;
         files = td_json_push(files, json_pack("{soso}", "path", td_json_string(file->name), "bytes",
                                               number(file->stamp.size)));
     }
-    for (size_t i = 0; i < model->warning_count; i++)
-        warnings = td_json_push(warnings, td_json_string(model->warnings[i]));
 
     json_t *detail = td_json_with(summarise(snapshot, model), "files", files);
-    detail = td_json_with(detail, "warnings", warnings);
-    detail = td_json_with(detail, "format_version",
-                          model->version ? number(model->version) : json_null());
-    return td_json_with(detail, "alignment",
-                        model->alignment ? number(model->alignment) : json_null());
+    detail = td_json_with(detail, "warnings", td_describe_warnings(model));
+    detail = td_json_with(detail, "format_version", number_if_known(model->version));
+    return td_json_with(detail, "alignment", number_if_known(model->alignment));
 }
 
 void td_describe_catalog(td_page *page, const td_snapshot *snapshot, const char *kind)
@@ -96,4 +116,23 @@ void td_describe_catalog(td_page *page, const td_snapshot *snapshot, const char 
             td_page_admits(page, td_text_of(snapshot->models[i]->id)))
             td_json_append(&page->text, summarise(snapshot, snapshot->models[i]));
     td_page_end(page);
+}
+
+static json_t *count(const td_fit *fit, size_t value)
+{
+    return fit->has_counts ? number(value) : json_null();
+}
+
+json_t *td_describe_fit(const td_fit *fit)
+{
+    json_t *verdict =
+        fit->verdict == TD_UNSURE ? json_null() : json_boolean(fit->verdict == TD_FITS);
+    json_t *answer = td_json_with(json_object(), "compatible", verdict);
+    answer = td_json_with(answer, "why", td_json_text(td_text_in(&fit->why)));
+    answer = td_json_with(answer, "matched", count(fit, td_fit_matched(fit)));
+    answer = td_json_with(answer, "targets", count(fit, td_fit_targets(fit)));
+    answer = td_json_with(answer, "wrong_shape",
+                          count(fit, fit->counts[TD_WRONG_SHAPE] + fit->counts[TD_WIDENS_INPUT]));
+    answer = td_json_with(answer, "absent", count(fit, fit->counts[TD_ABSENT]));
+    return td_json_with(answer, "skipped", count(fit, fit->counts[TD_SKIPPED]));
 }

@@ -6,6 +6,8 @@
 
 #include "core/base/json.h"
 #include "core/quant/decoded.h"
+#include "server/routes/ask.h"
+#include "server/routes/entries.h"
 #include "server/routes/long_work.h"
 #include "server/routes/routes.h"
 
@@ -15,20 +17,6 @@ typedef struct comparison {
     td_diff batch[TD_BATCH_TENSORS];
     size_t count;
 } comparison;
-
-static td_status find_other(td_model **other, const td_request *request, td_error *err)
-{
-    td_text name = td_request_param(request, "against");
-    if (!name.length)
-        return td_fail(err, TD_INVALID_PARAMETER,
-                       "name the model to compare with, as in diff?against=ID");
-    if (td_snapshot_resolve(other, request->snapshot, name, err) != TD_OK)
-        return td_error_context(err, "against");
-    td_status status = td_model_verify(*other, err);
-    if (status != TD_STALE_FILE && (*other)->code != TD_OK)
-        status = td_fail(err, (*other)->code, "%s", (*other)->message);
-    return status == TD_OK ? TD_OK : td_error_context(err, "against '%.300s'", (*other)->id);
-}
 
 static void append_diff(td_buffer *text, const td_diff *item)
 {
@@ -74,7 +62,10 @@ static void add_pair(comparison *c, const td_tensor *here, const td_tensor *ther
 static td_status compare(td_buffer *text, comparison *c, const td_request *request,
                          const td_work *work, td_error *err)
 {
-    TD_TRY(find_other(&c->models[1], request, err));
+    if (!td_request_param(request, "against").length)
+        return td_fail(err, TD_INVALID_PARAMETER,
+                       "name the model to compare with, as in diff?against=ID");
+    TD_TRY(td_find_other_model(&c->models[1], request, "against", err));
     const td_model *other = c->models[1];
     const td_tensor *a, *b;
     size_t a_count, b_count;

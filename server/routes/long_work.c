@@ -1,10 +1,8 @@
 #include "server/routes/long_work.h"
 
 #include <fnmatch.h>
-#include <math.h>
 
 #include "core/base/clock.h"
-#include "core/base/json.h"
 #include "server/http/admit.h"
 #include "server/http/reply.h"
 
@@ -47,26 +45,4 @@ bool td_request_matches(const td_request *request, const td_tensor *tensor)
 {
     td_text glob = td_request_param(request, "match");
     return !glob.length || fnmatch(glob.data, tensor->name, 0) == 0;
-}
-
-void td_begin_entry(td_buffer *text, const td_tensor *tensor)
-{
-    bool first = text->length && text->data[text->length - 1] == '[';
-    td_buffer_puts(text, first ? "\n{\"name\":" : ",\n{\"name\":");
-    td_json_append(text, td_json_text(td_tensor_name(tensor)));
-}
-
-void td_append_figure(td_buffer *text, const char *key, double figure)
-{
-    td_buffer_printf(text, ",\"%s\":", key);
-    if (isnan(figure))
-        td_buffer_puts(text, "null");
-    else
-        td_json_append_float(text, figure);
-}
-
-void td_append_fault(td_buffer *text, const td_error *fault)
-{
-    td_buffer_puts(text, ",\"error\":");
-    td_json_append(text, td_error_json(fault->code, fault->message));
 }

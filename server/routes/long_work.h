@@ -12,9 +12,3 @@ td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_erro
 
 /* Whether match= is absent or fits the tensor's name. */
 bool td_request_matches(const td_request *request, const td_tensor *tensor);
-
-/* Starts an item of the list that `text` has open, up to the end of its "name". */
-void td_begin_entry(td_buffer *text, const td_tensor *tensor);
-/* These append a member after others. A figure that is NaN is not defined, and becomes null. */
-void td_append_figure(td_buffer *text, const char *key, double figure);
-void td_append_fault(td_buffer *text, const td_error *fault);

@@ -8,6 +8,7 @@
 #include "core/base/json.h"
 #include "core/quant/decoded.h"
 #include "server/routes/ask.h"
+#include "server/routes/entries.h"
 #include "server/routes/long_work.h"
 #include "server/routes/routes.h"
 
