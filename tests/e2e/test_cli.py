@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support.daemon import ROOT, tensord, wait_until
+from support.daemon import BINARY, ROOT, environment, tensord, wait_until
 from support.files import Raw, write_pieces, write_safetensors
 
 TENSORS = {"w": Raw("F16", (1000, 2), bytes(4000))}
@@ -53,6 +53,10 @@ def test_the_demo_prints_lines_that_work_and_leaves_nothing(serve, tmp_path):
         ("serve {d} --etag strong", "local|portable"),
         ("serve {d} --device gpu", "cuda"),
         ("serve {d} --compute-dtype f64", "f32|f16|bf16"),
+        ("serve {d} --compute-dtype-for f16", "GLOB="),
+        ("serve {d} --isa sse", "avx2"),
+        ("serve {d} --token-file /dev/null --allow-anonymous", "either"),
+        ("serve -- --demo", "No such file"),
         ("serve {d} --staging-cache 1X", "512M"),
         ("serve {d} --listen 8470", "HOST:PORT"),
         ("serve {d} --listen 0.0.0.0:0", "--token-file"),
@@ -67,6 +71,22 @@ def test_the_demo_prints_lines_that_work_and_leaves_nothing(serve, tmp_path):
 def test_wrong_usage_exits_with_2_and_says_what_to_do(tmp_path, arguments, hint):
     result = tensord(*arguments.format(d=tmp_path).split())
     assert result.returncode == 2 and hint in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments", ["inspect {m}", "check {m}", "compatible {m} {m}", "check-config {m}"]
+)
+def test_output_that_cannot_be_written_is_a_failure(tmp_path, arguments):
+    model = write_safetensors(tmp_path / "m.safetensors", TENSORS)
+    with open("/dev/full", "w") as full:
+        command = [BINARY, *arguments.format(m=model).split()]
+        result = subprocess.run(command, env=environment(), stdout=full, stderr=subprocess.PIPE)
+    assert result.returncode == 1 and b"No space left" in result.stderr
+
+
+def test_the_demo_says_where_it_could_not_write(tmp_path):
+    result = tensord("serve", "--demo", env={"TMPDIR": str(tmp_path / "nothing")})
+    assert result.returncode == 1 and "TMPDIR" in result.stderr
 
 
 def test_a_port_in_use_exits_with_1(serve, tmp_path):

@@ -166,6 +166,20 @@ def test_a_bad_file_leaves_the_old_settings_in_force(serve, config, text):
     daemon.get("/models").error(401, "unauthorized")
 
 
+def test_a_reload_keeps_what_it_cannot_change_and_says_so(serve, config):
+    logs = config.parent / "logs"
+    logs.mkdir()
+    config.write_text("dirs = a\nworkers = 1\naccess-log = logs/log\n")
+    daemon = serve("--config", config)
+    config.write_text("dirs = a\nworkers = 2\n")
+    moved = logs.rename(config.parent / "moved")
+    daemon.reload()
+    assert "workers has changed" in daemon.log and "stays in its old file" in daemon.log
+    assert daemon.get("/info").json()["devices"][0]["workers"] == 1
+    daemon.stop()
+    assert "GET /info" in (moved / "log").read_text()
+
+
 def test_a_reload_lets_everyone_in_only_when_told_to(serve, config):
     (config.parent / "tokens").write_text("# alice\none # bob\n")
     config.write_text("dirs = a\ntoken-file = tokens\n")

@@ -101,6 +101,12 @@ def test_no_file_of_the_input_is_overwritten_by_any_name(tmp_path):
     assert {p: (p.lstat().st_ino, p.lstat().st_mtime_ns) for p in tmp_path.iterdir()} == before
 
 
+def test_only_a_regular_file_is_overwritten(model, out):
+    os.mkfifo(out)
+    assert "not a regular file" in fails(1, model, out, "--force")
+    assert out.is_fifo()
+
+
 def test_wrong_usage_is_status_2(model, out):
     assert "MODEL OUT" in fails(2, model)
     assert ".safetensors or .bpk" in fails(2, model, out.with_suffix(".gguf"))
@@ -125,6 +131,7 @@ def test_a_write_that_fails_leaves_nothing(model, out):
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 1 and f"cannot write {out}" in result.stderr
     assert "cannot write" in fails(1, model, out.parent / "absent" / out.name)
+    assert "too long" in fails(1, model, out.with_stem("x" * 300))
     assert not os.listdir(out.parent)
 
 

@@ -280,6 +280,19 @@ def test_heads_are_not_cut_on_a_guess(daemon):
     assert "4 attention heads" in refusal.error(422, "uneven_shard")  # of the last layer
 
 
+def test_one_rank_needs_no_head_counts(daemon):
+    assert export(daemon, "bare", shard="0/1", plan="llama") == export(daemon, "bare")
+
+
+def test_the_export_of_a_gguf_is_cut_by_the_head_counts_that_it_keeps(daemon, serve, tmp_path):
+    (tmp_path / "m.safetensors").write_bytes(daemon.get("/models/q8/export", dtype="f32").ok())
+    server = serve(tmp_path)
+    refusal = server.get("/models/m/export", shard="0/16", plan="llama", match="*attn_q*")
+    assert "8 attention heads" in refusal.error(422, "uneven_shard")
+    # Only the first 64 of the layers' key-value counts are there, and the last one differs.
+    server.get("/models/m/export", shard="0/8", plan="llama").error(422, "cannot_split")
+
+
 @pytest.mark.parametrize(
     ("tensors", "hint"),
     [
@@ -306,6 +319,7 @@ def test_heads_are_not_cut_on_a_guess(daemon):
             {"a.q_proj.weight": zeros("F16", 64, 8), "a.k_proj.weight": zeros("F16", 8, 8)},
             "not fit",
         ),
+        ({"a.up_proj.weight": zeros("F16", 2, 8, 8)}, "expects a matrix"),
         ({"vision_tower.q_proj.weight": zeros("F16", 64, 8)}, "number of attention heads"),
         ({"layer.output.dense.weight": zeros("F16", 8, 8)}, "knows none"),
     ],

@@ -24,6 +24,10 @@ def configured(layer, config):
     return replace(layer, settings=None, files={"config.json": config(layer.settings)})
 
 
+def ungrouped(layer):
+    return replace(layer, settings=layer.settings | {"config_groups": {}})
+
+
 def gptqmodel(layer):
     """Asymmetric, and with no zero point that borrows."""
     zeros = np.full_like(layer.tensors["qzeros"], 0x66666666)
@@ -37,6 +41,12 @@ def gptqmodel(layer):
 
 
 LAYERS = {
+    "int8-rows-without-groups": ungrouped(q.compressed_bytes((8, 64), "I8", "channel")),
+    "fp8-tensor-without-groups": ungrouped(q.compressed_bytes((8, 64), "F8_E4M3", "tensor")),
+    "nvfp4-without-groups": ungrouped(q.compressed_nvfp4((8, 64))),
+    "mlx-mxfp4-default-group": configured(
+        q.mlx((8, 64), 4, 32, "mxfp4"), lambda s: {"quantization": s | {"group_size": None}}
+    ),
     "fp8-mistral": q.fp8_tensor((37, 50), "qscale_weight"),
     "fp8-comfy-orig-shape": q.as_comfy(
         q.fp8_tensor((37, 50)), {"format": "float8_e4m3fn", "orig_shape": [37, 50]}, True

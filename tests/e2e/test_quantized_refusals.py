@@ -13,6 +13,7 @@ GPTQ, AWQ = q.gptq((64, 256)), q.awq((64, 256))
 BLOCK, FP8 = q.fp8_block((256, 256)), q.fp8_tensor((8, 8))
 PACKED, MLX = q.compressed_packed((8, 64), 4, 32), q.mlx((8, 128), 4, 64)
 NF4, NVFP4 = q.bitsandbytes_4bit((8, 64), "nf4", True), q.modelopt_nvfp4((128, 64))
+OSS, INT8 = q.gpt_oss((8, 64)), q.compressed_bytes((8, 64), "I8", "channel")
 STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
@@ -38,6 +39,15 @@ def with_group(number):
 
 def groups_of(*sizes):
     return {str(size): {"weights": {"num_bits": 4, "group_size": size}} for size in sizes}
+
+
+def grouped(layer, **weights):
+    [group] = layer.settings["config_groups"].values()
+    return saying(layer, config_groups={"g": {"weights": group["weights"] | weights}})
+
+
+def stating(**state):
+    return having(NF4, {STATE: q.as_bytes({"blocksize": 64, "shape": [8, 64]} | state)})
 
 
 def widened(layer):
@@ -117,6 +127,35 @@ CASES = [
     (saying(MLX, mode="other"), "other"),
     (saying(MLX, renamed={"bits": 8, "group_size": 32}), "renamed"),
     (having(MLX, {"scales": None, "biases": None}), "the model is quantized (mlx)"),
+    (saying(MLX, l=False), "not quantized"),
+    (saying(MLX, bits=7), "no usable bits"),
+    (saying(MLX, bits=3), "not whole groups"),
+    (stating(), "nested_offset"),
+    (stating(blocksize=0), "no blocksize"),
+    (stating(note="x" * 5000), "at most 4096"),
+    (having(NF4, {"weight": NF4.tensors["weight"].T}), "single column"),
+    (having(q.fp8_tensor((8, 8), "scale_weight"), {"weight": q.codes((8, 8), 8)}), "an FP8 weight"),
+    (having(FP8, {"weight": q.codes((8, 8), 8)}), "it is U8 with"),
+    (having(FP8, {"weight": FP8.tensors["weight"][0, :1].reshape(())}), "no axes"),
+    (replace(FP8, metadata={"_quantization_metadata": "{}"}), "lists no layers"),
+    (grouped(PACKED, strategy="token"), "'token' is unknown"),
+    (grouped(PACKED, actorder="group"), "no weight_g_idx"),
+    (grouped(PACKED, type="float"), "not of integers"),
+    (saying(PACKED, config_groups={"g": {"weights": None}}), "none of the config_groups"),
+    (saying(PACKED, config_groups={}), "not of integers"),
+    (having(INT8, {"weight_zero_point": q.floats((8, 1))}), "'l.weight_zero_point' is in a layout"),
+    (saying(q.compressed_bytes((8, 64), "I8", "group"), config_groups={}), "needs [8,1]"),
+    (replace(BLOCK, settings=INT8.settings), "no name of compressed-tensors"),
+    (saying(NVFP4, quant_method="modelopt", quant_algo="W4A8"), "W4A8"),
+    (saying(OSS, quant_method="fp8"), "only from mxfp4"),
+    (having(OSS, {"up_blocks": OSS.tensors["up_blocks"].reshape(8, 4, 8)}), "16 bytes"),
+    (saying(GPTQ, bits=3), "whole number of 3-bit"),
+    (having(GPTQ, {"qweight": GPTQ.tensors["qweight"][None]}), "more than two axes"),
+    (having(GPTQ, {"qweight": GPTQ.tensors["qweight"][:0]}), "empty"),
+    (having(GPTQ, {"g_idx": GPTQ.tensors["g_idx"].astype(np.int64)}), "where I32 belongs"),
+    (q.compressed_packed((1, 4104), 4, 1, shuffled=True), "more than 4096 groups"),
+    (saying(AWQ, backend="llm-awq"), "llm-awq"),
+    (saying(AWQ, bits=8), "not 4"),
 ]
 # Every companion of every family, one element short.
 CASES += [
