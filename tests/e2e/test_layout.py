@@ -11,7 +11,7 @@ import pytest
 from support.daemon import ROOT
 
 PUBLIC_HEADER = Path("core/formats/tensord_plugin.h")
-# Headers that lie in a directory which includes their user's. This list may only shrink.
+# Includes that run the wrong way, as (directory, header). This list may only shrink.
 UPWARD = {
     ("kernels", "kernels/cpu/isa.h"),
     ("core/arch", "core/catalog/model.h"),
