@@ -6,33 +6,20 @@
 
 #include "core/base/util.h"
 
-void *td_buffer_extend(td_buffer *buffer, size_t length)
+bool td_buffer_grow(td_buffer *buffer, size_t length)
 {
     if (buffer->failed || length > SIZE_MAX / 4 - buffer->length) {
         buffer->failed = true;
-        return NULL;
+        return false;
     }
-    size_t needed = buffer->length + length + 1;
-    if (!buffer->data || needed > buffer->capacity) {
-        size_t capacity = td_max(needed, td_max(2 * buffer->capacity, 384));
-        char *data = realloc(buffer->data, capacity);
-        if (!data) {
-            buffer->failed = true;
-            return NULL;
-        }
+    size_t capacity = td_max(buffer->length + length + 1, td_max(2 * buffer->capacity, 384));
+    char *data = realloc(buffer->data, capacity);
+    buffer->failed = !data;
+    if (data) {
         buffer->data = data;
         buffer->capacity = capacity;
     }
-    buffer->length += length;
-    buffer->data[buffer->length] = '\0';
-    return buffer->data + buffer->length - length;
-}
-
-void td_buffer_append(td_buffer *buffer, const void *bytes, size_t length)
-{
-    void *room = td_buffer_extend(buffer, length);
-    if (room && length)
-        memcpy(room, bytes, length);
+    return data;
 }
 
 void td_buffer_printf(td_buffer *buffer, const char *format, ...)
@@ -64,17 +51,13 @@ void td_buffer_put_u64(td_buffer *buffer, uint64_t value)
     td_buffer_append(buffer, first, (size_t)(digits + sizeof digits - first));
 }
 
-void td_buffer_truncate(td_buffer *buffer, size_t length)
-{
-    if (length < buffer->length) {
-        buffer->length = length;
-        buffer->data[length] = '\0';
-    }
-}
-
 void td_buffer_sort(td_buffer *buffer, size_t size, int compare(const void *, const void *))
 {
-    if (buffer->length > size)
+    /* Writers mostly list things in order, and qsort does not notice. */
+    size_t at = size;
+    while (at < buffer->length && compare(buffer->data + at - size, buffer->data + at) <= 0)
+        at += size;
+    if (at < buffer->length)
         qsort(buffer->data, buffer->length / size, size, compare);
 }
 

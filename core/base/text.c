@@ -1,5 +1,7 @@
 #include "core/base/text.h"
 
+#include "core/base/util.h"
+
 bool td_ends_with(const char *string, const char *suffix)
 {
     size_t length = strlen(string), suffix_length = strlen(suffix);
@@ -99,6 +101,19 @@ static size_t character_length(td_text text, size_t at)
     return point < smallest[length] || point > 0x10FFFF || surrogate ? 0 : length;
 }
 
+static bool is_ascii(td_text text)
+{
+    uint64_t seen = 0, word;
+    size_t at = 0;
+    for (; at + sizeof word <= text.length; at += sizeof word) {
+        memcpy(&word, text.data + at, sizeof word);
+        seen |= word;
+    }
+    for (; at < text.length; at++)
+        seen |= (uint8_t)text.data[at];
+    return !(seen & TD_EACH_BYTE(0x80));
+}
+
 static size_t valid_prefix(td_text text)
 {
     size_t at = 0, step = 1;
@@ -109,7 +124,7 @@ static size_t valid_prefix(td_text text)
 
 bool td_is_utf8(td_text text)
 {
-    return valid_prefix(text) == text.length;
+    return is_ascii(text) || valid_prefix(text) == text.length;
 }
 
 void td_append_utf8(td_buffer *out, td_text text)

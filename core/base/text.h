@@ -34,7 +34,7 @@ static inline int td_text_compare(td_text a, td_text b)
 
 static inline bool td_text_is(td_text text, const char *string)
 {
-    return td_text_compare(text, td_text_of(string)) == 0;
+    return text.length == strlen(string) && memcmp(text.data, string, strlen(string)) == 0;
 }
 
 static inline bool td_starts_with(const char *string, const char *prefix)

@@ -137,11 +137,19 @@ static td_status measure(td_tensor *tensor, td_tensor_extra *extra, const td_ten
                    type->name, extra->file_bytes, stated);
 }
 
+/* Neighbours mostly share a type. */
+static td_dtype find_dtype(const td_builder *builder, const char *name)
+{
+    const td_tensor *last = td_builder_last(builder);
+    return last && strcmp(td_dtypes[last->dtype].name, name) == 0 ? last->dtype
+                                                                  : td_dtype_by_name(name);
+}
+
 static void choose_dtype(td_tensor *tensor, td_tensor_extra *extra, td_builder *builder,
                          const td_tensor_spec *spec)
 {
     bool packed = spec->flags & TD_TENSOR_PACKED;
-    td_dtype dtype = packed ? TD_DTYPE_UNKNOWN : td_dtype_by_name(spec->dtype);
+    td_dtype dtype = packed ? TD_DTYPE_UNKNOWN : find_dtype(builder, spec->dtype);
     const td_dtype_info *type = &td_dtypes[dtype];
     if (type->block_bytes == 1)
         tensor->flags &= (uint8_t)~TD_TENSOR_BIG_ENDIAN;

@@ -15,6 +15,13 @@ struct td_builder {
     td_error refusal; /* of the first impossible tensor, in case the importer goes on regardless */
 };
 
+/* The tensor that was added last; NULL before the first. */
+static inline const td_tensor *td_builder_last(const td_builder *builder)
+{
+    size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
+    return count ? &TD_ITEMS(&builder->tensors, td_tensor)[count - 1] : NULL;
+}
+
 /* For shard indexes: the tensor `name` lies in `file`. */
 td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err);
 

@@ -1,8 +1,6 @@
 /* The checks that need a file's whole table: extents, overlaps and duplicate names. */
 #include "core/formats/builder.h"
 
-#include <stdlib.h>
-
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 
@@ -45,7 +43,7 @@ static int offset_order(const void *left, const void *right)
 
 static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t count, td_error *err)
 {
-    qsort(tensors, count, sizeof *tensors, offset_order);
+    td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
     uint64_t file_size = builder->table->file.stamp.size, alignment = builder->table->alignment;
     const td_tensor *next = NULL, *before_gap = NULL;
     for (size_t i = count; i-- > 0;) {
@@ -99,7 +97,7 @@ static td_status check_tensors(td_builder *builder, td_error *err)
     if (builder->overlap_forbidden)
         TD_TRY(check_overlap(builder, tensors, count, err));
 
-    qsort(tensors, count, sizeof *tensors, td_tensor_order);
+    td_buffer_sort(&builder->tensors, sizeof *tensors, td_tensor_order);
     for (size_t i = 1; i < count; i++)
         if (td_tensor_order(&tensors[i - 1], &tensors[i]) == 0)
             return td_fail(err, TD_INVALID_MODEL,

@@ -4,8 +4,9 @@
 
 #include "core/base/util.h"
 #include "core/formats/limits.h"
+#include "kernels/number.h"
 
-enum { END = -1, LONGEST_WORD = 400 };
+enum { END = -1, LONGEST_WORD = 400, MOST_SAFE_DIGITS = 19 };
 
 void td_json_reader_init(td_json_reader *json, td_cursor *in, uint64_t length)
 {
@@ -37,7 +38,7 @@ static void stop(td_json_reader *json, td_status code)
     json->unfetched = 0;
 }
 
-static void expected(td_json_reader *json, const char *what)
+__attribute__((cold)) static void expected(td_json_reader *json, const char *what)
 {
     if (failed(json))
         return;
@@ -47,7 +48,7 @@ static void expected(td_json_reader *json, const char *what)
                  "its JSON is invalid near byte %" PRIu64 ": expected %s" TD_CORRUPT, at, what));
 }
 
-static bool fetch(td_json_reader *json)
+__attribute__((cold)) static bool fetch(td_json_reader *json)
 {
     if (!json->unfetched)
         return false;
@@ -73,17 +74,22 @@ static inline int take_byte(td_json_reader *json)
     return c;
 }
 
-int td_json_peek(td_json_reader *json)
+static inline int peek_token(td_json_reader *json)
 {
     int c;
-    while ((c = peek_byte(json)) == ' ' || c == '\n' || c == '\r' || c == '\t')
+    while ((c = peek_byte(json)) <= ' ' && (c == ' ' || c == '\n' || c == '\r' || c == '\t'))
         json->next++;
     return c;
 }
 
-static bool accept(td_json_reader *json, char c)
+int td_json_peek(td_json_reader *json)
 {
-    if (td_json_peek(json) != c)
+    return peek_token(json);
+}
+
+static inline bool accept(td_json_reader *json, char c)
+{
+    if (peek_token(json) != c)
         return false;
     json->next++;
     return true;
@@ -109,7 +115,7 @@ void td_json_enter(td_json_reader *json, char bracket)
     json->at_first = true;
 }
 
-static bool step(td_json_reader *json, char closing)
+static inline bool step(td_json_reader *json, char closing)
 {
     bool first = json->at_first;
     json->at_first = false;
@@ -168,12 +174,26 @@ static uint32_t read_escape(td_json_reader *json)
     return 0;
 }
 
-td_text td_json_read_string(td_json_reader *json)
+/* The length of the string's text if it is unescaped ASCII that ends within the window; else -1. */
+static ptrdiff_t measure_plain_string(const td_json_reader *json)
 {
-    td_buffer_truncate(&json->text, 0);
-    if (!accept(json, '"'))
-        expected(json, "a string");
+    for (const char *at = json->next; json->end - at >= 8; at += 8) {
+        /* A byte's top bit marks it as special. A borrow can only spoil the bytes after a mark. */
+        uint64_t word = td_load_u64(at);
+        uint64_t marks = word | (word - TD_EACH_BYTE(' ')) |
+                         ((word ^ TD_EACH_BYTE('"')) - TD_EACH_BYTE(1)) |
+                         ((word ^ TD_EACH_BYTE('\\')) - TD_EACH_BYTE(1));
+        marks &= TD_EACH_BYTE(0x80);
+        if (marks) {
+            at += __builtin_ctzll(marks) / 8;
+            return *at == '"' ? at - json->next : -1;
+        }
+    }
+    return -1;
+}
 
+static void read_any_string(td_json_reader *json)
+{
     unsigned seen = 0;
     for (int c; (c = peek_byte(json)) != '"' && !failed(json);) {
         if (c == '\\') {
@@ -193,10 +213,24 @@ td_text td_json_read_string(td_json_reader *json)
             stop(json, td_fail_limit(&json->fault, "bytes in one string", TD_MAX_FIELD_BYTES));
     }
     take_byte(json);
+    if (seen & 0x80 && !json->text.failed && !td_is_utf8(td_text_in(&json->text)))
+        expected(json, "UTF-8 text");
+}
+
+td_text td_json_read_string(td_json_reader *json)
+{
+    td_buffer_truncate(&json->text, 0);
+    if (!accept(json, '"'))
+        expected(json, "a string");
+    ptrdiff_t length = failed(json) ? -1 : measure_plain_string(json);
+    if (length >= 0) {
+        td_buffer_append(&json->text, json->next, (size_t)length);
+        json->next += length + 1;
+    } else {
+        read_any_string(json);
+    }
     if (json->text.failed)
         stop(json, td_fail_memory(&json->fault));
-    if (seen & 0x80 && !td_is_utf8(td_text_in(&json->text)))
-        expected(json, "UTF-8 text");
     return failed(json) ? td_text_of("") : td_text_in(&json->text);
 }
 
@@ -214,7 +248,24 @@ static td_text read_word(char word[LONGEST_WORD + 1], td_json_reader *json)
     return (td_text){word, length};
 }
 
-uint64_t td_json_read_size(td_json_reader *json)
+/* Reads a size that cannot overflow, if ',' or ']' follows it within the window. */
+static bool read_plain_size(uint64_t *size, td_json_reader *json)
+{
+    if (peek_token(json) == END || json->end - json->next <= MOST_SAFE_DIGITS)
+        return false;
+    const char *at = json->next;
+    uint64_t value = 0;
+    size_t digits = 0;
+    for (; digits < MOST_SAFE_DIGITS && at[digits] >= '0' && at[digits] <= '9'; digits++)
+        value = value * 10 + (uint64_t)(at[digits] - '0');
+    if (!digits || (digits > 1 && *at == '0') || (at[digits] != ',' && at[digits] != ']'))
+        return false;
+    json->next += digits;
+    *size = value;
+    return true;
+}
+
+static uint64_t read_any_size(td_json_reader *json)
 {
     char word[LONGEST_WORD + 1];
     td_text digits = read_word(word, json);
@@ -223,6 +274,19 @@ uint64_t td_json_read_size(td_json_reader *json)
         return value;
     expected(json, "a whole number from 0 to 2^64 - 1");
     return 0;
+}
+
+size_t td_json_read_sizes(uint64_t *sizes, size_t room, td_json_reader *json)
+{
+    size_t count = 0;
+    for (td_json_enter(json, '['); step(json, ']'); count++) {
+        uint64_t size;
+        if (!read_plain_size(&size, json))
+            size = read_any_size(json);
+        if (count < room)
+            sizes[count] = size;
+    }
+    return count;
 }
 
 static bool skip_digits(const char **c)

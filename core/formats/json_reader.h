@@ -34,6 +34,7 @@ bool td_json_next_item(td_json_reader *json);
 
 /* Valid until the next key or string. Always UTF-8, and terminated. */
 td_text td_json_read_string(td_json_reader *json);
-uint64_t td_json_read_size(td_json_reader *json);
+/* Reads an array of whole numbers, and returns how many it has, which may be more than `room`. */
+size_t td_json_read_sizes(uint64_t *sizes, size_t room, td_json_reader *json);
 /* Reads any value, and reports it to `out` unless that is NULL. */
 void td_json_read_value(td_json_reader *json, td_meta *out);

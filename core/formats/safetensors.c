@@ -50,18 +50,6 @@ static td_status open_header(td_json_reader *json, td_cursor *in, td_error *err)
     return TD_OK;
 }
 
-/* Returns how many there were, which may be more than were kept. */
-static size_t read_sizes(uint64_t *sizes, size_t room, td_json_reader *json)
-{
-    size_t count = 0;
-    for (td_json_enter(json, '['); td_json_next_item(json); count++) {
-        uint64_t size = td_json_read_size(json);
-        if (count < room)
-            sizes[count] = size;
-    }
-    return count;
-}
-
 static td_status read_fields(entry *e, td_json_reader *json, td_error *err)
 {
     unsigned dtypes = 0, shapes = 0, ranges = 0;
@@ -75,10 +63,10 @@ static td_status read_fields(entry *e, td_json_reader *json, td_error *err)
             e->dtype[length] = '\0';
             dtypes += length && strlen(dtype.data) == dtype.length;
         } else if (td_text_is(key, "shape")) {
-            e->rank = read_sizes(e->shape, TD_MAX_RANK, json);
+            e->rank = td_json_read_sizes(e->shape, TD_MAX_RANK, json);
             shapes++;
         } else if (td_text_is(key, "data_offsets")) {
-            ends = read_sizes(e->offsets, 2, json);
+            ends = td_json_read_sizes(e->offsets, 2, json);
             ranges++;
         } else {
             td_json_read_value(json, NULL);
@@ -104,10 +92,9 @@ static td_status add_entry(td_builder *table, const entry *e, size_t name_length
                            .bytes = e->offsets[1] - e->offsets[0]};
     TD_TRY(td_builder_add(table, &spec, err));
 
-    uint64_t elements = 1;
-    for (size_t axis = 0; axis < e->rank; axis++)
-        elements *= e->shape[axis];
-    if (elements % td_dtypes[td_dtype_by_name(e->dtype)].block_elements != 0)
+    const td_tensor *added = td_builder_last(table);
+    unsigned per_block = td_dtypes[added->dtype].block_elements;
+    if (per_block > 1 && td_tensor_elements(added) % per_block != 0)
         return td_fail(err, TD_INVALID_MODEL, "tensor '%.*s' does not fill whole bytes" TD_CORRUPT,
                        TD_SHOW(((td_text){e->name, name_length})));
     return TD_OK;
