@@ -6,6 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
+td_file td_file_copy(td_arena *arena, const td_file *file)
+{
+    return (td_file){td_arena_text(arena, file->name, strlen(file->name)),
+                     td_arena_text(arena, file->path, strlen(file->path)), file->stamp};
+}
+
 td_stamp td_stamp_of(const struct stat *info)
 {
     return (td_stamp){.device = info->st_dev,

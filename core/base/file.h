@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <sys/stat.h>
 
-#include "core/base/error.h"
+#include "core/base/arena.h"
 
 typedef struct td_stamp {
     uint64_t device, inode, size;
@@ -17,6 +17,9 @@ typedef struct td_file {
     const char *path; /* as opened: through any links, so that a retargeted link is noticed */
     td_stamp stamp;
 } td_file;
+
+/* With its texts in the arena, which a shortage marks as failed. */
+td_file td_file_copy(td_arena *arena, const td_file *file);
 
 td_stamp td_stamp_of(const struct stat *info);
 bool td_stamp_equal(const td_stamp *a, const td_stamp *b);

@@ -53,9 +53,7 @@ static void add_member(td_draft *draft, const td_file *file, td_table *table)
         draft->fault.code = td_fail_limit(&draft->fault, "files in a model", TD_MAX_FILES);
         return;
     }
-    td_member member = {*file, table};
-    member.file.name = td_arena_text(&draft->arena, file->name, strlen(file->name));
-    member.file.path = td_arena_text(&draft->arena, file->path, strlen(file->path));
+    td_member member = {td_file_copy(&draft->arena, file), table};
     if (!draft->arena.failed)
         td_buffer_append(&draft->members, &member, sizeof member);
 }

@@ -59,7 +59,8 @@ static td_status note_commit(td_scan *scan, td_place *snapshots, const char *nam
     td_directory *current = snapshots->children;
     if (!current)
         return TD_OK;
-    current->ref = td_scan_keep_file(scan, ref);
+    current->ref =
+        td_file_copy(&scan->snapshot->arena, ref); /* a failure shows when it is sealed */
     if (!current->is_repo)
         return TD_OK;
     const char *pinned = td_arena_printf(&snapshots->folder.arena, "%s%s@%s", snapshots->prefix,

@@ -31,13 +31,6 @@ td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_direc
     return td_buffer_check(&snapshot->repos, err);
 }
 
-td_file td_scan_keep_file(td_scan *scan, const td_file *file)
-{
-    td_arena *arena = &scan->snapshot->arena;
-    return (td_file){td_arena_text(arena, file->name, strlen(file->name)),
-                     td_arena_text(arena, file->path, strlen(file->path)), file->stamp};
-}
-
 static bool has_file(const td_place *place, const char *name)
 {
     const td_entry *entry = td_folder_entry(&place->folder, name);
@@ -60,7 +53,7 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     td_directory *directory = td_arena_copy(arena, contents, sizeof *contents);
     if (!directory)
         return td_fail_memory(err);
-    directory->self = td_scan_keep_file(scan, &place->self);
+    directory->self = td_file_copy(arena, &place->self);
     directory->children = place->children;
     if (place->parent) {
         directory->is_part = is_part(place);

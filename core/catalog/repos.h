@@ -17,5 +17,3 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
 /* `name` is whole: it has the place's prefix already. */
 td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
                             const char *name, td_error *err);
-/* A copy that lives as long as the snapshot. A failure shows in td_snapshot_seal. */
-td_file td_scan_keep_file(td_scan *scan, const td_file *file);

@@ -1,14 +1,15 @@
 #include "core/catalog/scan.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 
 #include "core/base/util.h"
+#include "core/formats/import.h"
 #include "core/formats/registry.h"
 
 /* Directories that all link to each other have no loop on any one path, but a great many paths. */
 enum { MOST_DEPTH = 64, MOST_LINKS_FOLLOWED = 3 };
+enum { FEW_FILES = 16 };
 
 static const td_layout *const layouts[] = {&td_layout_hub_cache, &td_layout_ollama,
                                            &td_layout_plain};
@@ -20,6 +21,32 @@ static td_status check_cancel(const td_scan *scan, td_error *err)
     return TD_OK;
 }
 
+/* A new reference to the snapshot's table of the file, if reading it again would give the same. */
+static td_table *reuse(const td_snapshot *snapshot, const td_file *file,
+                       const td_importer *importer)
+{
+    const td_known_file *known = snapshot ? td_snapshot_known_file(snapshot, file->path) : NULL;
+    if (!known)
+        return NULL;
+    td_table *table = known->reading ? td_reading_table(known->reading) : known->table;
+    bool holds = table && td_stamp_equal(&table->file.stamp, &file->stamp) &&
+                 (!importer || importer == table->importer) && table->code != TD_IO_ERROR &&
+                 table->code != TD_STALE_FILE;
+    return holds ? td_table_ref(table) : NULL;
+}
+
+/* Leaves the file to the readers. Until then it counts as unreadable, and so goes by its name. */
+static td_status put_off(td_known_file **known, td_scan *scan, const td_file *file, td_error *err)
+{
+    td_table *stand_in;
+    TD_TRY(td_table_new(&stand_in, file, err));
+    stand_in->importer = td_importer_by_name(file->name);
+    stand_in->code = TD_NOT_READY;
+    stand_in->message = "it has not been read";
+    TD_TRY(td_snapshot_add_file(known, scan->snapshot, stand_in, err));
+    return td_readers_add(&(*known)->reading, &scan->readers, &stand_in->file, err);
+}
+
 td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
                        const td_importer *importer, td_error *err)
 {
@@ -28,15 +55,16 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
         return TD_OK;
     TD_TRY(check_cancel(scan, err));
 
-    const td_snapshot *previous = scan->options.previous;
-    const td_known_file *old = previous ? td_snapshot_known_file(previous, file->path) : NULL;
-    td_table *table;
-    if (old && td_stamp_equal(&old->table->file.stamp, &file->stamp) &&
-        (!importer || importer == old->table->importer) && old->table->code != TD_IO_ERROR &&
-        old->table->code != TD_STALE_FILE)
-        table = td_table_ref(old->table);
-    else
+    td_table *table = reuse(scan->options.previous, file, importer);
+    if (!table)
+        table = reuse(scan->survey, file, importer);
+    if (!table) {
+        /* Indexes and manifests are never put off, because they say what else there is to read. */
+        if (!scan->survey && !scan->reads_left && !importer)
+            return put_off(known, scan, file, err);
+        scan->reads_left -= scan->reads_left > 0;
         TD_TRY(td_table_read(&table, file, importer, err));
+    }
     return td_snapshot_add_file(known, scan->snapshot, table, err);
 }
 
@@ -174,24 +202,42 @@ static td_status scan_root(td_scan *scan, const td_root *root, td_error *err)
     return enter(scan, &place, NULL, &(td_place){.prefix = ""}, root->alias, err);
 }
 
+static td_status walk(td_scan *scan, td_error *err)
+{
+    scan->snapshot = td_snapshot_new();
+    if (!scan->snapshot)
+        return td_fail_memory(err);
+    scan->snapshot->portable_revisions = scan->options.portable_revisions;
+    const td_buffer *served = &scan->options.roots->served;
+    for (size_t i = 0; i < TD_ITEM_COUNT(served, td_root); i++)
+        TD_TRY(scan_root(scan, &TD_ITEMS(served, td_root)[i], err));
+    return TD_OK;
+}
+
+static td_status fill_snapshot(td_scan *scan, td_error *err)
+{
+    TD_TRY(td_link_rule_init(&scan->links, scan->options.roots, err));
+    TD_TRY(walk(scan, err));
+    if (scan->readers.readings.length) {
+        scan->survey = scan->snapshot;
+        td_readers_start(&scan->readers);
+        TD_TRY(walk(scan, err));
+    }
+    return td_snapshot_seal(scan->snapshot, err);
+}
+
 td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, td_error *err)
 {
-    td_scan scan = {.options = *options, .snapshot = td_snapshot_new()};
-    *snapshot = NULL;
-    if (!scan.snapshot)
-        return td_fail_memory(err);
-    scan.snapshot->portable_revisions = options->portable_revisions;
-    td_status status = td_link_rule_init(&scan.links, options->roots, err);
-    const td_buffer *served = &options->roots->served;
-    for (size_t i = 0; status == TD_OK && i < TD_ITEM_COUNT(served, td_root); i++)
-        status = scan_root(&scan, &TD_ITEMS(served, td_root)[i], err);
-    if (status == TD_OK)
-        status = td_snapshot_seal(scan.snapshot, err);
+    /* The larger the tree, the more files it takes to pay for walking it twice. */
+    size_t models = options->previous ? options->previous->model_count : 0;
+    td_scan scan = {.options = *options, .reads_left = FEW_FILES + models / 4};
+    td_status status = fill_snapshot(&scan, err);
+    td_readers_free(&scan.readers);
+    td_snapshot_unref(scan.survey);
     td_link_rule_free(&scan.links);
 
-    if (status == TD_OK)
-        *snapshot = scan.snapshot;
-    else
+    *snapshot = status == TD_OK ? scan.snapshot : NULL;
+    if (status != TD_OK)
         td_snapshot_unref(scan.snapshot);
     return status;
 }

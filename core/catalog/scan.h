@@ -1,9 +1,14 @@
 /* A scan walks the served directories and makes a snapshot. Each directory is handed to the first
- * layout that claims it. */
+ * layout that claims it.
+ *
+ * A walk that meets many new files stops reading them, and so becomes a survey of what there is to
+ * read. Threads then read those files while a second walk makes the snapshot, just as one alone
+ * would have. */
 #pragma once
 
 #include "core/catalog/draft.h"
 #include "core/catalog/folder.h"
+#include "core/catalog/readers.h"
 #include "core/catalog/snapshot.h"
 
 typedef struct td_scan_options {
@@ -23,6 +28,9 @@ typedef struct td_scan {
     td_scan_options options;
     td_link_rule links;
     td_snapshot *snapshot;
+    size_t reads_left;   /* before the first walk becomes a survey */
+    td_snapshot *survey; /* in the second walk; else NULL */
+    td_readers readers;
 } td_scan;
 
 /* A directory, and the names that its models get. */

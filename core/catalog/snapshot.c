@@ -161,7 +161,7 @@ td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *p
 td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
                                td_error *err)
 {
-    td_known_file entry = {table->file.path, table, NULL};
+    td_known_file entry = {.path = table->file.path, .table = table};
     *known = td_arena_copy(&snapshot->arena, &entry, sizeof entry);
     if (*known && tsearch(*known, &snapshot->known_files, path_order))
         return TD_OK;

@@ -13,6 +13,7 @@ typedef struct td_known_file {
     const char *path;
     td_table *table;
     const struct td_root *claimed_by; /* under which it is part of a model, and not one itself */
+    struct td_reading *reading; /* only in a survey: `table` stands in for what this will give */
 } td_known_file;
 
 typedef struct td_snapshot {

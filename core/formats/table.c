@@ -1,81 +1,19 @@
 #include "core/formats/table.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "core/formats/builder.h"
-#include "core/formats/cursor.h"
-#include "core/formats/registry.h"
-
-static td_status import(td_table *table, td_cursor *in, td_error *err)
-{
-    TD_TRY(td_identify(&table->importer, in, err));
-    if (!table->importer)
-        return TD_OK;
-
-    td_builder builder = {.table = table};
-    td_status status = td_importer_result(table->importer->read_table(&builder, in, err), in, err);
-    if (status == TD_OK)
-        status = td_builder_finish(&builder, err);
-    td_builder_free(&builder);
-    /* This file may be what asked for too much. As an I/O error it is listed, and tried again. */
-    if (status == TD_NO_MEMORY)
-        status = err->code = TD_IO_ERROR;
-    return status;
-}
-
-static td_status open_and_import(td_table *table, td_error *err)
-{
-    int fd;
-    TD_TRY(td_file_open(&fd, &table->file, err));
-    td_hash hash = td_hash_begin();
-    td_cursor in;
-    td_cursor_init(&in, &table->file, fd);
-    in.hash = &hash;
-    td_status status = import(table, &in, err);
-    td_cursor_free(&in);
-    close(fd);
-
-    td_error unused;
-    return td_hash_end(table->header_digest, &hash, &unused) ? td_fail_memory(err) : status;
-}
-
-/* A file whose content could not be seen goes by its name. One that the disk failed to give may be
- * a model whatever its name, and so is listed with its error rather than left out. */
-static const td_importer *importer_of_unread(const td_table *table)
-{
-    static const td_importer unknown = {.format = NULL};
-    const td_importer *named = td_importer_by_name(table->file.name);
-    if (named || table->code != TD_IO_ERROR)
-        return named;
-    bool forbidden = access(table->file.path, R_OK) != 0 && errno == EACCES;
-    return forbidden ? NULL : &unknown;
-}
-
-td_status td_table_read(td_table **table, const td_file *file, const td_importer *importer,
-                        td_error *err)
+td_status td_table_new(td_table **table, const td_file *file, td_error *err)
 {
     td_table *made = *table = malloc(sizeof *made);
     if (!made)
         return td_fail_memory(err);
-    *made = (td_table){.references = 1, .file = *file, .importer = importer};
-    made->file.name = td_arena_printf(&made->arena, "%s", file->name);
-    made->file.path = td_arena_printf(&made->arena, "%s", file->path);
-
-    td_error cause = {0};
-    made->code = made->arena.failed ? td_fail_memory(&cause) : open_and_import(made, &cause);
-    if (made->code != TD_OK && made->code != TD_NO_MEMORY && !made->importer)
-        made->importer = importer_of_unread(made);
-    if (made->code != TD_OK)
-        made->message = td_arena_printf(&made->arena, "%s", cause.message);
-    if (made->code != TD_NO_MEMORY && !made->arena.failed)
+    *made = (td_table){.references = 1};
+    made->file = td_file_copy(&made->arena, file);
+    if (!made->arena.failed)
         return TD_OK;
-
-    td_status status = made->arena.failed ? td_fail_memory(err) : (*err = cause).code;
     td_table_unref(made);
     *table = NULL;
-    return status;
+    return td_fail_memory(err);
 }
 
 td_table *td_table_ref(td_table *table)

@@ -75,10 +75,8 @@ typedef struct td_table {
     td_arena arena;
 } td_table;
 
-/* Reads the file with this importer or, given NULL, with the one that its content calls for. What
- * is wrong with the file goes into the table; only a shortage of memory or descriptors fails. */
-td_status td_table_read(td_table **table, const td_file *file, const td_importer *importer,
-                        td_error *err);
+/* An empty one, with its own copy of the file's names. */
+td_status td_table_new(td_table **table, const td_file *file, td_error *err);
 td_table *td_table_ref(td_table *table);
 void td_table_unref(td_table *table);
 

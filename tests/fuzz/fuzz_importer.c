@@ -3,6 +3,7 @@
 #include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/draft.h"
+#include "core/formats/import.h"
 #include "core/formats/meta.h"
 #include "core/formats/registry.h"
 #include "tests/fuzz/fuzz.h"

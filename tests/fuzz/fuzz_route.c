@@ -3,6 +3,7 @@
  * would need a connection: reading the query, and sending the planned view. */
 #include "core/base/json_parse.h"
 #include "core/base/util.h"
+#include "core/formats/import.h"
 #include "server/http/send.h"
 #include "server/routes/routes.h"
 #include "tests/fuzz/fuzz.h"
