@@ -47,6 +47,13 @@ void td_draft_fail(td_draft *draft, td_status code, const char *format, ...)
     draft->fault.code = code;
 }
 
+void td_draft_blame(td_draft *draft, const char *name, const td_table *table)
+{
+    /* A file that changed under its importer is still being written. */
+    td_status code = table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code;
+    td_draft_fail(draft, code, "%s: %s", name, table->message);
+}
+
 static void add_member(td_draft *draft, const td_file *file, td_table *table)
 {
     if (TD_ITEM_COUNT(&draft->members, td_member) == TD_MAX_FILES) {
@@ -64,10 +71,8 @@ void td_draft_add_weights(td_draft *draft, const td_file *file, td_table *table)
     if (!draft->format)
         draft->format = format;
 
-    /* A file that changed under its importer is still being written. */
     if (table->code != TD_OK)
-        td_draft_fail(draft, table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code,
-                      "%s: %s", file->name, table->message);
+        td_draft_blame(draft, file->name, table);
     else if (!format)
         td_draft_fail(draft, TD_INVALID_MODEL,
                       "%s is in no format that tensord reads; download it again", file->name);

@@ -24,6 +24,8 @@ void td_draft_add_file(td_draft *draft, const td_file *file);
 TD_PRINTF(2, 3) void td_draft_warn(td_draft *draft, const char *format, ...);
 /* The first fault is the one that is listed. */
 TD_PRINTF(3, 4) void td_draft_fail(td_draft *draft, td_status code, const char *format, ...);
+/* Fails with the reason why the table of the file `name` could not be read. */
+void td_draft_blame(td_draft *draft, const char *name, const td_table *table);
 
 /* Makes the model, or returns a new reference to `previous` if that is the same. Frees the draft.
  */

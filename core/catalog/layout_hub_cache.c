@@ -2,7 +2,7 @@
  * blobs/, and refs/main names the current commit. It is served as org/name. */
 #include "core/base/util.h"
 #include "core/catalog/names.h"
-#include "core/catalog/repos.h"
+#include "core/catalog/record.h"
 
 static const char repo_mark[] = "models--";
 

@@ -11,6 +11,8 @@
 enum { MOST_DEPTH = 64, MOST_LINKS_FOLLOWED = 3 };
 enum { FEW_FILES = 16 };
 
+/* The last takes what the others leave. */
+extern const td_layout td_layout_hub_cache, td_layout_ollama;
 static const td_layout *const layouts[] = {&td_layout_hub_cache, &td_layout_ollama,
                                            &td_layout_plain};
 

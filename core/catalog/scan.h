@@ -54,7 +54,7 @@ typedef struct td_layout {
     td_visit_fn *visit;
 } td_layout;
 
-extern const td_layout td_layout_hub_cache, td_layout_ollama, td_layout_plain;
+extern const td_layout td_layout_plain;
 
 /* Reads a subdirectory and calls `visit` on it, or its own layout given NULL. `name` follows the
  * parent's prefix in its ids, and may be empty. Loops are skipped, and failures listed. */

@@ -28,5 +28,3 @@ td_status td_builder_place(td_builder *builder, td_text name, const char *file, 
 /* Checks the whole and moves it into the table. */
 td_status td_builder_finish(td_builder *builder, td_error *err);
 void td_builder_free(td_builder *builder);
-
-td_status td_fail_truncated(td_error *err, uint64_t found, uint64_t needed);

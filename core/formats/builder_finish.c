@@ -4,14 +4,6 @@
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 
-td_status td_fail_truncated(td_error *err, uint64_t found, uint64_t needed)
-{
-    return td_fail(err, TD_INVALID_MODEL,
-                   "the file is truncated: it has %" PRIu64 " bytes and needs %" PRIu64
-                   "; wait for the download to finish, or download it again",
-                   found, needed);
-}
-
 static uint64_t file_bytes(const td_tensor *tensor)
 {
     return tensor->extra ? tensor->extra->file_bytes : tensor->bytes;

@@ -28,3 +28,11 @@ static inline td_status td_fail_limit(td_error *err, const char *what, uint64_t 
                    "probably corrupt, so download or export it again",
                    limit, what);
 }
+
+static inline td_status td_fail_truncated(td_error *err, uint64_t found, uint64_t needed)
+{
+    return td_fail(err, TD_INVALID_MODEL,
+                   "the file is truncated: it has %" PRIu64 " bytes and needs %" PRIu64
+                   "; wait for the download to finish, or download it again",
+                   found, needed);
+}

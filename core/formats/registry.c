@@ -6,11 +6,8 @@
 #include "core/base/util.h"
 #include "core/formats/plugins.h"
 
-/* Formats with a magic number come first. */
-static const td_format *const formats[] = {
-    &td_format_gguf, &td_format_burnpack,    &td_format_pytorch, &td_format_npy,
-    &td_format_npz,  &td_format_safetensors, &td_format_onnx,
-};
+#define ADDRESS(name) &td_format_##name,
+static const td_format *const formats[] = {TD_FORMATS(ADDRESS)};
 
 /* What lies where a model should, when fetching it went wrong. */
 static const struct {

@@ -16,8 +16,20 @@ typedef struct td_format {
     const char *const *names; /* globs of the file names that it claims; ends with NULL */
 } td_format;
 
-extern const td_format td_format_safetensors, td_format_gguf, td_format_burnpack, td_format_onnx;
-extern const td_format td_format_pytorch, td_format_npy, td_format_npz;
+/* A row for each td_format_NAME. Those with a magic number come first. */
+// clang-format off
+#define TD_FORMATS(ROW) \
+    ROW(gguf)           \
+    ROW(burnpack)       \
+    ROW(pytorch)        \
+    ROW(npy)            \
+    ROW(npz)            \
+    ROW(safetensors)    \
+    ROW(onnx)
+// clang-format on
+
+#define TD_DECLARE_FORMAT(name) extern const td_format td_format_##name;
+TD_FORMATS(TD_DECLARE_FORMAT)
 
 /* These read lists of other files into placements. The catalog knows where to expect them. */
 extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;

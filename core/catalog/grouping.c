@@ -1,0 +1,79 @@
+#include "core/catalog/grouping.h"
+
+#include "core/base/util.h"
+#include "core/catalog/names.h"
+
+bool td_group_is_free(const td_grouping *g, const td_entry *entry)
+{
+    if (g->taken[entry - g->folder->entries] || entry->leads_to_directory ||
+        td_is_never_a_model(entry->file.name))
+        return false;
+    const td_known_file *known = td_snapshot_known_file(g->scan->snapshot, entry->file.path);
+    return !known || known->claimed_by != g->place->root;
+}
+
+bool td_group_wants(const td_grouping *g, const char *name)
+{
+    const td_entry *entry = td_folder_entry(g->folder, name);
+    return !g->place->root->only || (entry && entry->named);
+}
+
+void td_group_take(td_grouping *g, const char *name)
+{
+    const td_entry *entry = td_folder_entry(g->folder, name);
+    if (entry)
+        g->taken[entry - g->folder->entries] = true;
+}
+
+td_status td_group_add_weights(td_grouping *g, td_draft *draft, const char *name, td_error *err)
+{
+    td_group_take(g, name);
+    return td_scan_add_weights(g->scan, draft, g->folder, name, err);
+}
+
+static void add_side_file(td_draft *draft, const td_entry *entry)
+{
+    if (entry->type == TD_ENTRY_FILE)
+        td_draft_add_file(draft, &entry->file);
+    else if (entry->type == TD_ENTRY_UNUSABLE)
+        td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
+}
+
+void td_group_add_side_files(const td_grouping *g, td_draft *draft)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++)
+        add_side_file(draft, TD_ITEMS(&g->side_files, const td_entry *)[i]);
+}
+
+td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_status filled,
+                        td_error *err)
+{
+    td_arena *arena = &g->folder->arena;
+    const char *stem = td_model_stem(arena, name);
+    const char *alias = stem ? td_arena_printf(arena, "%s%s", g->place->prefix, stem) : NULL;
+    if (filled != TD_OK || !alias) {
+        td_draft_free(draft);
+        return filled != TD_OK ? filled : td_fail_memory(err);
+    }
+    td_group_add_side_files(g, draft);
+
+    /* Looked up, not matched, or in a folder of runs each model would get every config. */
+    static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",
+                                              ".yaml"};
+    for (size_t i = 0; i < TD_COUNT(own_configs); i++) {
+        const char *config = td_arena_printf(arena, "%s%s", stem, own_configs[i]);
+        if (config && td_folder_entry(g->folder, config))
+            add_side_file(draft, td_folder_entry(g->folder, config));
+    }
+
+    td_candidate made;
+    TD_TRY(td_scan_list(&made.model, g->scan, g->place, draft, err));
+    if (!made.model)
+        return TD_OK;
+    td_scan_alias(g->scan, g->place, made.model, alias);
+    made.rank = td_main_weights_rank(name, stem, made.model->format);
+    made.has_weights =
+        !td_index_extension(name) || (made.model->member_count && made.model->members->table);
+    td_buffer_append(&g->candidates, &made, sizeof made);
+    return td_buffer_check(&g->candidates, err);
+}

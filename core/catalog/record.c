@@ -1,0 +1,64 @@
+#include "core/catalog/record.h"
+
+static bool is_short_enough(const char *name)
+{
+    return strchr(name, '/') == strrchr(name, '/');
+}
+
+static void add_name(td_snapshot *snapshot, const td_directory *directory, const char *name,
+                     bool is_shortened)
+{
+    if (!is_short_enough(name))
+        return;
+    td_repo repo = {td_arena_text(&snapshot->arena, name, strlen(name)), directory, is_shortened};
+    td_buffer_append(&snapshot->repos, &repo, sizeof repo);
+}
+
+td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
+                            const char *name, td_error *err)
+{
+    td_snapshot *snapshot = scan->snapshot;
+    size_t way = place->store_length;
+    if (!way && !is_short_enough(name))
+        way = strlen(place->root->prefix);
+    add_name(snapshot, directory, name, false);
+    if (way && way < strlen(name))
+        add_name(snapshot, directory, name + way, true);
+    TD_TRY(td_arena_check(&snapshot->arena, err));
+    return td_buffer_check(&snapshot->repos, err);
+}
+
+static bool has_file(const td_place *place, const char *name)
+{
+    const td_entry *entry = td_folder_entry(&place->folder, name);
+    return entry && entry->type == TD_ENTRY_FILE;
+}
+
+/* sentence-transformers numbers its modules; beside them lie exports, such as onnx/. */
+static bool is_part(const td_place *place)
+{
+    return has_file(place->parent, "model_index.json") ||
+           (has_file(place->parent, "modules.json") && strspn(place->self.name, "0123456789"));
+}
+
+td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
+                         td_error *err)
+{
+    if (!contents->model_count && !contents->side_files && !place->children)
+        return TD_OK;
+    td_arena *arena = &scan->snapshot->arena;
+    td_directory *directory = td_arena_copy(arena, contents, sizeof *contents);
+    if (!directory)
+        return td_fail_memory(err);
+    directory->self = td_file_copy(arena, &place->self);
+    directory->children = place->children;
+    if (place->parent) {
+        directory->is_part = is_part(place);
+        directory->next = place->parent->children;
+        place->parent->children = directory;
+    }
+    directory->is_repo = directory->model_count || has_file(place, "model_index.json");
+    if (directory->is_repo)
+        return td_scan_name_repo(scan, place, directory, place->alias, err);
+    return td_arena_check(arena, err);
+}
