@@ -70,7 +70,7 @@ static void note(td_census *census, link at, const td_module *module, size_t fir
 {
     const td_clue *clue = &td_rules[at.rule].clues[at.clue];
     td_sighting *seen = &census->sightings[at.rule][at.clue];
-    if (block < clue->from_block ||
+    if (block < clue->from_block || (block && clue->in_first_block) ||
         (clue->spelling &&
          !memmem(module->name.data, module->name.length, clue->spelling, strlen(clue->spelling))))
         return;

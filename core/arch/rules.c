@@ -184,6 +184,9 @@ const td_rule td_rules[] = {
     /* What follows would also be found in a bundle around a denoiser that we do not know. */
     {TD_LOOKALIKE, NULL,
      {HAS("{{x,t,cap}_embedder,noise_refiner,layers.#.{adaLN,adaln}_modulation}.*")}},
+    /* Under GGUF's names it is BLOOM, but that its first block has no norm. */
+    {TD_LOOKALIKE, "ModernBERT", {HAS("token_embd_norm"), HAS("blk.#.attn_qkv", .in_first_block = true),
+                                  NO("blk.#.attn_norm", .in_first_block = true), HAS("blk.#.ffn_norm")}},
 
     {TD_LANGUAGE, "llm", {HAS("{,text_model.}embed_tokens"),
                           HAS("{,text_model.}layers.#.{self_attn,linear_attn,mlp,mamba,feed_forward,input_layernorm}.*"),
@@ -192,8 +195,10 @@ const td_rule td_rules[] = {
                           HAS("{h,blocks}.#.{attn,att_proj,self_attention,mixer,norm_attn_norm}.*"),
                           ALSO("{ln_f,norm_f}")}},
     {TD_LANGUAGE, "llm", {HAS("{tok_embeddings,embed_in,embed}"), HAS("layers.#.{attention,attn}.*"),
-                          HAS("{output,embed_out,head,norm,final_layer_norm}")}},
-    {TD_LANGUAGE, "llm", {HAS("token_embd"), HAS("blk.#.*"), NO("{token_types,blk.#.layer_output_norm}"),
+                          HAS("{output,embed_out,head,norm,final_layer_norm}"),
+                          NO("{{cls,class}_token,pos_embed{,ding}}")}}, /* a ViT's */
+    {TD_LANGUAGE, "llm", {HAS("token_embd"), HAS("blk.#.*"),
+                          NO("{token_types,blk.#.layer_output_norm,enc.output_norm}"), /* BERTs' */
                           HAS("{output,output_norm,blk.#.attn_{q,qkv,norm}}")}},
     {TD_LANGUAGE, "llm", {HAS("decoder.embed_tokens"), HAS("decoder.layers.#.self_attn.*"),
                           NO("{encoder,decoder.layers.#.encoder_attn}.*")}}, /* OPT */

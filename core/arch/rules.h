@@ -23,6 +23,7 @@ typedef struct td_clue {
     const char *pattern;
     uint32_t out[TD_MOST_SIZES], in[TD_MOST_SIZES]; /* the sizes allowed; none allows any */
     uint32_t from_block;                            /* the least that the pattern's last '#' is */
+    bool in_first_block;                            /* that '#' is 0 */
     const char *spelling;                           /* text that the name must hold as it is */
 } td_clue;
 

@@ -1,5 +1,5 @@
-/* A pull reader of JSON over a cursor, for safetensors headers and shard indexes. As a tree they
- * would cost up to 75 times their size; this holds one string at a time.
+/* A pull reader of JSON over a cursor, for safetensors headers, shard indexes and manifests. As a
+ * tree they would cost up to 75 times their size; this holds one string at a time.
  *
  * The first fault is kept, and every later call does nothing and returns false or zero. */
 #pragma once

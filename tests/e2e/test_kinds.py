@@ -188,6 +188,22 @@ def test_a_stranger_is_never_given_the_nearest_family(classify):
     assert found["pixart"]["kind_source"] is None
 
 
+def test_an_encoder_is_no_language_model(classify):
+    ends = weights({"token_embd": (1000, 64), "token_embd_norm": (64,), "output_norm": (64,)})
+    block = {"blk.{}.attn_qkv": (192, 64), "blk.{}.attn_norm": (64,), "blk.{}.ffn_norm": (64,)}
+    blocks = weights(block, range(3))
+    plain = weights({"embed": (64, 48), "layers.0.attn.qkv": (192, 64), "head": (10, 64)})
+    tables = {
+        "bloom": ends | blocks,
+        "modern-bert": {n: s for n, s in (ends | blocks).items() if "0.attn_norm" not in n},
+        "neo-bert": blocks | weights({"token_embd": (1000, 64), "enc.output_norm": (64,)}),
+        "decoder": plain,
+        "vit": plain | {"cls_token": [1, 1, 64], "pos_embed": [1, 65, 64]},
+    }
+    expected = dict.fromkeys(tables, "unknown") | {"bloom": "llm", "decoder": "llm"}
+    assert kinds(classify(tables)) == expected
+
+
 def test_attention_alone_is_told_by_width_and_depth(classify):
     joint, double = JOINT + "add_k_proj", "double_blocks.{}.img_attn.qkv"
     rows = [

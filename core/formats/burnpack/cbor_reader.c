@@ -148,7 +148,7 @@ static bool take_next(td_cbor *item, td_cbor *container)
     return item->type < TD_CBOR_BREAK;
 }
 
-bool td_cbor_next(td_cbor *item, td_cbor *array)
+static bool next_item(td_cbor *item, td_cbor *array)
 {
     return array->type == TD_CBOR_ARRAY && take_next(item, array);
 }
@@ -170,7 +170,7 @@ td_cbor td_cbor_get(td_cbor map, const char *key)
 bool td_cbor_read_uints(uint64_t *values, size_t *count, size_t room, td_cbor array)
 {
     *count = 0;
-    for (td_cbor item; td_cbor_next(&item, &array); ++*count) {
+    for (td_cbor item; next_item(&item, &array); ++*count) {
         if (item.type != TD_CBOR_UINT)
             return false;
         if (*count < room)
@@ -196,7 +196,7 @@ static void report_container(td_meta *out, td_cbor container)
         td_meta_begin_list(out);
     else
         td_meta_begin_map(out);
-    while (td_cbor_next(&item, &container))
+    while (next_item(&item, &container))
         td_cbor_report(out, item);
     while (td_cbor_next_pair(&key, &item, &container)) {
         if (key.type != TD_CBOR_TEXT)

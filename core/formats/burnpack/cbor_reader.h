@@ -36,8 +36,7 @@ typedef struct td_cbor {
  * this check, and take an item of the wrong type as an empty one. */
 td_cbor td_cbor_open(td_text document);
 
-/* These take the next item, or the next pair, off the front of the container. */
-bool td_cbor_next(td_cbor *item, td_cbor *array);
+/* Takes the next pair off the front of the map. */
 bool td_cbor_next_pair(td_cbor *key, td_cbor *value, td_cbor *map);
 
 /* TD_CBOR_ABSENT without the key, and TD_CBOR_MALFORMED if the map has it twice. */
