@@ -25,8 +25,6 @@ def test_a_scan_lists_each_model_or_says_what_failed(serve, tmp_path, fault):
     cause = "out of memory" if fault.kind == ALLOCATION else os.strerror(fault.errnum)
 
     for number in injector.numbers():
-        if fault.kind == ALLOCATION and number % 5:  # there are many, and the files are alike
-            continue
         for path in paths:
             os.utime(path, (number, number))
         with contextlib.suppress(ConnectionError), injector.failing(fault, number):
