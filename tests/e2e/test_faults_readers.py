@@ -7,6 +7,7 @@ import pytest
 
 from faults.injector import ALLOCATION, FAULTS, Injector
 from faults.samples import W
+from support.daemon import BINARY
 from support.files import write_safetensors
 
 
@@ -18,6 +19,8 @@ def listing(daemon):
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_scan_lists_each_model_or_says_what_failed(serve, tmp_path, fault):
+    if fault.kind == ALLOCATION and b"__asan_init" in BINARY.read_bytes():
+        pytest.skip("AddressSanitizer aborts when it has no memory to start a thread")
     paths = [write_safetensors(tmp_path / f"m/{n}.safetensors", {"w": W}) for n in range(28)]
     injector = Injector(tmp_path / "plan")
     daemon = serve(tmp_path / "m", "--watch", "false", "--rescan-interval", 0, env=injector.env)

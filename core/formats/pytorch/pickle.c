@@ -163,8 +163,10 @@ static td_text take_line(machine *m)
 {
     td_text ahead = td_cursor_peek(m->in, LONGEST_LINE);
     const char *end = memchr(ahead.data, '\n', td_min(ahead.length, LONGEST_LINE));
-    if (!end && ahead.length >= LONGEST_LINE)
+    if (!end && ahead.length >= LONGEST_LINE) {
         fail(m, "has an endless name");
+        return td_text_of("");
+    }
     td_py line = take_text(m, TD_PY_TEXT, end ? (size_t)(end - ahead.data) : ahead.length);
     td_skip(m->in, 1);
     return td_py_text(line);
