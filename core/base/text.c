@@ -111,7 +111,7 @@ static bool is_ascii(td_text text)
     }
     for (; at < text.length; at++)
         seen |= (uint8_t)text.data[at];
-    return !(seen & TD_EACH_BYTE(0x80));
+    return !(seen & TD_EIGHT_OF(0x80));
 }
 
 static size_t valid_prefix(td_text text)

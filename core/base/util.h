@@ -7,7 +7,7 @@
 
 #define TD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 /* For looking at eight bytes at once. */
-#define TD_EACH_BYTE(value) (UINT64_C(0x0101010101010101) * (value))
+#define TD_EIGHT_OF(value) (UINT64_C(0x0101010101010101) * (value))
 
 static inline uint64_t td_min(uint64_t a, uint64_t b)
 {

@@ -180,10 +180,10 @@ static ptrdiff_t measure_plain_string(const td_json_reader *json)
     for (const char *at = json->next; json->end - at >= 8; at += 8) {
         /* A byte's top bit marks it as special. A borrow can only spoil the bytes after a mark. */
         uint64_t word = td_load_u64(at);
-        uint64_t marks = word | (word - TD_EACH_BYTE(' ')) |
-                         ((word ^ TD_EACH_BYTE('"')) - TD_EACH_BYTE(1)) |
-                         ((word ^ TD_EACH_BYTE('\\')) - TD_EACH_BYTE(1));
-        marks &= TD_EACH_BYTE(0x80);
+        uint64_t marks = word | (word - TD_EIGHT_OF(' ')) |
+                         ((word ^ TD_EIGHT_OF('"')) - TD_EIGHT_OF(1)) |
+                         ((word ^ TD_EIGHT_OF('\\')) - TD_EIGHT_OF(1));
+        marks &= TD_EIGHT_OF(0x80);
         if (marks) {
             at += __builtin_ctzll(marks) / 8;
             return *at == '"' ? at - json->next : -1;
