@@ -47,15 +47,20 @@ void td_draft_fail(td_draft *draft, td_status code, const char *format, ...)
     draft->fault.code = code;
 }
 
+void td_draft_blame(td_draft *draft, const char *name, const td_table *table)
+{
+    /* A file that changed under its importer is still being written. */
+    td_status code = table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code;
+    td_draft_fail(draft, code, "%s: %s", name, table->message);
+}
+
 static void add_member(td_draft *draft, const td_file *file, td_table *table)
 {
     if (TD_ITEM_COUNT(&draft->members, td_member) == TD_MAX_FILES) {
         draft->fault.code = td_fail_limit(&draft->fault, "files in a model", TD_MAX_FILES);
         return;
     }
-    td_member member = {*file, table};
-    member.file.name = td_arena_text(&draft->arena, file->name, strlen(file->name));
-    member.file.path = td_arena_text(&draft->arena, file->path, strlen(file->path));
+    td_member member = {td_file_copy(&draft->arena, file), table};
     if (!draft->arena.failed)
         td_buffer_append(&draft->members, &member, sizeof member);
 }
@@ -66,10 +71,8 @@ void td_draft_add_weights(td_draft *draft, const td_file *file, td_table *table)
     if (!draft->format)
         draft->format = format;
 
-    /* A file that changed under its importer is still being written. */
     if (table->code != TD_OK)
-        td_draft_fail(draft, table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code,
-                      "%s: %s", file->name, table->message);
+        td_draft_blame(draft, file->name, table);
     else if (!format)
         td_draft_fail(draft, TD_INVALID_MODEL,
                       "%s is in no format that tensord reads; download it again", file->name);
