@@ -1,6 +1,6 @@
 #include "kernels/kernels.h"
 
-#include "kernels/cpu/isa.h"
+#include "kernels/isa.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "core/export/container.h"
-#include "core/view/writers.h"
+#include "core/export/writers.h"
 
 enum { PREAMBLE_BYTES = 10, LENGTH_AT = 6, ALIGNMENT = 256, LONGEST_HEAD = 9 };
 

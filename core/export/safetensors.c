@@ -4,7 +4,7 @@
 
 #include "core/base/json.h"
 #include "core/export/container.h"
-#include "core/view/writers.h"
+#include "core/export/writers.h"
 
 static bool holds(const td_output *output)
 {

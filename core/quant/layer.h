@@ -6,7 +6,7 @@
 
 #include "core/quant/config.h"
 #include "core/quant/weight.h"
-#include "core/view/source.h"
+#include "core/source/source.h"
 
 #define td_refuse(err, ...) td_fail(err, TD_NEEDS_SCALES, __VA_ARGS__)
 

@@ -1,10 +1,10 @@
 /* The part of a plane that is in memory, and its cells as numbers. */
 #pragma once
 
+#include "core/base/scratch.h"
 #include "core/catalog/model.h"
 #include "core/quant/weight.h"
-#include "core/view/source.h"
-#include "core/view/walk.h"
+#include "core/source/source.h"
 #include "kernels/scaled/scaled.h"
 
 /* Rows [top, bottom) and columns [left, right) of a weight. */

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/quant/decoder.h"
+#include "core/source/source.h"
 #include "core/view/output.h"
-#include "core/view/source.h"
 
 /* One reader's state. Its memory is a few chunks, whatever the tensor's size. */
 typedef struct td_computer {

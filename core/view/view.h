@@ -4,8 +4,8 @@
  */
 #pragma once
 
+#include "core/source/staging.h"
 #include "core/view/output.h"
-#include "core/view/staging.h"
 
 typedef struct td_view td_view;
 

@@ -6,7 +6,7 @@
 #include "core/base/util.h"
 
 /* Reading through a gap costs less than another system call up to about 8 KiB. */
-enum { WIDEST_GAP = 8 * 1024, CACHE_LINE = 64 };
+enum { WIDEST_GAP = 8 * 1024 };
 
 void td_walk_simplify(td_walk *walk)
 {
@@ -50,16 +50,6 @@ bool td_walk_in_blocks(td_walk *walk, uint64_t block_elements)
         walk->starts[i] /= block_elements;
     td_walk_simplify(walk);
     return true;
-}
-
-td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err)
-{
-    if (scratch->data && size <= scratch->size)
-        return TD_OK;
-    free(scratch->data);
-    scratch->size = td_ceil_div(td_max(size, 1), CACHE_LINE) * CACHE_LINE;
-    scratch->data = aligned_alloc(CACHE_LINE, scratch->size);
-    return scratch->data ? TD_OK : td_fail_memory(err);
 }
 
 /* One side of a box of items. Boxes list their sides by falling stride in the source. */

@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-#include "core/base/error.h"
+#include "core/base/scratch.h"
 
 typedef struct td_axis {
     uint64_t count, stride;
@@ -26,15 +26,6 @@ bool td_walk_is_run(const td_walk *walk);
 bool td_walk_in_blocks(td_walk *walk, uint64_t block_elements);
 
 enum { TD_WINDOW_BYTES = 256 * 1024 }; /* the most that is read to gather from */
-
-/* Memory that is kept from one call to the next. Zeroed means empty. */
-typedef struct td_scratch {
-    uint8_t *data;
-    size_t size;
-} td_scratch;
-
-/* The contents are not kept when it grows. */
-td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err);
 
 /* The flat array. */
 typedef struct td_items {

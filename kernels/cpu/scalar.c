@@ -1,6 +1,6 @@
 /* Plain C: the reference for every other instruction set. */
 #include "kernels/blocks/blocks.h"
-#include "kernels/cpu/isa.h"
+#include "kernels/isa.h"
 #include "kernels/plain.h"
 
 TD_INLINE void store_groups(uint8_t *restrict dst, const td_unpacked *restrict block, size_t groups,

@@ -1,7 +1,7 @@
 /* How the vector kernels fetch and store. See vector.h. */
 #pragma once
 
-#include "kernels/cpu/isa.h"
+#include "kernels/isa.h"
 
 enum { CACHE_LINE = 64, PREFETCH_BYTES = 8192, PAGE_BYTES = 4096 };
 

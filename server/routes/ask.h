@@ -1,7 +1,7 @@
 /* The query parameters that several routes share. */
 #pragma once
 
-#include "core/view/writers.h"
+#include "core/export/writers.h"
 #include "server/http/request.h"
 
 /* The selection, dtype= and device=. */

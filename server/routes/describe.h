@@ -4,8 +4,8 @@
 
 #include <jansson.h>
 
-#include "core/arch/compatible.h"
 #include "core/catalog/snapshot.h"
+#include "core/fit/fit.h"
 #include "server/routes/page.h"
 
 json_t *td_describe_tensor(const td_model *model, const td_tensor *tensor);

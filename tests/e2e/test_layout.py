@@ -11,14 +11,6 @@ import pytest
 from support.daemon import ROOT
 
 PUBLIC_HEADER = Path("core/formats/tensord_plugin.h")
-# Includes that run the wrong way, as (directory, header). This list may only shrink.
-UPWARD = {
-    ("kernels", "kernels/cpu/isa.h"),
-    ("core/arch", "core/catalog/model.h"),
-    ("core/quant", "core/view/source.h"),
-    ("core/quant", "core/view/walk.h"),
-    ("core/view", "core/export/container.h"),
-}
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
@@ -31,7 +23,7 @@ def includes():
             file = path.relative_to(ROOT)
             for name in re.findall(r'^# *include "(.+)"', path.read_text(), re.M):
                 assert file != PUBLIC_HEADER and (ROOT / name).exists(), (file, name)
-                if Path(name) != PUBLIC_HEADER and (str(file.parent), name) not in UPWARD:
+                if Path(name) != PUBLIC_HEADER:
                     yield file, Path(name)
 
 

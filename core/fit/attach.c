@@ -1,4 +1,4 @@
-#include "core/arch/attach.h"
+#include "core/fit/attach.h"
 
 #include "core/base/util.h"
 

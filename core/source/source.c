@@ -1,4 +1,4 @@
-#include "core/view/source.h"
+#include "core/source/source.h"
 
 #include "core/base/util.h"
 #include "core/formats/registry.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/formats/cursor.h"
-#include "core/view/staging.h"
+#include "core/source/staging.h"
 
 typedef struct td_source {
     td_staging *staging;

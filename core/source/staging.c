@@ -1,4 +1,4 @@
-#include "core/view/staging.h"
+#include "core/source/staging.h"
 
 #include <pthread.h>
 #include <stdlib.h>

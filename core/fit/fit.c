@@ -1,6 +1,6 @@
-#include "core/arch/compatible.h"
+#include "core/fit/fit.h"
 
-#include "core/arch/attach.h"
+#include "core/fit/attach.h"
 
 /* The first module that came to an outcome, and what the base has in its place. */
 typedef struct example {

@@ -1,9 +1,9 @@
 /* A base's modules by key, and the search among them for the one that a delta's module patches. */
 #pragma once
 
-#include "core/arch/compatible.h"
 #include "core/arch/module.h"
 #include "core/arch/spelling.h"
+#include "core/fit/fit.h"
 
 typedef struct td_sites {
     const char *family; /* whose spellings are translated; or NULL */

@@ -1,4 +1,4 @@
-#include "core/view/writers.h"
+#include "core/export/writers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

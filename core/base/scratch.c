@@ -1,0 +1,17 @@
+#include "core/base/scratch.h"
+
+#include <stdlib.h>
+
+#include "core/base/util.h"
+
+enum { CACHE_LINE = 64 };
+
+td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err)
+{
+    if (scratch->data && size <= scratch->size)
+        return TD_OK;
+    free(scratch->data);
+    scratch->size = td_ceil_div(td_max(size, 1), CACHE_LINE) * CACHE_LINE;
+    scratch->data = aligned_alloc(CACHE_LINE, scratch->size);
+    return scratch->data ? TD_OK : td_fail_memory(err);
+}
