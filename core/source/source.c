@@ -21,6 +21,7 @@ static void close_tensor(td_source *source)
         td_staging_release(source->staging, source->staged);
     source->staged = NULL;
     source->tensor = NULL;
+    source->verified = false;
 }
 
 void td_source_close(td_source *source)
@@ -87,9 +88,10 @@ static td_status read_stream(td_source *source, uint8_t *dst, uint64_t at, size_
 
 td_status td_source_verify(td_source *source, td_error *err)
 {
-    return source->streaming
-               ? read_stream(source, NULL, source->tensor->extra->storage_bytes, 0, err)
-               : TD_OK;
+    if (source->streaming && !source->verified)
+        TD_TRY(read_stream(source, NULL, source->tensor->extra->storage_bytes, 0, err));
+    source->verified = source->streaming;
+    return TD_OK;
 }
 
 static td_status stage(void *context, uint8_t *dst, td_error *err)

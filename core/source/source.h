@@ -16,7 +16,7 @@ typedef struct td_source {
     td_tensor_spec spec;
     td_cursor cursor;
     void *stream;
-    bool streaming;
+    bool streaming, verified;
     uint64_t streamed;
 } td_source;
 

@@ -69,7 +69,10 @@ static td_staged **find(td_staging *staging, uint64_t serial, const td_stamp *st
 
 static bool make_room(td_staging *staging, uint64_t size)
 {
-    if (size > staging->usage.capacity)
+    uint64_t in_use = 0;
+    for (const td_staged *entry = staging->entries; entry; entry = entry->next)
+        in_use += entry->users ? entry->size : 0;
+    if (in_use + size > staging->usage.capacity)
         return false;
     while (staging->usage.bytes + size > staging->usage.capacity ||
            staging->count == MOST_ENTRIES) {

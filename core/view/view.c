@@ -196,6 +196,7 @@ td_view_cost td_view_cost_of(const td_view *view, size_t chunk)
         if (s->kind != COMPUTED)
             continue;
         cost.computes = true;
+        cost.stages |= (s->output->tensor->flags & TD_TENSOR_STAGED) != 0;
         cost.memory = td_max(cost.memory, td_compute_memory(s->output, chunk));
         if (td_output_is_converted(s->output) && cost.device != TD_DEVICE_CUDA)
             cost.device = s->output->conversion.device;

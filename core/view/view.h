@@ -50,6 +50,7 @@ size_t td_view_chunk_bytes(const td_view *view);
 
 typedef struct td_view_cost {
     bool computes;    /* it is more than literals and extents */
+    bool stages;      /* even one byte of it may take decoding a whole tensor */
     td_device device; /* that converts for it, the GPU if both do; TD_DEVICE_AUTO for none */
     uint64_t memory;  /* about the most that it holds, besides the buffer that it fills */
 } td_view_cost;

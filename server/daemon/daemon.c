@@ -30,15 +30,20 @@ td_status td_daemon_apply(td_daemon *d, const td_config *config, td_error *err)
         td_setup_free(setup);
         return err->code;
     }
-    /* New tokens first, so that an old one never opens a new directory. */
-    td_access_set_tokens(&d->service.access, &setup->token_digests);
     if (setup->certificate)
         td_tls_use(setup->certificate);
     setup->certificate = NULL;
-    if (d->service.catalog)
-        td_catalog_set_roots(d->service.catalog, &setup->roots);
+
+    /* Until the new directories are served, neither set of tokens opens the other's. */
+    td_catalog *catalog = d->service.catalog;
+    td_access_narrow(&d->service.access, &setup->token_digests);
+    if (catalog)
+        td_catalog_set_roots(catalog, &setup->roots);
     td_setup_free(d->setup);
     d->setup = setup;
+    if (catalog && td_catalog_rescan(catalog, err) != TD_OK)
+        return td_error_context(err, "new tokens wait for the next reload, since the scan failed");
+    td_access_set_tokens(&d->service.access, &setup->token_digests);
     return TD_OK;
 }
 
@@ -58,22 +63,22 @@ static td_status apply_anew(td_daemon *d, td_error *err)
 
 static void reload(td_daemon *d)
 {
-    td_error err, refusal;
+    td_error err, unused;
     td_systemd_reloading();
     if (td_access_log_reopen(&d->service.access_log, &err) != TD_OK)
         td_log_error("the access log stays in its old file: %s", err.message);
-    bool replaced = apply_anew(d, &refusal) == TD_OK;
-    td_status scanned = td_catalog_rescan(d->service.catalog, &err);
+    td_status status = apply_anew(d, &err);
+    if (status == TD_BAD_SETTING) /* SIGHUP rescans all the same */
+        td_catalog_rescan(d->service.catalog, &unused);
     if (d->service.draining)
         return;
-    if (scanned != TD_OK)
-        td_log_warning("the scan failed: %s", err.message);
-    if (replaced) {
+    if (status == TD_OK) {
         td_log("reloaded");
         td_systemd_ready("serving on %s", d->url);
     } else {
-        td_log_error("not reloaded, so the old settings stay: %s", refusal.message);
-        td_systemd_ready("serving on %s; the last reload failed: %s", d->url, refusal.message);
+        td_log_error("not reloaded%s: %s",
+                     status == TD_BAD_SETTING ? ", so the old settings stay" : "", err.message);
+        td_systemd_ready("serving on %s; the last reload failed: %s", d->url, err.message);
     }
 }
 

@@ -61,6 +61,29 @@ void td_access_set_tokens(td_access *access, td_buffer *digests)
     *digests = (td_buffer){0};
 }
 
+static bool is_among(const td_buffer *digests, const void *digest)
+{
+    bool found = false;
+    for (size_t at = 0; at < digests->length; at += TD_HASH_BYTES)
+        found |= CRYPTO_memcmp(digests->data + at, digest, TD_HASH_BYTES) == 0;
+    return found;
+}
+
+void td_access_narrow(td_access *access, const td_buffer *digests)
+{
+    td_buffer *known = &access->token_digests, both = {0};
+    if (!digests->length)
+        return;
+    pthread_mutex_lock(&access->lock);
+    for (size_t at = 0; at < digests->length; at += TD_HASH_BYTES)
+        if (!access->needs_token || is_among(known, digests->data + at))
+            td_buffer_append(&both, digests->data + at, TD_HASH_BYTES);
+    td_buffer_free(known);
+    *known = both;
+    access->needs_token = true;
+    pthread_mutex_unlock(&access->lock);
+}
+
 void td_access_free(td_access *access)
 {
     td_buffer_free(&access->token_digests);
@@ -101,11 +124,8 @@ td_status td_access_check_token(td_access *access, const char *authorization, td
 
     uint8_t digest[TD_HASH_BYTES];
     TD_TRY(digest_token(digest, td_text_trim(td_text_of(authorization + strlen(scheme))), err));
-    const td_buffer *known = &access->token_digests;
-    bool accepted = false;
     pthread_mutex_lock(&access->lock);
-    for (size_t at = 0; at < known->length; at += sizeof digest)
-        accepted |= CRYPTO_memcmp(known->data + at, digest, sizeof digest) == 0;
+    bool accepted = is_among(&access->token_digests, digest);
     pthread_mutex_unlock(&access->lock);
     if (!accepted)
         return td_fail(err, TD_UNAUTHORIZED,

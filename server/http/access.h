@@ -20,6 +20,8 @@ td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err);
 void td_access_init(td_access *access, const td_address *address);
 /* Takes the digests in place of those that it had. With none, it needs no token. */
 void td_access_set_tokens(td_access *access, td_buffer *digests);
+/* Lets in only those whom both it and these digests would. */
+void td_access_narrow(td_access *access, const td_buffer *digests);
 void td_access_free(td_access *access);
 
 /* These take a header's value, or NULL. */

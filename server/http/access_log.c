@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <netdb.h>
 #include <poll.h>
+#include <strings.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -22,7 +23,8 @@ static bool is_file(const td_access_log *log)
 
 static td_status open_file(int *fd, const char *path, td_error *err)
 {
-    *fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NOCTTY, 0640);
+    /* Without O_NONBLOCK, a pipe that has no reader would hang the open. */
+    *fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0640);
     return *fd < 0 ? td_fail_errno(err, errno, "cannot write to '%s'", path) : TD_OK;
 }
 
@@ -54,9 +56,10 @@ void td_access_log_close(td_access_log *log)
 static void append_without_tokens(td_buffer *out, const char *url)
 {
     for (const char *part = url; *part;) {
-        size_t length = 1 + strcspn(part + 1, "?&"), key = strcspn(part, "=");
-        const char *word = strcasestr(part, "token");
-        bool secret = part > url && key < length && word && word < part + key;
+        size_t length = 1 + strcspn(part + 1, "?&"), key = 1 + strcspn(part + 1, "?&=");
+        bool secret = false;
+        for (size_t at = 0; part > url && key < length && at < key; at++)
+            secret |= strncasecmp(part + at, "token", strlen("token")) == 0;
         td_buffer_append(out, part, secret ? key : length);
         td_buffer_puts(out, secret ? "=..." : "");
         part += length;

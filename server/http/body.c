@@ -132,7 +132,8 @@ td_status td_reply_view(td_request *request, unsigned status, td_view *view, boo
         !small && config->sendfile && !config->tls_cert && td_view_is_extent(&extent, view);
     size_t room = small || direct ? 0 : choose_room(request, view);
     td_view_cost cost = td_view_cost_of(view, room);
-    td_status result = td_admit(request, cost.computes, room ? room + cost.memory : 0, err);
+    td_status result =
+        td_admit(request, cost.computes, room || cost.stages ? room + cost.memory : 0, err);
     if (result == TD_OK)
         result = td_view_prepare(view, err);
     if (result == TD_OK && cost.device != TD_DEVICE_AUTO)

@@ -22,6 +22,10 @@ struct td_guard {
     int wake, inotify; /* inotify may be -1 */
     pthread_mutex_t lock;
     td_transfer *transfers;
+    /* Files are touched without the lock, so that a hung mount holds up only its own transfers. */
+    const td_transfer *checking;
+    pthread_cond_t checked;
+    unsigned adding;   /* transfers that may have a watch, and are not yet listed */
     td_buffer watches; /* int; kept until the next tick, since the same file is often asked again */
     bool ticking, stopping;
 };
@@ -34,6 +38,19 @@ static void check(td_transfer *transfer)
     shutdown(transfer->socket, SHUT_RDWR);
     transfer->cut = true;
     td_log_warning("cut an answer short: %s", err.message);
+}
+
+/* The lock is held before and after. */
+static void check_all(td_guard *guard)
+{
+    for (td_transfer *transfer = guard->transfers; transfer; transfer = transfer->next) {
+        guard->checking = transfer;
+        pthread_mutex_unlock(&guard->lock);
+        check(transfer);
+        pthread_mutex_lock(&guard->lock);
+        guard->checking = NULL;
+        pthread_cond_broadcast(&guard->checked);
+    }
 }
 
 static void drop_idle_watches(td_guard *guard)
@@ -64,9 +81,8 @@ static void *run(void *argument)
                 tick = true;
 
         pthread_mutex_lock(&guard->lock);
-        for (td_transfer *transfer = guard->transfers; transfer; transfer = transfer->next)
-            check(transfer);
-        if (tick) {
+        check_all(guard);
+        if (tick && !guard->adding) {
             drop_idle_watches(guard);
             guard->ticking = guard->transfers != NULL;
         }
@@ -77,32 +93,37 @@ static void *run(void *argument)
     return NULL;
 }
 
-static void watch_file(td_guard *guard, td_transfer *transfer)
+static void note_watch(td_guard *guard, int watch)
 {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", transfer->fd);
-    transfer->watch = inotify_add_watch(guard->inotify, path, IN_MODIFY);
     for (size_t i = 0; i < TD_ITEM_COUNT(&guard->watches, int); i++)
-        if (TD_ITEMS(&guard->watches, int)[i] == transfer->watch)
+        if (TD_ITEMS(&guard->watches, int)[i] == watch)
             return;
-    if (transfer->watch >= 0)
-        td_buffer_append(&guard->watches, &transfer->watch, sizeof transfer->watch);
+    if (watch >= 0)
+        td_buffer_append(&guard->watches, &watch, sizeof watch);
 }
 
 void td_guard_add(td_guard *guard, td_transfer *transfer)
 {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", transfer->fd);
     pthread_mutex_lock(&guard->lock);
-    watch_file(guard, transfer);
+    guard->adding++;
+    pthread_mutex_unlock(&guard->lock);
+    transfer->watch = inotify_add_watch(guard->inotify, path, IN_MODIFY);
+
+    pthread_mutex_lock(&guard->lock);
+    guard->adding--;
+    note_watch(guard, transfer->watch);
     transfer->link = &guard->transfers;
     transfer->next = guard->transfers;
     if (transfer->next)
         transfer->next->link = &transfer->next;
     guard->transfers = transfer;
-    check(transfer); /* for a write since the file was opened */
     if (!guard->ticking)
         eventfd_write(guard->wake, 1);
     guard->ticking = true;
     pthread_mutex_unlock(&guard->lock);
+    check(transfer); /* for a write since the file was opened */
 }
 
 void td_guard_remove(td_guard *guard, td_transfer *transfer)
@@ -110,6 +131,8 @@ void td_guard_remove(td_guard *guard, td_transfer *transfer)
     if (!transfer->file)
         return;
     pthread_mutex_lock(&guard->lock);
+    while (guard->checking == transfer)
+        pthread_cond_wait(&guard->checked, &guard->lock);
     *transfer->link = transfer->next;
     if (transfer->next)
         transfer->next->link = transfer->link;
@@ -133,6 +156,7 @@ td_status td_guard_new(td_guard **guard, td_error *err)
     if (!made)
         return td_fail_memory(err);
     *made = (td_guard){.lock = PTHREAD_MUTEX_INITIALIZER,
+                       .checked = PTHREAD_COND_INITIALIZER,
                        .inotify = inotify_init1(IN_CLOEXEC | IN_NONBLOCK)};
     made->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     int errnum = made->wake < 0 ? errno : pthread_create(&made->thread, NULL, run, made);

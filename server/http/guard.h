@@ -3,6 +3,8 @@
  * get a mix of two files, and after a truncation libmicrohttpd would spin for good. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "core/base/file.h"
 
 typedef struct td_guard td_guard;
@@ -12,7 +14,7 @@ typedef struct td_transfer {
     const td_file *file; /* NULL while it is not guarded */
     int fd, socket;
     int watch;
-    bool cut;
+    atomic_bool cut;
     struct td_transfer *next, **link;
 } td_transfer;
 

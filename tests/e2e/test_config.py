@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -188,6 +189,21 @@ def test_a_reload_lets_everyone_in_only_when_told_to(serve, config):
     config.write_text("dirs = a\nallow-anonymous = yes\n")
     daemon.reload()
     daemon.get("/models").ok()
+
+
+def test_a_new_token_never_opens_a_directory_that_is_being_dropped(serve, config):
+    many = {str(i): TENSORS["w"] for i in range(100_000)}
+    write_safetensors(config.parent / "b/slow.safetensors", many)
+    (config.parent / "tokens").write_text("old")
+    config.write_text("dirs = private=a\ntoken-file = tokens\n")
+    daemon = serve("--config", config)
+    daemon.get("/models", bearer("old")).ok()
+    (config.parent / "tokens").write_text("new")
+    config.write_text("dirs = public=b\ntoken-file = tokens\n")
+    daemon.process.send_signal(signal.SIGHUP)
+    while (answer := daemon.get("/models", bearer("new"))).status == 401:
+        pass
+    assert b"private" not in answer.ok()
 
 
 @pytest.mark.parametrize("etag", ["local", "portable"])

@@ -123,10 +123,12 @@ def test_the_queue(serve, root):
     assert daemon.metric("tensord_conversions_active") == 0
 
 
-def test_a_wait_ends(serve, root):
-    daemon = serve(root, "--max-conversions", 1, "--queue-timeout", 1)
+def test_a_wait_ends(serve, root, tmp_path):
+    np.savez_compressed(tmp_path / "deflated.npz", w=VALUES)
+    daemon = serve(root, f"more={tmp_path}", "--max-conversions", 1, "--queue-timeout", 1)
     with busy(daemon):
-        assert_overloaded(fetch(daemon, CONVERTED), "--max-conversions")
+        for target in [CONVERTED, "/models/more/deflated/tensors/w?range=0-0"]:
+            assert_overloaded(fetch(daemon, target), "--max-conversions")
 
 
 def test_a_stalled_client_lends_its_turn_and_takes_it_back(serve, root):

@@ -8,7 +8,7 @@ import socket
 import pytest
 from programs import run
 
-from support.daemon import ROOT, wait_until
+from support.daemon import ROOT, tensord, wait_until
 from support.files import Raw, write_pieces, write_safetensors
 
 SIZE = 64 << 20
@@ -147,6 +147,7 @@ def test_a_full_disk_under_the_log_stops_nothing(serve, root):
 def test_a_log_that_nobody_reads_stops_nothing(serve, root):
     pipe = root.parent / "pipe"
     os.mkfifo(pipe)
+    assert "cannot write" in tensord("serve", root, "--access-log", pipe).stderr
     with open(pipe, "r+b", buffering=0) as reader:
         daemon = serve(root, "--access-log", pipe, "--access-log-format", "json")
         for _ in range(30):

@@ -109,6 +109,18 @@ def test_a_streamed_fortran_array_is_not_inflated_again_for_each_chunk(tmp_path,
     assert daemon.bytes_read() - before < 5 * size
 
 
+def test_a_streamed_tensor_is_not_inflated_again_for_each_range(tmp_path, serve):
+    size = write_npz(tmp_path / "m.npz", a=values(0)).stat().st_size
+    daemon = serve(tmp_path, "--staging-cache", "0")
+    daemon.models()
+    before, starts = daemon.bytes_read(), range(0, MIB, MIB // 32)
+    answer = daemon.tensor(
+        "m.npz", "a", {"Range": "bytes=" + ",".join(f"{s}-{s + 39}" for s in starts)}
+    )
+    assert all(values(0).tobytes()[s : s + 40] in answer.body for s in starts)
+    assert daemon.bytes_read() - before < 4 * size
+
+
 @CACHES
 def test_many_clients_at_once(tmp_path, serve, cache):
     arrays = {f"t{i}": values(i) for i in range(4)}
