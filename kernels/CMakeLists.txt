@@ -7,6 +7,11 @@ target_compile_options(td_kernels PRIVATE -O2 -ftree-vectorize)
 # Tracking variables through this much inlining would double the time to compile it.
 target_compile_options(td_kernels PRIVATE $<$<CONFIG:RelWithDebInfo>:-g1>)
 
+# Instrumenting the kernels makes the fuzzers slow to build, and `./run sanitize` covers them.
+if(TENSORD_SANITIZE MATCHES "fuzzer")
+  target_compile_options(td_kernels PRIVATE -fno-sanitize=all)
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mf16c -mfma -mbmi -mbmi2)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

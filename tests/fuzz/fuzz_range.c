@@ -1,5 +1,6 @@
 /* The input is tried as a Range header, as range= and as a list of entity tags. */
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "core/base/util.h"
 #include "server/http/range.h"
