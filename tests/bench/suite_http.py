@@ -149,7 +149,9 @@ def cold_row(scratch: Path) -> Row:
 
     with Daemon(path) as daemon:
         size = int(daemon.request("HEAD", "/models/m/export").headers["Content-Length"])
-        return rate_row("export from a cold page cache, against dd", take_turns(export, dd, 7), 0.8)
+        return rate_row(
+            "export from a cold page cache, against dd", take_turns(export, dd, 21), 0.8
+        )
 
 
 def tls_row(models: Path, files: Path, offset: int, scratch: Path) -> Row:

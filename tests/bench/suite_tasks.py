@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.load import nginx
-from bench.report import Row, seconds, take_turns
+from bench.report import Row, seconds
 from bench.suite_http import WIDTH, weights
 from support.containers import read_safetensors
 from support.daemon import Daemon
@@ -59,7 +59,7 @@ Task = Callable[[Client], object]
 
 
 def compare(work: str, port: int, ours: Task, peer: int, ways: Sequence[Task]) -> Row:
-    """Against the quickest of the peer's ways."""
+    """The quickest round of each, since a delayed acknowledgement often costs the peer 40 ms."""
     costs = {}
 
     def timed(port: int, task: Task) -> float:
@@ -69,10 +69,12 @@ def compare(work: str, port: int, ours: Task, peer: int, ways: Sequence[Task]) -
         costs[task] = f"{client.requests:,} requests, {client.received / 1e6:,.3f} MB"
         return elapsed
 
-    best = min(ways, key=lambda way: min(timed(peer, way) for _ in range(3)))
-    mine, theirs, ratio = take_turns(lambda: timed(port, ours), lambda: timed(peer, best), ROUNDS)
+    rounds = [[timed(port, ours), *(timed(peer, way) for way in ways)] for _ in range(ROUNDS)]
+    mine, *others = map(min, zip(*rounds, strict=True))
+    theirs = min(others)
+    best = ways[others.index(theirs)]
     cells = f"{costs[ours]}, {mine * 1e3:.1f} ms", f"{costs[best]}, {theirs * 1e3:.1f} ms"
-    return Row(work, *cells, 1 / ratio, None)
+    return Row(work, *cells, theirs / mine, None)
 
 
 def write_llama(path: Path) -> None:
