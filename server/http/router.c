@@ -59,7 +59,8 @@ static td_status fail_no_route(const td_request *request, const td_model_path *s
 {
     td_buffer paths = {0};
     for (const td_route *route = request->service->routes; route->method; route++)
-        if (!split || td_starts_with(route->path, model_pattern))
+        if ((!split || td_starts_with(route->path, model_pattern)) &&
+            (!route[1].method || strcmp(route[1].path, route->path) != 0))
             td_buffer_printf(&paths, "%s%s", paths.length ? ", " : "", route->path);
     td_status status = td_fail(err, TD_ROUTE_NOT_FOUND, "nothing is at %.200s; the routes are %s",
                                request->path, td_buffer_text(&paths));

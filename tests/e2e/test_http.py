@@ -179,6 +179,11 @@ def test_errors_name_the_nearest_thing(daemon):
     daemon.get(URL, device="cuda", dtype="f16").error(422, "device_unavailable")
 
 
+def test_an_unknown_path_lists_each_route_once(daemon):
+    routes = daemon.get("/hf").error(404, "route_not_found").split(" are ")[1].split(", ")
+    assert "/hf/api/models/{path}" in routes and len(routes) == len(set(routes))
+
+
 def test_methods_and_bodies(daemon):
     for method, url, allowed in [("GET", "/rescan", "POST"), ("DELETE", URL, "GET, HEAD")]:
         answer = daemon.request(method, url)
