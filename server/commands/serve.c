@@ -110,11 +110,12 @@ static td_status start(process *p, const td_config *config, td_error *err)
         TD_TRY(td_listen(&socket, &d->address, err));
     TD_TRY(td_server_start(&p->server, service, socket, err));
     td_address_url(d->url, &d->address, config->tls_cert != NULL);
+    TD_TRY(td_reloader_start(d, err)); /* so that every thread is there once the log says so */
     td_log("listening on %s (%u workers, %s)", d->url, td_pool_workers(service->engine.pool),
            td_isa_names[td_pool_kernels(service->engine.pool)->isa]);
     if (config->demo)
         td_demo_print_examples(d->url, config->token_file != NULL);
-    return td_reloader_start(d, err);
+    return TD_OK;
 }
 
 /* Lets transfers finish, until the deadline or a second signal. */
