@@ -83,12 +83,12 @@ TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
 {
     const int8_t *codes =
         codes_offset(type) ? (const int8_t *)block + codes_offset(type) : parts->codes;
+    const uint8_t *opaque = block; /* or gcc gives each prefetch a loop counter, and spills them */
+    __asm__("" : "+r"(opaque));
     TD_UNROLL(32)
     for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
         /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
-        prefetch(block, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
-        if (LANES != 8 && type.bytes > type.elements && at % CACHE_LINE == 0)
-            prefetch_page(block + at);
+        prefetch(opaque, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
         __asm__ volatile("");
         if (reads_nibbles(type, to))
             store_nibbles(dst, block, parts, at, type, to);

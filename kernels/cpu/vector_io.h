@@ -3,23 +3,18 @@
 
 #include "kernels/isa.h"
 
-enum { CACHE_LINE = 64, PREFETCH_BYTES = 8192, PAGE_BYTES = 4096 };
+enum { CACHE_LINE = 64, NEAR_BYTES = 2048, FAR_BYTES = 32768 };
 
-/* Asks early for the lines of src[from, to) that a call for src[0, from) did not. They go only into
- * the second-level cache, because the first level's miss buffers are busy with our stores. */
+/* Asks early for the lines of src[from, to) that a call for src[0, from) did not. They come from
+ * memory into the second-level cache, since the first level's miss buffers are busy with our
+ * stores, and move up shortly before they are read. */
 TD_INLINE void prefetch(const uint8_t *src, size_t from, size_t to)
 {
     TD_UNROLL(2)
-    for (size_t at = (from + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; at < to; at += CACHE_LINE)
-        __builtin_prefetch(src + PREFETCH_BYTES + at, 0, 2);
-}
-
-/* On entering a page, asks for the first line of one far ahead. The 8-bit types wait on memory, and
- * this makes Q8_0 about a quarter faster; but not with AVX2, which is bound by its instructions. */
-TD_INLINE void prefetch_page(const uint8_t *src)
-{
-    if ((uintptr_t)src % PAGE_BYTES < CACHE_LINE)
-        __builtin_prefetch(src + 16 * PAGE_BYTES, 0, 2);
+    for (size_t at = (from + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; at < to; at += CACHE_LINE) {
+        __builtin_prefetch(src + NEAR_BYTES + at, 0, 3);
+        __builtin_prefetch(src + FAR_BYTES + at, 0, 2);
+    }
 }
 
 /* A NaN among the values must be TD_NAN_F32, which each target's conversion maps to its own. */
