@@ -1,5 +1,6 @@
 """The real program, run as a user would run it."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -20,6 +21,7 @@ from urllib.parse import quote, urlencode
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TD_BUILD", ROOT / "build"))
 BINARY = BUILD / "tensord"
+PF_EXITING = 4
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -198,4 +200,10 @@ class Daemon:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     def threads(self) -> int:
-        return self._proc_field("status", "Threads")
+        """Less those that are exiting: the kernel lists a joined thread for a moment."""
+        count = 0
+        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                flags = int((task / "stat").read_text().rpartition(")")[2].split()[6])
+                count += not flags & PF_EXITING
+        return count
