@@ -6,6 +6,9 @@
 #include "core/base/util.h"
 #include "core/view/compute.h"
 
+/* Bytes that are only copied have no workers to feed, and gain nothing from longer chunks. */
+enum { STORED_CHUNK_BYTES = 512 * 1024 };
+
 typedef enum segment_kind { LITERAL, EXTENT, COMPUTED } segment_kind;
 
 typedef struct segment {
@@ -40,7 +43,7 @@ td_status td_view_new(td_view **view, td_model *model, const td_engine *engine, 
     if (!*view)
         return td_fail_memory(err);
     **view = (td_view){.model = td_model_ref(model),
-                       .chunk_bytes = td_pool_chunk_bytes(engine->pool, TD_DEVICE_CPU),
+                       .chunk_bytes = STORED_CHUNK_BYTES,
                        .computer = {.pool = engine->pool, .source.staging = engine->staging}};
     return TD_OK;
 }
@@ -119,8 +122,9 @@ td_status td_view_add_output(td_view *view, const td_output *output, td_error *e
     if (output->is_extent)
         s = (segment){EXTENT, .file = td_model_file_of(view->model, output->tensor),
                       .offset = output->extent_offset, .length = output->bytes};
-    view->chunk_bytes = td_max(view->chunk_bytes,
-                               td_pool_chunk_bytes(view->computer.pool, output->conversion.device));
+    else
+        view->chunk_bytes = td_max(
+            view->chunk_bytes, td_pool_chunk_bytes(view->computer.pool, output->conversion.device));
     return append(&view->segments, s, err);
 }
 

@@ -85,6 +85,16 @@ def ranges_row(port: int, peer: int, connections: int, target: float, scratch: P
     return Row(work, f"{ours:,.0f}/s", f"{theirs:,.0f}/s", ratio, target)
 
 
+def crowd_row(port: int, peer: int, scratch: Path) -> Row:
+    length = SIZE // 2
+    rates = take_turns(
+        lambda: length * ranges_per_second(port, STORED, SIZE, length, 16, scratch),
+        lambda: length * ranges_per_second(peer, "/same", SIZE, length, 16, scratch),
+        ROUNDS,
+    )
+    return rate_row("16 MiB ranges, 16 connections", rates, 0.9)
+
+
 def latency_row(daemon: Daemon, peer: int, files: Path) -> Row:
     (files / "summary").write_bytes(daemon.get("/models/plain").ok())
 
@@ -182,6 +192,9 @@ def run(scratch: Path) -> Iterator[Row]:
         offset = daemon.tensors("plain")["f32"]["offset"]
         assert_same_bytes(daemon.get(STORED).ok(), (files / "same").read_bytes()[offset:][:SIZE])
         yield stream_row("stored tensor", daemon, STORED, peer, "/same", 0.95, offset)
+        with Daemon(models, "--sendfile=true") as direct:
+            yield stream_row("the same with sendfile", direct, STORED, peer, "/same", 0.95, offset)
+        yield crowd_row(daemon.port, peer, scratch)
         yield ranges_row(daemon.port, peer, 16, 1.0, scratch)
         yield ranges_row(daemon.port, peer, 256, 0.6, scratch)
         for number, (work, url, want, target) in enumerate(cases):

@@ -11,8 +11,12 @@ from support.daemon import wait_until
 from support.files import Raw, write_safetensors
 
 SIZE = 48 << 20  # far more than the sockets hold
-QUERIES = {"sendfile": "", "callback": "?format=npy", "converted": "?dtype=f32"}
-every_path = pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+PATHS = {
+    "copied": ([], ""),
+    "sendfile": (["--sendfile=true"], ""),
+    "converted": ([], "?dtype=f32"),
+}
+every_path = pytest.mark.parametrize(("flags", "query"), PATHS.values(), ids=PATHS)
 
 
 def small(path, value=b"a", name="w"):
@@ -109,10 +113,12 @@ def overwrite(path):
 
 @every_path
 @pytest.mark.parametrize("damage", [truncate, overwrite])
-def test_writing_to_a_file_ends_its_answer_short_and_nothing_else(serve, tmp_path, query, damage):
+def test_writing_to_a_file_ends_its_answer_short_and_nothing_else(
+    serve, tmp_path, flags, query, damage
+):
     path = large(tmp_path / "m.safetensors")
     large(tmp_path / "other.safetensors")
-    daemon = serve(tmp_path)
+    daemon = serve(tmp_path, *flags)
     daemon.models()
     threads = daemon.threads()
     with (
@@ -128,9 +134,9 @@ def test_writing_to_a_file_ends_its_answer_short_and_nothing_else(serve, tmp_pat
 
 @every_path
 @pytest.mark.parametrize("first", [None, move_aside, make_private])
-def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, query, first):
+def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, flags, query, first):
     path = large(tmp_path / "m.safetensors")
-    daemon = serve(tmp_path)
+    daemon = serve(tmp_path, *flags)
     with daemon.begin(f"/models/m/tensors/w{query}") as response:
         if first:
             first(path)
@@ -142,8 +148,8 @@ def test_an_answer_outlives_the_replacement_of_its_file(serve, tmp_path, query, 
 
 
 @every_path
-def test_clients_that_leave_cost_nothing(serve, tmp_path, query):
-    daemon = serve(large(tmp_path / "m.safetensors"), "--workers", 1)
+def test_clients_that_leave_cost_nothing(serve, tmp_path, flags, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--workers", 1, *flags)
     daemon.models()
     idle = (daemon.descriptors(), daemon.threads())
     stalled = [daemon.begin(f"/models/m/tensors/w{query}") for _ in range(8)]
@@ -166,8 +172,8 @@ def test_memory_does_not_grow_with_the_tensor(serve, tmp_path):
 
 
 @every_path
-def test_sigterm_refuses_new_clients_and_lets_transfers_finish(serve, tmp_path, query):
-    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 60)
+def test_sigterm_refuses_new_clients_and_lets_transfers_finish(serve, tmp_path, flags, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 60, *flags)
     with daemon.begin(f"/models/m/tensors/w{query}") as response:
         daemon.process.send_signal(signal.SIGTERM)
         wait_until(lambda: "stopping" in daemon.log)
@@ -178,8 +184,8 @@ def test_sigterm_refuses_new_clients_and_lets_transfers_finish(serve, tmp_path, 
 
 
 @every_path
-def test_a_stalled_client_does_not_hold_up_shutdown(serve, tmp_path, query):
-    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 0)
+def test_a_stalled_client_does_not_hold_up_shutdown(serve, tmp_path, flags, query):
+    daemon = serve(large(tmp_path / "m.safetensors"), "--shutdown-timeout", 0, *flags)
     with daemon.begin(f"/models/m/tensors/w{query}"):
         daemon.stop()
     assert daemon.process.returncode == 0
@@ -213,10 +219,10 @@ def test_a_connection_lets_go_of_its_last_file(serve, tmp_path):
     assert daemon.descriptors() == idle
 
 
-def test_without_sendfile_a_change_cannot_reach_bytes_that_are_queued(serve, tmp_path):
+def test_a_change_cannot_reach_bytes_that_are_queued(serve, tmp_path):
     data = os.urandom(200_000)
     path = write_safetensors(tmp_path / "m.safetensors", {"w": Raw("U8", (len(data),), data)})
-    daemon = serve(tmp_path, "--sendfile=false")
+    daemon = serve(tmp_path)
     with daemon.begin("/models/m/tensors/w") as download:
         wait_until(lambda: daemon.metric("tensord_requests_in_flight") == 1)
         os.truncate(path, 50_001)

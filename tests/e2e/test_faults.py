@@ -37,7 +37,7 @@ class Subject:
         self.root, self.clock = tmp_path / "models", 0
         self.root.mkdir()
         self.injector = Injector(tmp_path / "plan")
-        flags = ["--watch", "false", "--rescan-interval", 0, "--workers", 1]
+        flags = ["--watch", "false", "--rescan-interval", 0, "--workers", 1, "--sendfile=true"]
         self.daemon = serve(self.root, "--plugin-dir", plugins, *flags, env=self.injector.env)
         self.daemon.models()
         self.idle = self.daemon.descriptors(), self.daemon.threads()

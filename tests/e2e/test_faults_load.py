@@ -9,7 +9,7 @@ import pytest
 
 from faults.load import Load, holdings, rests, wait_until_idle
 from faults.questions import KINDS
-from faults.shelf import CHANGES, CHANGING, STEADY, Shelf
+from faults.shelf import CHANGES, CHANGING, SAFE_FOR_SENDFILE, STEADY, Shelf
 from support.daemon import wait_until
 
 EVERY_KIND = [kind.__name__ for kind in KINDS]
@@ -25,9 +25,12 @@ def assert_serves_all(daemon, shelf):
         assert daemon.tensor(model, "weight").ok() == shelf.versions[0]["weight"].tobytes()
 
 
-@pytest.mark.parametrize("how", CHANGES)
-def test_files_change_under_load(serve, shelf, how):
-    daemon = serve(shelf.root, "--rescan-interval", 0)
+@pytest.mark.parametrize(
+    ("how", "sendfile"),
+    [(how, "false") for how in CHANGES] + [(how, "true") for how in SAFE_FOR_SENDFILE],
+)
+def test_files_change_under_load(serve, shelf, how, sendfile):
+    daemon = serve(shelf.root, "--rescan-interval", 0, "--sendfile", sendfile)
     idle = holdings(daemon)
     with Load(daemon) as load:
         load.add_clients(shelf, 4)

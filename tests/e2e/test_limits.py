@@ -75,7 +75,7 @@ def test_idle_connections_and_stalled_downloads_starve_nobody(serve, root, held)
         held(connect(daemon))
     for i in range(200):
         assert held(daemon.begin(ENDLESS if i % 4 else "/models/m/tensors/zeros")).status == 200
-    wait_until(lambda: daemon.metric("tensord_answers_stalled") == 150, 60)
+    wait_until(lambda: daemon.metric("tensord_answers_stalled") == 200, 60)
     assert daemon.metric("tensord_connections") == 2201
     assert daemon.metric("tensord_conversions_active") == 0
 

@@ -8,7 +8,7 @@ import pytest
 
 from faults.load import Load, holdings, wait_until_idle
 from faults.questions import KINDS
-from faults.shelf import CHANGES, Shelf
+from faults.shelf import CHANGES, SAFE_FOR_SENDFILE, Shelf
 from support import quantized
 from support.numbers import converted
 
@@ -17,15 +17,19 @@ ENV = {"TSAN_OPTIONS": "halt_on_error=1:io_sync=0"}
 CRAMPED = ["--staging-cache", "1M", "--stats-cache", "8K", "--max-conversions", 2]
 
 
-@pytest.mark.parametrize("limits", [[], CRAMPED], ids=["roomy", "cramped"])
-def test_requests_race_rescans_and_changes(serve, tmp_path, limits):
+@pytest.mark.parametrize(
+    ("settings", "changes"),
+    [([], CHANGES), (CRAMPED, CHANGES), (["--sendfile=true"], SAFE_FOR_SENDFILE)],
+    ids=["roomy", "cramped", "sendfile"],
+)
+def test_requests_race_rescans_and_changes(serve, tmp_path, settings, changes):
     shelf = Shelf(tmp_path / "models")
-    flags = ["--workers", 4, "--rescan-interval", 0, "--access-log", tmp_path / "log", *limits]
+    flags = ["--workers", 4, "--rescan-interval", 0, "--access-log", tmp_path / "log", *settings]
     daemon = serve(shelf.root, *flags, env=ENV)
     idle = holdings(daemon)
     with Load(daemon) as load:
         load.add_clients(shelf, 6)
-        load.add_changes(shelf, CHANGES, every=15)
+        load.add_changes(shelf, changes, every=15)
         load.add_operator(pause=0.02)
         load.add_vanishing_clients(pause=0.01)
         load.until(20, "changes", "rescans", "reloads", *(kind.__name__ for kind in KINDS))

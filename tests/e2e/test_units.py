@@ -62,7 +62,8 @@ def test_the_filter_allows_every_call_that_the_daemon_makes(serve, tmp_path):
     safetensors.numpy.save_file({"w": np.ones((2048, 1024), "f4")}, models / "m.safetensors")
     # With -D the daemon stays our child. LeakSanitizer cannot work under a tracer.
     strace = [need_program("strace"), "-D", "-f", "-o", str(trace)]
-    daemon = serve(models, "--demo", wrapper=strace, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    flags = ["--demo", "--sendfile=true"]
+    daemon = serve(models, *flags, wrapper=strace, env={"ASAN_OPTIONS": "detect_leaks=0"})
     for route in ["tensors/w", "tensors/w?rows=1,9", "export?dtype=bf16", "stats", "metadata"]:
         daemon.get(f"/models/m/{route}").ok()
     daemon.get("/info").ok()

@@ -65,9 +65,7 @@ class Shelf:
         elif how == "copy over":
             path.write_bytes(content)
         elif how == "truncate":
-            # Not within `weight`: the kernel zeroes the rest of the page that is cut, even if
-            # sendfile has already queued it. docs/models.md warns of that.
-            os.truncate(path, rng.choice([0, len(content) - rng.randint(1, COLUMNS)]))
+            os.truncate(path, rng.choice([0, rng.randrange(len(content))]))
         else:
             assert how == "delete"
             path.unlink()
@@ -77,4 +75,6 @@ class Shelf:
         return path.exists() and path.stat().st_size in map(len, self._files[name])
 
 
-CHANGES = ["replace", "copy over", "truncate", "delete"]
+# These leave alone the pages that sendfile has queued.
+SAFE_FOR_SENDFILE = ["replace", "copy over", "delete"]
+CHANGES = [*SAFE_FOR_SENDFILE, "truncate"]

@@ -31,7 +31,7 @@ def client_environment(daemon: Daemon, home: Path) -> dict[str, str]:
 
 
 def weights(first: int = 0) -> bytes:
-    """A safetensors file, large enough for sendfile."""
+    """A safetensors file, too large for a small answer."""
     values = np.arange(first, first + 50_000, dtype=np.float32)
     return bytes(save({"w": values, "b": np.ones(3, np.int64)}))
 
