@@ -77,7 +77,8 @@ static td_status start_service(td_service *service, const td_roots *roots, td_er
         return td_config_blame(config, config->access_log, err);
     TD_TRY(start_engine(&service->engine, config, err));
     TD_TRY(td_cache_new(&service->results, config->stats_cache, err));
-    TD_TRY(td_guard_new(&service->guard, err));
+    if (config->sendfile)
+        TD_TRY(td_guard_new(&service->guard, err));
     td_catalog_options options = {.roots = roots,
                                   .portable_revisions = config->portable_etags,
                                   .use_inotify = config->watch,
