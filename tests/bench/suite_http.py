@@ -75,24 +75,26 @@ def stream_row(
     return rate_row(work, rates, target)
 
 
-def ranges_row(port: int, peer: int, connections: int, target: float, scratch: Path) -> Row:
-    ours, theirs, ratio = take_turns(
-        lambda: ranges_per_second(port, STORED, SIZE, 4096, connections, scratch),
-        lambda: ranges_per_second(peer, "/same", SIZE, 4096, connections, scratch),
+def range_rates(
+    port: int, peer: int, length: int, connections: int, scratch: Path
+) -> tuple[float, float, float]:
+    return take_turns(
+        lambda: ranges_per_second(port, STORED, SIZE, length, connections, scratch),
+        lambda: ranges_per_second(peer, "/same", SIZE, length, connections, scratch),
         ROUNDS,
     )
+
+
+def ranges_row(port: int, peer: int, connections: int, target: float, scratch: Path) -> Row:
+    ours, theirs, ratio = range_rates(port, peer, 4096, connections, scratch)
     work = f"4 KiB ranges, {connections} connections"
     return Row(work, f"{ours:,.0f}/s", f"{theirs:,.0f}/s", ratio, target)
 
 
 def crowd_row(port: int, peer: int, scratch: Path) -> Row:
-    length = SIZE // 2
-    rates = take_turns(
-        lambda: length * ranges_per_second(port, STORED, SIZE, length, 16, scratch),
-        lambda: length * ranges_per_second(peer, "/same", SIZE, length, 16, scratch),
-        ROUNDS,
-    )
-    return rate_row("16 MiB ranges, 16 connections", rates, 0.9)
+    length = 16 * MIB
+    ours, theirs, ratio = range_rates(port, peer, length, 16, scratch)
+    return rate_row("16 MiB ranges, 16 connections", (ours * length, theirs * length, ratio), 0.9)
 
 
 def latency_row(daemon: Daemon, peer: int, files: Path) -> Row:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from faults.questions import KINDS, Question
 from faults.shelf import CHANGING, STEADY, Shelf, Version
-from support.daemon import Daemon, wait_until
+from support.daemon import Daemon, stat_fields, wait_until
 
 Step = Callable[[random.Random], object]
 
@@ -25,7 +25,7 @@ EXCUSES = {(404, "model_not_found"), (409, "model_changed"), (422, "invalid_mode
 
 
 def cpu_seconds(daemon: Daemon) -> float:
-    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().rpartition(")")[2].split()
+    fields = stat_fields(Path(f"/proc/{daemon.process.pid}"))
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

@@ -54,6 +54,11 @@ def wait_until(condition: Callable[[], object], seconds: float = 20) -> None:
         time.sleep(0.005)
 
 
+def stat_fields(task: Path) -> list[str]:
+    """Those of /proc's stat file that follow the name, which may hold spaces."""
+    return (task / "stat").read_text().rpartition(")")[2].split()
+
+
 @dataclass
 class Answer:
     status: int
@@ -204,6 +209,6 @@ class Daemon:
         count = 0
         for task in Path(f"/proc/{self.process.pid}/task").iterdir():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                flags = int((task / "stat").read_text().rpartition(")")[2].split()[6])
+                flags = int(stat_fields(task)[6])
                 count += not flags & PF_EXITING
         return count
