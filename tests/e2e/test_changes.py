@@ -14,6 +14,7 @@ SIZE = 48 << 20  # far more than the sockets hold
 PATHS = {
     "copied": ([], ""),
     "sendfile": (["--sendfile=true"], ""),
+    "npy": ([], "?format=npy"),
     "converted": ([], "?dtype=f32"),
 }
 every_path = pytest.mark.parametrize(("flags", "query"), PATHS.values(), ids=PATHS)

@@ -36,7 +36,7 @@ def test_files_change_under_load(serve, shelf, how, sendfile):
         load.add_clients(shelf, 4)
         load.add_changes(shelf, [how], every=10)
         load.until(30, "changes", *EVERY_KIND)
-        if how in ("truncate", "delete"):
+        if how in ("truncate", "truncate outside weight", "delete"):
             load.until(5, "refused")
     shelf.restore()
     daemon.rescan()

@@ -64,6 +64,8 @@ class Shelf:
             self._rename_in(path, content)
         elif how == "copy over":
             path.write_bytes(content)
+        elif how == "truncate outside weight":
+            os.truncate(path, rng.choice([0, len(content) - rng.randint(1, COLUMNS)]))
         elif how == "truncate":
             os.truncate(path, rng.choice([0, rng.randrange(len(content))]))
         else:
@@ -76,5 +78,5 @@ class Shelf:
 
 
 # These leave alone the pages that sendfile has queued.
-SAFE_FOR_SENDFILE = ["replace", "copy over", "delete"]
+SAFE_FOR_SENDFILE = ["replace", "copy over", "truncate outside weight", "delete"]
 CHANGES = [*SAFE_FOR_SENDFILE, "truncate"]
