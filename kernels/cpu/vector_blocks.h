@@ -60,6 +60,14 @@ TD_INLINE v_f32 dequantize(const int8_t *codes, const td_unpacked *parts, size_t
 #define store_nibbles(dst, block, parts, at, type, to) (void)0
 #endif
 
+#if LANES == 16
+#include "kernels/cpu/avx512_sixes.h"
+#else
+#define reads_sixes(type, to) false
+#define scale_sixes(parts, block) (void)0
+#define store_sixes(dst, block, parts, at) (void)0
+#endif
+
 /* Where the codes lie in a block that they can be widened from as it is; else 0. */
 TD_INLINE size_t codes_offset(block_type type)
 {
@@ -71,6 +79,10 @@ TD_INLINE size_t codes_offset(block_type type)
 
 TD_INLINE void unpack(td_unpacked *parts, const uint8_t *block, block_type type, td_target to)
 {
+    if (reads_sixes(type, to)) {
+        scale_sixes(parts, block);
+        return;
+    }
     td_unpacked unused; /* the compiler drops the work that fills it */
     bool needs_codes = !reads_nibbles(type, to) && !codes_offset(type);
     type.unpack(needs_codes ? parts->codes : unused.codes, parts->scales, parts->offsets, block);
@@ -88,10 +100,13 @@ TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
     TD_UNROLL(32)
     for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
         /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
-        prefetch(opaque, at * type.bytes / type.elements, (at + STEP) * type.bytes / type.elements);
+        prefetch(opaque, type.bytes, at * type.bytes / type.elements,
+                 (at + STEP) * type.bytes / type.elements);
         __asm__ volatile("");
         if (reads_nibbles(type, to))
             store_nibbles(dst, block, parts, at, type, to);
+        else if (reads_sixes(type, to))
+            store_sixes(dst, block, parts, at);
         else
             store_step(dst,
                        (v_pair){dequantize(codes + at, parts, at, type),

@@ -3,17 +3,23 @@
 
 #include "kernels/isa.h"
 
-enum { CACHE_LINE = 64, NEAR_BYTES = 2048, FAR_BYTES = 32768 };
+enum { CACHE_LINE = 64, FAR_BYTES = 32768, NEAR_BYTES = 4096, NEAR_STEP = 3072 };
 
-/* Asks early for the lines of src[from, to) that a call for src[0, from) did not. They come from
+/* Asks early for the lines that start in [from, to) of a block of `size` bytes. They come from
  * memory into the second-level cache, since the first level's miss buffers are busy with our
- * stores, and move up shortly before they are read. */
-TD_INLINE void prefetch(const uint8_t *src, size_t from, size_t to)
+ * stores, and move up before they are read.
+ *
+ * Among such stores a Zen 5 seems to drop most prefetches, so a line is asked for at several
+ * distances. Short blocks ask once, since several of them share a line. */
+TD_INLINE void prefetch(const uint8_t *block, size_t size, size_t from, size_t to)
 {
+    size_t asks = size < CACHE_LINE / 2 ? 1 : 4;
     TD_UNROLL(2)
     for (size_t at = (from + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; at < to; at += CACHE_LINE) {
-        __builtin_prefetch(src + NEAR_BYTES + at, 0, 3);
-        __builtin_prefetch(src + FAR_BYTES + at, 0, 2);
+        TD_UNROLL(4)
+        for (size_t ask = 0; ask < asks; ask++)
+            __builtin_prefetch(block + at + NEAR_BYTES + ask * NEAR_STEP, 0, 3);
+        __builtin_prefetch(block + at + FAR_BYTES, 0, 2);
     }
 }
 

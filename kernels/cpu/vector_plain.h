@@ -84,7 +84,7 @@ TD_INLINE v_pair read_e4m3fnuz(const uint8_t *src)
     {                                                                                             \
         size_t i = 0;                                                                             \
         for (; i + STEP <= n; i += STEP) {                                                        \
-            prefetch(src + i * (bytes), 0, STEP * (bytes));                                       \
+            prefetch(src + i * (bytes), STEP * (bytes), 0, STEP * (bytes));                       \
             store_step(dst + i * TD_TARGET_BYTES(to), read_##name(src + i * (bytes)), to);        \
         }                                                                                         \
         for (; i < n; i++)                                                                        \
