@@ -26,7 +26,8 @@ TD_INLINE __m512i load_sixes(const uint8_t *block, size_t at)
 }
 
 /* A code widens to the top byte of its lane, which keeps its sign, so the scales are 2^24 times
- * smaller. That is exact: even the least f16 stays a normal f32. */
+ * smaller. That is exact: even the least f16 stays a normal f32. Shrinking the unpacker's scales
+ * instead, which it stores eight at a time, makes the kernel a fifth slower. */
 TD_INLINE void scale_sixes(td_unpacked *parts, const uint8_t *block)
 {
     v_f32 factors = __builtin_convertvector(load_codes((const int8_t *)block + 192), v_f32);

@@ -24,7 +24,7 @@ typedef struct td_service {
     td_catalog *catalog;
     td_engine engine;
     td_cache *results; /* of stats and diff */
-    td_guard *guard;
+    td_guard *guard;   /* NULL without sendfile */
     td_clients clients;
     td_gate gate;
     td_tally *tally;
