@@ -1,4 +1,5 @@
 #include <jansson.h>
+#include <signal.h>
 #include <unistd.h>
 
 #include "config/help.h"
@@ -46,6 +47,7 @@ static int run(const td_command_info *command, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then an error like a full disk */
     if (argc < 2) {
         td_log("to start, run `tensord serve DIR` or `tensord serve --demo`; see `tensord --help`");
         return TD_EXIT_USAGE;

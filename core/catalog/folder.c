@@ -53,6 +53,24 @@ static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)
             strerror_r(errnum, text, sizeof text));
 }
 
+static void refuse_link(td_entry *entry, td_folder *folder, td_link_verdict verdict,
+                        const char *target)
+{
+    entry->type = TD_ENTRY_UNUSABLE;
+    entry->refused = true;
+    int shown =
+        (int)(entry->leads_to_directory ? strlen(target) : (size_t)(td_base_name(target) - target));
+    bool has_cure = entry->leads_to_directory || td_base_name(target)[0] != '.';
+    entry->problem =
+        has_cure ? td_arena_printf(&folder->arena,
+                                   "is a symbolic link that leads %s; to follow it, start tensord "
+                                   "with --allow-links-to %.*s",
+                                   verdict == TD_LINK_LEAVES ? "out of the served directories"
+                                                             : "into a hidden folder",
+                                   shown, target)
+                 : "is a symbolic link to a hidden file, and those are never served; copy the file";
+}
+
 /* Classifies an entry by where its path finally leads. */
 static void follow(td_entry *entry, td_folder *folder)
 {
@@ -63,16 +81,10 @@ static void follow(td_entry *entry, td_folder *folder)
         return;
     }
     classify(entry, &info);
-    if (!entry->named && !td_link_allowed(folder->links, folder->real, target)) {
-        entry->type = TD_ENTRY_UNUSABLE;
-        entry->refused = true;
-        int shown = (int)(entry->leads_to_directory ? strlen(target)
-                                                    : (size_t)(td_base_name(target) - target));
-        entry->problem =
-            td_arena_printf(&folder->arena,
-                            "is a symbolic link that leads out of the served directories; to "
-                            "follow it, start tensord with --allow-links-to %.*s",
-                            shown, target);
+    td_link_verdict verdict =
+        entry->named ? TD_LINK_ALLOWED : td_link_judge(folder->links, folder->real, target);
+    if (verdict != TD_LINK_ALLOWED) {
+        refuse_link(entry, folder, verdict, target);
     } else if (entry->type == TD_ENTRY_DIRECTORY) {
         entry->real = td_arena_printf(&folder->arena, "%s", target);
     } else {

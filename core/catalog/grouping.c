@@ -39,10 +39,14 @@ static void add_side_file(td_draft *draft, const td_entry *entry)
         td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
 }
 
-void td_group_add_side_files(const td_grouping *g, td_draft *draft)
+void td_group_add_side_files(const td_grouping *g, td_draft *draft, bool has_weights)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++)
-        add_side_file(draft, TD_ITEMS(&g->side_files, const td_entry *)[i]);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
+        const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
+        /* Away from weights, this is what trackers call the settings of a run. */
+        if (has_weights || strcmp(entry->file.name, "config.yaml") != 0)
+            add_side_file(draft, entry);
+    }
 }
 
 td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_status filled,
@@ -55,7 +59,7 @@ td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_st
         td_draft_free(draft);
         return filled != TD_OK ? filled : td_fail_memory(err);
     }
-    td_group_add_side_files(g, draft);
+    td_group_add_side_files(g, draft, true);
 
     /* Looked up, not matched, or in a folder of runs each model would get every config. */
     static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",

@@ -29,7 +29,7 @@ bool td_group_wants(const td_grouping *g, const char *name);
 void td_group_take(td_grouping *g, const char *name);
 /* Takes the file too. */
 td_status td_group_add_weights(td_grouping *g, td_draft *draft, const char *name, td_error *err);
-void td_group_add_side_files(const td_grouping *g, td_draft *draft);
+void td_group_add_side_files(const td_grouping *g, td_draft *draft, bool has_weights);
 /* Completes and lists the draft of the entry file `name`, unless filling it failed. Frees it. */
 td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_status filled,
                         td_error *err);

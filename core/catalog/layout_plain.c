@@ -35,7 +35,7 @@ static td_status hold_side_files(td_grouping *g, td_error *err)
 {
     td_draft draft;
     td_draft_init(&draft, g->place->prefix, "");
-    td_group_add_side_files(g, &draft);
+    td_group_add_side_files(g, &draft, false);
     TD_TRY(td_draft_finish(&g->contents.side_files, &draft, NULL,
                            g->scan->options.portable_revisions, err));
     return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);
@@ -82,7 +82,8 @@ static td_status descend(td_grouping *g, const td_entry *entry, td_error *err)
 {
     const char *name = entry->file.name;
     if (g->place->root->only || g->taken[entry - g->folder->entries] ||
-        strcmp(name, "lost+found") == 0 || is_cache_furniture(g->folder, name))
+        strcmp(name, "lost+found") == 0 || is_cache_furniture(g->folder, name) ||
+        td_is_wandb_run(td_base_name(g->folder->real), name))
         return TD_OK;
     if (entry->type == TD_ENTRY_DIRECTORY)
         return td_scan_descend(g->scan, g->place, entry, name, NULL, err);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "core/base/file.h"
-#include "core/base/text.h"
+#include "core/catalog/names.h"
 
 static void allow(td_link_rule *rule, const char *directory)
 {
@@ -31,7 +31,7 @@ void td_link_rule_free(td_link_rule *rule)
 
 /* From CACHE/models--org--name/snapshots/..., links may lead to the cache's blobs and no further: a
  * repository that was copied out of a cache must not open up the directory that it now lies in. */
-static bool stays_in_hub_cache(const char *holder, const char *target)
+static const char *path_in_hub_cache(const char *holder, const char *target)
 {
     for (const char *repo = holder; (repo = strstr(repo, "/models--")); repo++) {
         const char *inside = strchr(repo + 1, '/');
@@ -43,16 +43,24 @@ static bool stays_in_hub_cache(const char *holder, const char *target)
         if (strncmp(in_cache, repo, (size_t)(inside - repo) + 1) == 0 ||
             td_starts_with(in_cache, "/blobs/") ||
             fnmatch("/models--*/blobs/*", in_cache, FNM_PATHNAME) == 0)
-            return true;
+            return in_cache;
     }
-    return false;
+    return NULL;
 }
 
-bool td_link_allowed(const td_link_rule *rule, const char *holder, const char *target)
+td_link_verdict td_link_judge(const td_link_rule *rule, const char *holder, const char *target)
 {
+    const char *in_cache = path_in_hub_cache(holder, target);
+    if (in_cache && !td_is_private_path(in_cache))
+        return TD_LINK_ALLOWED;
+    td_link_verdict verdict = in_cache ? TD_LINK_TO_HIDDEN : TD_LINK_LEAVES;
     const td_buffer *list = &rule->directories;
-    for (size_t at = 0; at < list->length; at += strlen(list->data + at) + 1)
-        if (td_path_within(target, list->data + at))
-            return true;
-    return stays_in_hub_cache(holder, target);
+    for (size_t at = 0; at < list->length; at += strlen(list->data + at) + 1) {
+        if (!td_path_within(target, list->data + at))
+            continue;
+        if (!td_is_private_path(target + strlen(list->data + at)))
+            return TD_LINK_ALLOWED;
+        verdict = TD_LINK_TO_HIDDEN;
+    }
+    return verdict;
 }

@@ -81,6 +81,13 @@ td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
 td_status td_model_verify(const td_model *model, td_error *err);
 
+/* Whether a member of a sound model holds tensors or their data. */
+static inline bool td_member_is_weights(const td_member *member, const td_model *model)
+{
+    return member->table ||
+           (size_t)(member - model->members) <= model->members->table->external_count;
+}
+
 static inline const td_file *td_model_file_of(const td_model *model, const td_tensor *tensor)
 {
     return &model->members[tensor->file].file;

@@ -30,6 +30,18 @@ static const char *const side_files[] = {
     "README", "README.md", "LICENSE", "LICENSE.md", "LICENSE.txt",
 };
 
+/* Where experiment trackers keep a run's settings, logs and environment. */
+static const char *const run_folders[] = {
+    "wandb", "mlruns", "mlartifacts", "lightning_logs", "tensorboard", "tb_logs", "runs", "logs",
+    "outputs", "multirun", "ray_results", "sacred", "swanlog", "dvclive", "neptune", "comet",
+    "clearml", "aim",
+};
+
+static const char *const wandb_runs[] = {"run-*", "offline-run-*", "dryrun-*", "latest-run", "sweep-*"};
+
+/* Where version control keeps the content that a work tree's links lead to. */
+static const char *const content_stores[] = {".git/annex/objects/", ".git/lfs/objects/", ".dvc/cache/"};
+
 static const char *const never_models[] = {
     ".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".wav", ".flac", ".mp3", ".py", ".pyc", ".log",
     /* What downloaders call a file until it is whole. */
@@ -160,11 +172,42 @@ bool td_is_own_commit(const char *commit)
            td_starts_with(commit + TD_COMMIT_DIGITS - 8, "0000000");
 }
 
+static bool matches_any(const char *name, const char *const *globs, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (fnmatch(globs[i], name, FNM_LEADING_DIR) == 0)
+            return true;
+    return false;
+}
+
 bool td_is_side_file(const char *name)
 {
-    for (size_t i = 0; i < TD_COUNT(side_files); i++)
-        if (fnmatch(side_files[i], name, 0) == 0)
+    return matches_any(name, side_files, TD_COUNT(side_files));
+}
+
+bool td_is_run_folder(const char *name)
+{
+    return matches_any(name, run_folders, TD_COUNT(run_folders));
+}
+
+bool td_is_wandb_run(const char *parent, const char *name)
+{
+    return (strcmp(parent, "wandb") == 0 || td_starts_with(parent, "wandb/")) &&
+           matches_any(name, wandb_runs, TD_COUNT(wandb_runs));
+}
+
+bool td_is_private_path(const char *path)
+{
+    for (const char *part = path, *parent = ""; *part; part += strspn(part, "/")) {
+        size_t length = strcspn(part, "/");
+        for (size_t i = 0; i < TD_COUNT(content_stores); i++)
+            if (td_starts_with(part, content_stores[i]))
+                length = strlen(content_stores[i]);
+        if ((*part == '.' && !memchr(part, '/', length)) || td_is_wandb_run(parent, part))
             return true;
+        parent = part;
+        part += length;
+    }
     return false;
 }
 

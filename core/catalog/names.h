@@ -38,5 +38,11 @@ bool td_is_own_commit(const char *commit);
 
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
+/* A folder such as runs/, which is no part of the repo that it lies in. */
+bool td_is_run_folder(const char *name);
+/* A folder into which wandb copies a run's settings and environment. It is treated as hidden. */
+bool td_is_wandb_run(const char *parent, const char *name);
+/* Whether a path, taken from a served directory on, goes through something hidden. */
+bool td_is_private_path(const char *path);
 /* Pictures, source code, unfinished downloads: not worth opening to see whether it is a model. */
 bool td_is_never_a_model(const char *name);

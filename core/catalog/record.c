@@ -1,5 +1,7 @@
 #include "core/catalog/record.h"
 
+#include "core/catalog/names.h"
+
 static bool is_short_enough(const char *name)
 {
     return strchr(name, '/') == strrchr(name, '/');
@@ -52,7 +54,7 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
         return td_fail_memory(err);
     directory->self = td_file_copy(arena, &place->self);
     directory->children = place->children;
-    if (place->parent) {
+    if (place->parent && !td_is_run_folder(place->self.name)) {
         directory->is_part = is_part(place);
         directory->next = place->parent->children;
         place->parent->children = directory;

@@ -82,7 +82,10 @@ static void begin_top_key(td_meta *meta, td_text key)
         td_fail_memory(&meta->fault);
     bool asked =
         !meta->only_key.data || td_text_compare(td_text_in(&meta->key), meta->only_key) == 0;
-    meta->key_wanted = asked && !td_meta_find(meta, td_buffer_text(&meta->key));
+    const char *name = td_buffer_text(&meta->key);
+    meta->key_wanted = asked && !td_meta_find(meta, name);
+    meta->is_verbatim = td_starts_with(name, "tokenizer.") || strstr(name, "chat_template");
+    meta->secrecy = td_secrecy_of(key);
 }
 
 void td_meta_key(td_meta *out, const char *key, size_t length)
@@ -100,6 +103,7 @@ void td_meta_key(td_meta *out, const char *key, size_t length)
         return;
     }
     level->awaits_value = true;
+    out->secrecy = (td_secrecy)td_max(level->secrecy, td_secrecy_of(text));
     if (level->count++)
         td_buffer_puts(&out->value, ",");
     td_json_append(&out->value, td_json_text(text));
@@ -114,9 +118,28 @@ void td_meta_key(td_meta *out, const char *key, size_t length)
         }                        \
     } while (0)
 
+static void append_text(td_meta *meta, td_text text)
+{
+    td_buffer *redacted = &meta->redacted;
+    td_buffer_truncate(redacted, 0);
+    if (td_is_secret(meta->secrecy, text))
+        td_buffer_puts(redacted, TD_REDACTED);
+    else if (!meta->is_verbatim)
+        td_append_redacted(redacted, text);
+    td_json_append(&meta->value, td_json_text(redacted->length ? td_text_in(redacted) : text));
+    meta->value.failed |= redacted->failed;
+
+    /* In a saved command line, a flag names the item after it. */
+    if (meta->depth && !meta->is_verbatim) {
+        bool is_flag = text.length > 2 && memcmp(text.data, "--", 2) == 0;
+        meta->secrecy = (td_secrecy)td_max(meta->levels[meta->depth - 1].secrecy,
+                                           is_flag ? td_secrecy_of(text) : TD_NOT_SECRET);
+    }
+}
+
 void td_meta_text(td_meta *out, const char *text, size_t length)
 {
-    REPORT(out, td_json_append(&out->value, td_json_text((td_text){length ? text : "", length})));
+    REPORT(out, append_text(out, (td_text){length ? text : "", length}));
 }
 
 void td_meta_int(td_meta *out, int64_t value)
@@ -154,8 +177,8 @@ static void begin_container(td_meta *meta, bool is_map)
         meta->fault.code = td_fail_limit(&meta->fault, "levels of nesting", TD_MAX_NESTING);
         meta->ignored_depth++;
     } else {
-        meta->levels[meta->depth++] =
-            (td_meta_level){.start = meta->value.length, .is_map = is_map};
+        meta->levels[meta->depth++] = (td_meta_level){
+            .start = meta->value.length, .is_map = is_map, .secrecy = meta->secrecy};
         td_buffer_puts(&meta->value, is_map ? "{" : "[");
     }
 }
@@ -198,6 +221,7 @@ void td_meta_end(td_meta *out)
         return;
     }
     const td_meta_level *level = &out->levels[--out->depth];
+    out->secrecy = out->depth ? level[-1].secrecy : TD_NOT_SECRET;
     td_buffer_puts(&out->value, level->is_map ? "}" : "]");
     if (!level->is_map && level->count > TD_META_LIST_HEAD && !out->only_key.data)
         wrap_head(&out->value, level);
@@ -233,6 +257,7 @@ void td_meta_free(td_meta *meta)
     json_decref(meta->values);
     td_buffer_free(&meta->key);
     td_buffer_free(&meta->value);
+    td_buffer_free(&meta->redacted);
 }
 
 const char *td_meta_find(const td_meta *meta, const char *key)

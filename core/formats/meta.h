@@ -1,10 +1,12 @@
 /* Collects the metadata that importers report, as JSON text for each top-level key. Text, unlike a
- * tree, stays the size of its input and keeps every 64-bit integer. The public half is in
+ * tree, stays the size of its input and keeps every 64-bit integer. Secrets are redacted as
+ * they arrive, so that nothing made from metadata can hold one. The public half is in
  * tensord_plugin.h; there, a NULL td_meta ignores everything. */
 #pragma once
 
 #include <jansson.h>
 
+#include "core/base/secrets.h"
 #include "core/formats/limits.h"
 #include "core/formats/table.h"
 
@@ -14,6 +16,7 @@ typedef struct td_meta_level {
     size_t start; /* of this list or map in the value's text */
     uint64_t count;
     bool is_map, awaits_value;
+    td_secrecy secrecy; /* by the keys that lead here */
 } td_meta_level;
 
 struct td_meta {
@@ -22,8 +25,10 @@ struct td_meta {
     json_t *values; /* key -> a string that holds the value's JSON; the first of two keys wins */
     size_t total_bytes;
 
-    td_buffer key, value;
+    td_buffer key, value, redacted;
     bool key_wanted;
+    bool is_verbatim;   /* the key is a tokenizer's, whose text only looks like settings */
+    td_secrecy secrecy; /* of the next value */
     td_meta_level levels[TD_MAX_NESTING];
     size_t depth, ignored_depth;
     td_error fault;

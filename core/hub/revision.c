@@ -56,8 +56,7 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
 static bool is_superseded(const td_member *member, const td_model *model, const td_model *main)
 {
     const char *name = member->file.name;
-    bool is_data = (size_t)(member - model->members) <= model->members->table->external_count;
-    bool is_weights = member->table || is_data || td_index_extension(name);
+    bool is_weights = td_member_is_weights(member, model) || td_index_extension(name);
     return td_is_quant_config_file(name) ||
            (is_weights && (model == main || td_converted_replaces(main, model)));
 }

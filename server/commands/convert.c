@@ -3,6 +3,7 @@
 #include "core/export/export.h"
 #include "server/commands/commands.h"
 #include "server/commands/new_file.h"
+#include "server/commands/permissions.h"
 #include "server/commands/progress.h"
 
 typedef struct converter {
@@ -125,6 +126,7 @@ static td_status write_target(converter *c, td_error *err)
         r.chunks[job].bytes = td_arena_alloc(&c->arena, chunk_bytes);
     TD_TRY(td_arena_check(&c->arena, err));
     TD_TRY(td_new_file_open(&r.file, c->target, td_view_length(c->view), err));
+    td_limit_readers(r.file.fd, c->target, c->model);
 
     td_progress progress = td_progress_begin(td_view_length(c->view));
     td_status status = copy_view(&r, c->engine.pool, &progress, err);

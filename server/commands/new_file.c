@@ -29,7 +29,6 @@ static void catch_signals(void)
         signal(fatal[i], remove_and_die);
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* as it is under nohup */
         signal(SIGHUP, remove_and_die);
-    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is then an error like a full disk */
 }
 
 static td_status fail_write(const td_new_file *file, int errnum, td_error *err)
@@ -48,7 +47,7 @@ td_status td_new_file_open(td_new_file *file, const char *path, uint64_t size, t
         return fail_write(file, ENAMETOOLONG, err);
 
     catch_signals();
-    file->fd = open(hidden_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    file->fd = open(hidden_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (file->fd < 0)
         return fail_write(file, errno, err);
     struct statvfs disk; /* some file systems state no size */

@@ -11,7 +11,8 @@ typedef struct td_new_file {
     int fd;
 } td_new_file;
 
-/* Fails at once if the disk has no room for `size` bytes. After a success, discard must follow. */
+/* The file begins as its owner's alone. Fails at once if the disk has no room for `size` bytes.
+ * After a success, discard must follow. */
 td_status td_new_file_open(td_new_file *file, const char *path, uint64_t size, td_error *err);
 td_status td_new_file_write(td_new_file *file, const void *bytes, size_t length, td_error *err);
 /* Gives the file its name. */

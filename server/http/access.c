@@ -1,18 +1,36 @@
 #include "server/http/access.h"
 
+#include <ctype.h>
 #include <openssl/crypto.h>
 #include <strings.h>
 
 #include "config/small_file.h"
 #include "core/base/hash.h"
-#include "core/base/log.h"
 #include "core/base/text.h"
+
+enum { MIN_TOKEN_LENGTH = 16 };
 
 static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_error *err)
 {
     td_hash hash = td_hash_begin();
     td_hash_bytes(&hash, token.data, token.length);
     return td_hash_end(digest, &hash, err);
+}
+
+/* RFC 6750's b64token. A rule of dashes fits that too, so a letter or digit is required. */
+static bool is_token(td_text line)
+{
+    size_t at = 0;
+    bool has_alphanumeric = false;
+    for (; at < line.length && line.data[at] != '='; at++) {
+        bool is_alphanumeric = isalnum((unsigned char)line.data[at]);
+        if (!is_alphanumeric && !strchr("-._~+/", line.data[at]))
+            return false;
+        has_alphanumeric |= is_alphanumeric;
+    }
+    while (at < line.length && line.data[at] == '=')
+        at++;
+    return at == line.length && at >= MIN_TOKEN_LENGTH && has_alphanumeric;
 }
 
 static td_status add_tokens(td_buffer *digests, td_text lines, const char *path, td_error *err)
@@ -23,10 +41,12 @@ static td_status add_tokens(td_buffer *digests, td_text lines, const char *path,
         line = td_text_trim(line);
         if (!line.length || line.data[0] == '#')
             continue;
-        if (strcspn(line.data, " \t\"'") < line.length)
-            td_log_warning("%s:%u: the whole line is the token, with its spaces and quotes; put a "
-                           "comment on a line of its own",
-                           path, number);
+        if (!is_token(line)) /* it is not shown, since it may be most of one */
+            return td_fail(err, TD_BAD_SETTING,
+                           "%.400s:%u: this line is not a token, a # comment or blank. A token has "
+                           "%d or more letters, digits and -._~+/, and may end in =; make one with "
+                           "`openssl rand -hex 32`",
+                           path, number, MIN_TOKEN_LENGTH);
         uint8_t digest[TD_HASH_BYTES];
         TD_TRY(digest_token(digest, line, err));
         td_buffer_append(digests, digest, sizeof digest);

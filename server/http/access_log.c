@@ -6,15 +6,15 @@
 #include <limits.h>
 #include <netdb.h>
 #include <poll.h>
-#include <strings.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "core/base/json.h"
 #include "core/base/log.h"
+#include "core/base/secrets.h"
 #include "core/base/util.h"
 
-enum { PATIENCE_MS = 200 };
+enum { PATIENCE_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
 
 static bool is_file(const td_access_log *log)
 {
@@ -52,17 +52,31 @@ void td_access_log_close(td_access_log *log)
         close(log->fd);
 }
 
-/* No route takes a token in its query, but a client may try. */
-static void append_without_tokens(td_buffer *out, const char *url)
+static bool may_show(td_text name, td_text value, const char *const *known)
 {
-    for (const char *part = url; *part;) {
-        size_t length = 1 + strcspn(part + 1, "?&"), key = 1 + strcspn(part + 1, "?&=");
-        bool secret = false;
-        for (size_t at = 0; part > url && key < length && at < key; at++)
-            secret |= strncasecmp(part + at, "token", strlen("token")) == 0;
-        td_buffer_append(out, part, secret ? key : length);
-        td_buffer_puts(out, secret ? "=..." : "");
-        part += length;
+    for (; known && *known; known++)
+        if (td_text_is(name, *known))
+            return true;
+    return value.length <= MAX_UNKNOWN_VALUE && td_secrecy_of(name) == TD_NOT_SECRET;
+}
+
+/* No route takes a credential in its URL, but a client may try one under any name. */
+static void append_url(td_buffer *out, const char *url, const char *const *known)
+{
+    size_t path_length = strcspn(url, "?#");
+    td_append_redacted(out, (td_text){url, path_length});
+    for (const char *at = url + path_length; *at;) {
+        td_text name, value = {at + 1, strcspn(at + 1, "?#&")};
+        td_buffer_append(out, at, 1);
+        at = value.data + value.length;
+        if (memchr(value.data, '=', value.length) && td_text_next(&name, &value, '='))
+            td_buffer_append(out, name.data, name.length + 1);
+        else
+            name = td_text_of("");
+        if (may_show(name, value, known))
+            td_buffer_append(out, value.data, value.length);
+        else
+            td_buffer_puts(out, "...");
     }
 }
 
@@ -167,11 +181,11 @@ void td_access_log_write(td_access_log *log, const td_exchange *exchange)
     gmtime_r(&(time_t){time(NULL)}, &now);
 
     td_buffer target = {0}, referer = {0}, line = {0};
-    append_without_tokens(&target, exchange->target);
-    append_without_tokens(&referer, exchange->referer ? exchange->referer : "");
+    append_url(&target, exchange->target, exchange->params);
+    append_url(&referer, exchange->referer ? exchange->referer : "", NULL);
     td_exchange shown = *exchange;
     shown.target = target.data;
-    shown.referer = referer.data;
+    shown.referer = exchange->referer ? referer.data : NULL;
     (log->is_json ? format_json : format_plain)(&line, &shown, peer, &now);
     td_buffer_puts(&line, "\n");
 

@@ -1,4 +1,4 @@
-/* A line for each request. Whatever the client wrote is escaped, and no token is written. */
+/* A line for each request. Whatever the client wrote is escaped, and no credential is written. */
 #pragma once
 
 #include <pthread.h>

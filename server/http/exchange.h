@@ -17,5 +17,6 @@ typedef struct td_exchange {
 
     /* Only for the log. The texts are the client's own, and may be NULL. */
     const struct sockaddr *peer;
+    const char *const *params; /* that its route takes; or NULL */
     const char *method, *target, *version, *referer, *agent;
 } td_exchange;

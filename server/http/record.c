@@ -29,6 +29,7 @@ static void write_log(td_exchange *exchange, const td_request *request)
     exchange->peer =
         MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)
             ->client_addr;
+    exchange->params = request->route ? request->route->params : NULL;
     exchange->method = request->method;
     exchange->target = td_buffer_text(&request->client->target);
     exchange->version = request->version;

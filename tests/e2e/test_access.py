@@ -123,7 +123,7 @@ def test_cors_is_off_unless_configured(serve, root):
 
 
 def test_cors_for_named_origins(serve, root, tmp_path):
-    (tmp_path / "tokens").write_text("secret")
+    (tmp_path / "tokens").write_text("a-secret-of-20-chars")
     env = {"TENSORD_CORS_ORIGIN": "https://a.test, http://b.test:8080"}
     daemon = serve(root, "--token-file", tmp_path / "tokens", env=env)
     allowed = preflight(daemon, "http://b.test:8080")
@@ -132,7 +132,7 @@ def test_cors_for_named_origins(serve, root, tmp_path):
     assert "Authorization" in allowed.headers["Access-Control-Allow-Headers"]
     assert preflight(daemon, "https://a.test.evil.test").status == 401
 
-    for token, status in [("secret", 200), ("wrong", 401)]:
+    for token, status in [("a-secret-of-20-chars", 200), ("wrong", 401)]:
         headers = {"Origin": "https://a.test", "Authorization": f"Bearer {token}"}
         answer = daemon.tensor("m", "w", headers, rows=0)
         assert (answer.status, answer.headers["Vary"]) == (status, "Origin")

@@ -19,8 +19,12 @@ def config(tmp_path):
     return tmp_path / "tensord.ini"
 
 
-def bearer(token):
-    return {"Authorization": f"Bearer {token}"}
+def tokens_of(*names):
+    return "".join(f"{name}-0123456789abcdef\n" for name in names)
+
+
+def bearer(name):
+    return {"Authorization": f"Bearer {tokens_of(name).strip()}"}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_a_reload_changes_directories_and_tokens(serve, config):
     daemon = serve("--config", config)
     assert list(daemon.models()) == ["m.safetensors"]
 
-    tokens.write_text("one\ntwo\n")
+    tokens.write_text(tokens_of("one", "two"))
     config.write_text("dirs = new=b\ntoken-file = tokens\nworkers = 7\n")
     daemon.reload()
     assert "workers has changed, which takes a restart" in daemon.log
@@ -139,7 +143,7 @@ def test_a_reload_changes_directories_and_tokens(serve, config):
     assert daemon.tensor("new/m", "w", bearer("one")).ok() == b"abcd"
     daemon.tensor("m", "w", bearer("two")).error(404, "model_not_found")
 
-    tokens.write_text("two\nthree\n")
+    tokens.write_text(tokens_of("two", "three"))
     daemon.reload()
     statuses = [daemon.get("/models", bearer(t)).status for t in ["one", "two", "three"]]
     assert statuses == [401, 200, 200]
@@ -157,7 +161,7 @@ def test_a_reload_changes_directories_and_tokens(serve, config):
     ],
 )
 def test_a_bad_file_leaves_the_old_settings_in_force(serve, config, text):
-    (config.parent / "tokens").write_text("one")
+    (config.parent / "tokens").write_text(tokens_of("one"))
     config.write_text("dirs = old=a\ntoken-file = tokens\n")
     daemon = serve("--config", config)
     config.write_text(text)
@@ -182,10 +186,10 @@ def test_a_reload_keeps_what_it_cannot_change_and_says_so(serve, config):
 
 
 def test_a_reload_lets_everyone_in_only_when_told_to(serve, config):
-    (config.parent / "tokens").write_text("# alice\none # bob\n")
+    (config.parent / "tokens").write_text(tokens_of("one"))
     config.write_text("dirs = a\ntoken-file = tokens\n")
     daemon = serve("--config", config)
-    assert "tokens:2: the whole line is the token" in daemon.log and "bob" not in daemon.log
+    daemon.get("/models").error(401, "unauthorized")
     config.write_text("dirs = a\nallow-anonymous = yes\n")
     daemon.reload()
     daemon.get("/models").ok()
@@ -194,11 +198,11 @@ def test_a_reload_lets_everyone_in_only_when_told_to(serve, config):
 def test_a_new_token_never_opens_a_directory_that_is_being_dropped(serve, config):
     many = {str(i): TENSORS["w"] for i in range(100_000)}
     write_safetensors(config.parent / "b/slow.safetensors", many)
-    (config.parent / "tokens").write_text("old")
+    (config.parent / "tokens").write_text(tokens_of("old"))
     config.write_text("dirs = private=a\ntoken-file = tokens\n")
     daemon = serve("--config", config)
     daemon.get("/models", bearer("old")).ok()
-    (config.parent / "tokens").write_text("new")
+    (config.parent / "tokens").write_text(tokens_of("new"))
     config.write_text("dirs = public=b\ntoken-file = tokens\n")
     daemon.process.send_signal(signal.SIGHUP)
     while (answer := daemon.get("/models", bearer("new"))).status == 401:

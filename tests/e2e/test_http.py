@@ -247,9 +247,11 @@ def test_a_foreign_host_is_refused_on_loopback(daemon):
 
 
 def test_tokens(serve, root, tmp_path):
-    (tmp_path / "tokens").write_bytes(b"\xef\xbb\xbfprimary\r\n# note\r\n\r\n second \r\n")
+    (tmp_path / "tokens").write_bytes(
+        b"\xef\xbb\xbfthe-primary-token\r\n# note\r\n\r\n the-second-token \r\n"
+    )
     daemon = serve(root, "--token-file", tmp_path / "tokens")
-    for token in ["primary", "second"]:
+    for token in ["the-primary-token", "the-second-token"]:
         daemon.get(
             URL, {"Authorization": f"bearer {token}", "Host": "models.example"}, slice=0
         ).ok()
@@ -257,7 +259,12 @@ def test_tokens(serve, root, tmp_path):
         {},
         *(
             {"Authorization": v}
-            for v in ["Bearer primar", "Bearer ", "Bearer # note", "Basic primary"]
+            for v in [
+                "Bearer the-primary-toke",
+                "Bearer ",
+                "Bearer # note",
+                "Basic the-primary-token",
+            ]
         ),
     ]:
         for url in [URL, "/models", "/info", "/nothing", "/models/nothing"]:

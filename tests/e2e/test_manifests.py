@@ -54,7 +54,7 @@ def test_the_daemon_starts_as_the_pod_starts_it(serve, tmp_path):
     mounts = {mount["name"]: mount["mountPath"] for mount in CONTAINER["volumeMounts"]}
     write_safetensors(tmp_path / "models/m.safetensors", {"t": Raw("U8", [3], b"abc")})
     (tmp_path / "token").mkdir()
-    (tmp_path / "token/token").write_text("sesame")
+    (tmp_path / "token/token").write_text("open-sesame-please")
     command, *arguments = CONTAINER["args"]
     assert command == "serve"
     arguments.remove(f"--listen=0.0.0.0:{CONTAINER['ports'][0]['containerPort']}")
@@ -65,7 +65,7 @@ def test_the_daemon_starts_as_the_pod_starts_it(serve, tmp_path):
     wait_until(lambda: daemon.get(CONTAINER["readinessProbe"]["httpGet"]["path"]).status == 200)
     daemon.get(CONTAINER["livenessProbe"]["httpGet"]["path"]).ok()
     assert daemon.tensor("m", "t").status == 401
-    assert daemon.tensor("m", "t", {"Authorization": "Bearer sesame"}).ok() == b"abc"
+    assert daemon.tensor("m", "t", {"Authorization": "Bearer open-sesame-please"}).ok() == b"abc"
 
 
 def test_the_image_is_what_the_pod_expects():

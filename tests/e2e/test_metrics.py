@@ -86,9 +86,9 @@ def test_promtool_accepts_it(serve, root):
 def logged(serve, root, form):
     """The lines of a good request and a hostile one."""
     log, tokens = root.parent / "access.log", root.parent / "tokens"
-    tokens.write_text("s3cret")
+    tokens.write_text("s3cret-and-long-enough")
     daemon = serve(root, "--access-log", log, "--access-log-format", form, "--token-file", tokens)
-    daemon.tensor("m", "w", {"Authorization": "Bearer s3cret"}, slice="0:10").ok()
+    daemon.tensor("m", "w", {"Authorization": "Bearer s3cret-and-long-enough"}, slice="0:10").ok()
     wait_until(log.read_text)
     with socket.create_connection((daemon.host, daemon.port)) as client:
         client.sendall(

@@ -258,7 +258,7 @@ def test_only_whole_json_is_called_json(daemon, url):
 
 
 def test_refusals_are_as_documented(api, send, serve, models, tmp_path):
-    (tmp_path / "token").write_text("secret\n")
+    (tmp_path / "token").write_text("a-secret-of-20-chars\n")
     guarded = serve(models, "--token-file", tmp_path / "token")
     for label in OPERATIONS:
         operation = find(api, label)

@@ -455,7 +455,7 @@ def test_an_empty_server_and_a_model_that_changes_and_vanishes(page, serve, tmp_
 
 
 def test_the_token_is_asked_for_and_never_shown(page, serve, directory, tmp_path):
-    token = "s3cret-$HOME'\""
+    token = "s3cret-~+/._0123456789=="
     (tmp_path / "token").write_text(token)
     daemon = serve(directory, "--token-file", tmp_path / "token")
     page.open(daemon.url, model="plain", tensor="matrix", slice="0:1,0:2")

@@ -17,14 +17,14 @@ from programs import need_program
 
 from support.daemon import ROOT, Answer, Daemon, wait_until
 
-TOKEN = {"Authorization": "Bearer sesame"}
+TOKEN = {"Authorization": "Bearer open-sesame-please"}
 REPOS = [f"org/repo-{n}" for n in range(24)]
 
 
 class Cluster:
     def __init__(self, stack, directory, copies):
         token = directory / "token"
-        token.write_text("sesame")
+        token.write_text("open-sesame-please")
         self.replicas = {
             f"replica{n}": stack.enter_context(
                 Daemon(copy, "--etag", "portable", "--token-file", token)

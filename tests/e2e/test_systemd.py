@@ -82,13 +82,15 @@ def test_a_passed_socket_obeys_the_same_rules(root, tmp_path):
             assert hint in daemon.communicate(timeout=30)[1] and daemon.returncode == 2
 
 
-@pytest.mark.parametrize(("content", "status"), [("secret\n", 401), ("\n", 200), (None, 200)])
+@pytest.mark.parametrize(
+    ("content", "status"), [("a-secret-of-20-chars\n", 401), ("\n", 200), (None, 200)]
+)
 def test_the_token_credential(serve, root, tmp_path, content, status):
     if content:
         (tmp_path / "tensord.token").write_text(content)
     daemon = serve(root, env={"CREDENTIALS_DIRECTORY": str(tmp_path)})
     assert daemon.get("/models").status == status
-    daemon.get("/models", {"Authorization": "Bearer secret"}).ok()
+    daemon.get("/models", {"Authorization": "Bearer a-secret-of-20-chars"}).ok()
 
 
 def test_the_journal_gets_priorities(tmp_path):
