@@ -17,7 +17,7 @@ enum {
     TD_KEY_NOT_FOUND,
     TD_METHOD_NOT_ALLOWED,
     TD_AMBIGUOUS_ALIAS,
-    TD_MODEL_CHANGED, /* the client named a revision that is gone */
+    TD_MODEL_CHANGED, /* a revision is gone, or the next one is still being written */
     TD_STALE_FILE,    /* a file is not the one that was indexed: a rescan may cure it */
     TD_PRECONDITION_FAILED,
     TD_BODY_TOO_LARGE,

@@ -6,34 +6,22 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "core/base/versions.h"
+
 td_file td_file_copy(td_arena *arena, const td_file *file)
 {
     return (td_file){td_arena_text(arena, file->name, strlen(file->name)),
                      td_arena_text(arena, file->path, strlen(file->path)), file->stamp};
 }
 
-td_stamp td_stamp_of(const struct stat *info)
+td_status td_file_check_closed(const td_file *file, td_error *err)
 {
-    return (td_stamp){.device = info->st_dev,
-                      .inode = info->st_ino,
-                      .size = (uint64_t)info->st_size,
-                      .links = (uint32_t)info->st_nlink,
-                      .mode = info->st_mode,
-                      .owner = info->st_uid,
-                      .group = info->st_gid,
-                      .mtime = info->st_mtim,
-                      .ctime = info->st_ctim};
-}
-
-static bool same_time(struct timespec a, struct timespec b)
-{
-    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
-}
-
-bool td_stamp_equal(const td_stamp *a, const td_stamp *b)
-{
-    return a->device == b->device && a->inode == b->inode && a->size == b->size &&
-           same_time(a->mtime, b->mtime) && same_time(a->ctime, b->ctime);
+    if (!file->stamp.has_writer)
+        return TD_OK;
+    return td_fail(err, TD_MODEL_CHANGED,
+                   "%.400s is being written; ask again once its writer has closed it, or touch it "
+                   "if there is none",
+                   file->name);
 }
 
 static td_status fail_stale(const td_file *file, td_error *err)
@@ -49,10 +37,15 @@ static td_status fail_access(const td_file *file, td_error *err)
     return td_fail_errno(err, errno, "cannot read %s", file->name);
 }
 
-static td_status check_stamp(const td_file *file, const struct stat *info, td_error *err)
+static td_version_match compare(const td_file *file, const struct stat *info, int fd)
 {
     td_stamp now = td_stamp_of(info);
-    return td_stamp_equal(&now, &file->stamp) ? TD_OK : fail_stale(file, err);
+    return td_version_compare(&file->stamp, &now, file->path, fd);
+}
+
+static td_status check_stamp(const td_file *file, const struct stat *info, td_error *err)
+{
+    return compare(file, info, -1) == TD_SAME_VERSION ? TD_OK : fail_stale(file, err);
 }
 
 td_status td_file_verify(const td_file *file, td_error *err)
@@ -141,13 +134,11 @@ td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, 
     return TD_OK;
 }
 
-static bool explains_new_ctime(const td_file *file, const struct stat *info)
+static bool is_moved(const td_file *file)
 {
-    const td_stamp *was = &file->stamp;
     struct stat named;
-    bool moved = stat(file->path, &named) != 0 || named.st_ino != info->st_ino;
-    return moved || info->st_nlink != was->links || info->st_mode != was->mode ||
-           info->st_uid != was->owner || info->st_gid != was->group;
+    return stat(file->path, &named) != 0 ? errno == ENOENT || errno == ENOTDIR
+                                         : named.st_ino != file->stamp.inode;
 }
 
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
@@ -155,17 +146,18 @@ td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
     struct stat info;
     if (fstat(fd, &info) != 0)
         return fail_access(file, err);
-    /* A write that puts mtime back shows only in ctime. */
-    if (!same_time(info.st_ctim, file->stamp.ctime) && explains_new_ctime(file, &info))
-        info.st_ctim = file->stamp.ctime;
-    return check_stamp(file, &info, err);
+    td_version_match match = compare(file, &info, fd);
+    bool is_same = match == TD_SAME_VERSION || (match == TD_UNEXPLAINED_CTIME && is_moved(file));
+    return is_same ? TD_OK : fail_stale(file, err);
 }
 
 td_status td_file_read_start(void *dst, const td_file *file, size_t length, td_error *err)
 {
     int fd;
     TD_TRY(td_file_open(&fd, file, err));
-    td_status status = td_file_read(dst, file, fd, 0, length, err);
+    td_status status = td_file_check_closed(file, err);
+    if (status == TD_OK)
+        status = td_file_read(dst, file, fd, 0, length, err);
     if (status == TD_OK)
         status = td_file_check_unwritten(file, fd, err);
     close(fd);

@@ -1,16 +1,8 @@
 /* Files as they were when indexed, and reading them only while they still are. */
 #pragma once
 
-#include <stdbool.h>
-#include <sys/stat.h>
-
 #include "core/base/arena.h"
-
-typedef struct td_stamp {
-    uint64_t device, inode, size;
-    uint32_t links, mode, owner, group;
-    struct timespec mtime, ctime;
-} td_stamp;
+#include "core/base/stamp.h"
 
 typedef struct td_file {
     const char *name; /* as listed */
@@ -21,8 +13,8 @@ typedef struct td_file {
 /* With its texts in the arena, which a shortage marks as failed. */
 td_file td_file_copy(td_arena *arena, const td_file *file);
 
-td_stamp td_stamp_of(const struct stat *info);
-bool td_stamp_equal(const td_stamp *a, const td_stamp *b);
+/* TD_MODEL_CHANGED if a writer had it open when it was indexed. Its bytes are not to be served. */
+td_status td_file_check_closed(const td_file *file, td_error *err);
 
 /* These fail with TD_STALE_FILE when the file is gone or is not the one that was indexed. */
 td_status td_file_verify(const td_file *file, td_error *err);
@@ -34,7 +26,7 @@ td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, 
 /* Opens the file, reads its first `length` bytes, checks as below, and closes it. */
 td_status td_file_read_start(void *dst, const td_file *file, size_t length, td_error *err);
 /* Asked after reading: whether the open file may have been written to. One that was only deleted,
- * moved, replaced by a rename or given other permissions still has its bytes. */
+ * moved or replaced by a rename still has its bytes. */
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
 
 /* Lets this thread keep the last file that it closed, since opening one costs a fifth of a small

@@ -10,7 +10,7 @@
 
 enum {
     SETTLE_MS = 250,      /* lets a burst of changes pass, and paces scans during a download */
-    RETRY_MS = 1000,      /* after a scan that failed, or found a served directory gone */
+    RETRY_MS = 1000,      /* after a scan that failed, or gave an unsettled snapshot */
     IDLE_SCAN_SHARE = 20, /* periodic scans of a slow tree take at most 1/20 of the time */
 };
 
@@ -23,7 +23,7 @@ struct td_catalog {
     pthread_mutex_t scanning; /* held for a whole scan */
     atomic_uint_fast64_t scans_begun;
     uint64_t last_good_scan;
-    atomic_bool lacks_root;
+    atomic_bool is_unsettled;
     atomic_uint_fast64_t scans_failed, last_scan_ms;
 
     pthread_mutex_t lock; /* guards `current`, which only the holder of `scanning` changes */
@@ -40,7 +40,9 @@ static void log_changes(const td_snapshot *now, const td_snapshot *before, uint6
         if (old && old->code == model->code)
             continue;
         changed = true;
-        if (model->code != TD_OK)
+        if (model->code == TD_MODEL_CHANGED)
+            td_log("holding back %s: %s", model->id, model->message);
+        else if (model->code != TD_OK)
             td_log_warning("cannot serve %s: %s", model->id, model->message);
     }
     if (changed)
@@ -70,7 +72,9 @@ static td_status scan_and_publish(td_catalog *catalog, td_error *err)
     pthread_mutex_unlock(&catalog->lock);
     td_snapshot_unref(old);
     catalog->last_good_scan = number;
-    catalog->lacks_root = fresh->lacks_root;
+    bool was_unsettled = atomic_exchange(&catalog->is_unsettled, fresh->is_unsettled);
+    if (fresh->is_unsettled && !was_unsettled) /* the catalog's thread may be waiting for good */
+        td_watch_wake(catalog->watch);
     return TD_OK;
 }
 
@@ -108,7 +112,7 @@ static void *keep_current(void *argument)
         if (status != TD_OK && !catalog->stopping)
             td_log_warning("the scan failed, and will be tried again: %s", err.message);
 
-        bool retry = status != TD_OK || catalog->lacks_root;
+        bool retry = status != TD_OK || catalog->is_unsettled;
         uint64_t wait_ms = td_max(retry ? RETRY_MS : period_ms, cost_ms * IDLE_SCAN_SHARE);
         td_watch_event event = td_watch_wait(
             catalog->watch, retry || period_ms ? (int)td_min(wait_ms, INT32_MAX) : -1);

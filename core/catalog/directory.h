@@ -8,7 +8,8 @@ typedef struct td_directory {
     td_file self; /* named as in its parent */
     /* For a snapshot in a Hugging Face cache, the ref that led to it. Else its path is NULL. */
     td_file ref;
-    td_model **models; /* broken ones too */
+    const char *commit; /* of such a snapshot; else NULL */
+    td_model **models;  /* broken ones too */
     size_t model_count;
     td_model *main; /* or NULL */
     /* Where no sound model lists the side files, a model without tensors that does; else NULL. */

@@ -84,11 +84,13 @@ void td_draft_add_weights(td_draft *draft, const td_file *file, td_table *table)
     for (size_t i = 0; i < table->warning_count; i++)
         td_draft_warn(draft, "%s: %s", file->name, table->warnings[i]);
     add_member(draft, file, table);
+    draft->weight_count = TD_ITEM_COUNT(&draft->members, td_member);
 }
 
 void td_draft_add_data(td_draft *draft, const td_file *file)
 {
     add_member(draft, file, NULL);
+    draft->weight_count = TD_ITEM_COUNT(&draft->members, td_member);
 }
 
 void td_draft_add_file(td_draft *draft, const td_file *file)
@@ -119,10 +121,12 @@ static td_status make_fingerprint(td_model *model, const td_draft *draft, td_err
     td_hash hash = td_hash_begin();
     hash_string(&hash, model->revision);
     hash_string(&hash, draft->fault.message);
+    td_hash_u64(&hash, draft->history.directory);
     for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
-        const td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
-        hash_string(&hash, file->path);
-        td_hash_bytes(&hash, &file->stamp, sizeof file->stamp);
+        const td_member *member = &TD_ITEMS(&draft->members, td_member)[i];
+        hash_string(&hash, member->file.path);
+        td_hash_u64(&hash, member->file.stamp.device);
+        td_member_hash(&hash, member, false);
     }
     for (size_t i = 0; i < TD_ITEM_COUNT(&draft->warnings, const char *); i++)
         hash_string(&hash, TD_ITEMS(&draft->warnings, const char *)[i]);
@@ -182,6 +186,10 @@ static td_status fill_model(td_model *model, td_draft *draft, td_error *err)
     model->format = draft->format;
     model->code = draft->fault.code;
     model->member_count = TD_ITEM_COUNT(&draft->members, td_member);
+    model->weight_count = draft->weight_count;
+    model->history = draft->history;
+    model->history.served =
+        model->code != TD_OK && draft->history.served ? td_model_ref(draft->history.served) : NULL;
     model->warning_count = TD_ITEM_COUNT(&draft->warnings, const char *);
     for (size_t i = 0; i < model->member_count; i++)
         if (model->members[i].table)

@@ -8,6 +8,8 @@ typedef struct td_draft {
     const char *id, *format;
     const td_table *index; /* settles which shard a tensor comes from; or NULL */
     td_buffer members, warnings;
+    size_t weight_count;
+    td_history history; /* whose model is borrowed */
     td_error fault;
     td_arena arena;
 } td_draft;

@@ -39,6 +39,8 @@ static void classify(td_entry *entry, const struct stat *info)
     entry->type = S_ISREG(info->st_mode)   ? TD_ENTRY_FILE
                   : S_ISDIR(info->st_mode) ? TD_ENTRY_DIRECTORY
                                            : TD_ENTRY_ABSENT;
+    if (entry->type == TD_ENTRY_FILE)
+        td_version_correct(&entry->file.stamp, entry->file.path);
 }
 
 static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)

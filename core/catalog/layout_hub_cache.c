@@ -1,7 +1,6 @@
 /* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
  * blobs/, and refs/main names the current commit. It is served as org/name. */
 #include "core/base/util.h"
-#include "core/catalog/names.h"
 #include "core/catalog/record.h"
 
 static const char repo_mark[] = "models--";
@@ -68,23 +67,6 @@ static td_status note_commit(td_scan *scan, td_place *snapshots, const char *nam
     return pinned ? td_scan_name_repo(scan, snapshots, current, pinned, err) : td_fail_memory(err);
 }
 
-/* A client on this machine may download from tensord into the very cache that it serves, and so
- * point refs/main at its own unfinished copy. If one snapshot came from elsewhere, that was main.
- */
-static const td_entry *find_main(const td_place *snapshots, const char *commit)
-{
-    const td_entry *original = NULL;
-    size_t originals = 0;
-    for (size_t i = 0; td_is_own_commit(commit) && i < snapshots->folder.count; i++) {
-        const td_entry *snapshot = &snapshots->folder.entries[i];
-        if (snapshot->type == TD_ENTRY_DIRECTORY && !td_is_own_commit(snapshot->file.name)) {
-            original = snapshot;
-            originals++;
-        }
-    }
-    return originals == 1 ? original : subdirectory(snapshots, commit);
-}
-
 /* A repository may have no main, or only a config fetched since main moved. Its snapshots are then
  * served as org/name@commit, so that none takes the id that main will have. */
 static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *err)
@@ -102,7 +84,7 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     }
     TD_TRY(status);
 
-    const td_entry *current = find_main(snapshots, commit);
+    const td_entry *current = subdirectory(snapshots, commit);
     size_t listed = scan->snapshot->model_list.length;
     if (current)
         TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));

@@ -36,6 +36,10 @@ static td_status hold_side_files(td_grouping *g, td_error *err)
     td_draft draft;
     td_draft_init(&draft, g->place->prefix, "");
     td_group_add_side_files(g, &draft, false);
+    if (td_scan_track(g->scan, &draft, err) != TD_OK) {
+        td_draft_free(&draft);
+        return err->code;
+    }
     TD_TRY(td_draft_finish(&g->contents.side_files, &draft, NULL,
                            g->scan->options.portable_revisions, err));
     return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);

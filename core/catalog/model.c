@@ -13,11 +13,13 @@ void td_member_hash(td_hash *hash, const td_member *member, bool portable)
         td_hash_bytes(hash, member->table->header_digest, TD_HASH_BYTES);
     td_hash_u64(hash, stamp->size);
     td_hash_u64(hash, (uint64_t)stamp->mtime.tv_sec);
+    if (stamp->has_writer)
+        td_hash_u64(hash, true);
     if (portable)
         return;
     td_hash_u64(hash, (uint64_t)stamp->mtime.tv_nsec);
-    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_sec);
-    td_hash_u64(hash, (uint64_t)stamp->ctime.tv_nsec);
+    td_hash_u64(hash, (uint64_t)stamp->changed.tv_sec);
+    td_hash_u64(hash, (uint64_t)stamp->changed.tv_nsec);
     td_hash_u64(hash, stamp->inode); /* a link may turn to a twin made in the same tick */
 }
 
@@ -38,6 +40,7 @@ void td_model_unref(td_model *model)
         if (note)
             note->release(note);
     }
+    td_model_unref(model->history.served);
     td_arena_free(&model->arena);
     free(model);
 }

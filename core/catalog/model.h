@@ -32,6 +32,13 @@ typedef enum td_note_slot {
     TD_NOTE_SLOTS
 } td_note_slot;
 
+/* What the next scan needs in order to tell that shards are being replaced one by one. */
+typedef struct td_history {
+    uint64_t directory;      /* its inode */
+    struct td_model *served; /* in a broken model, a reference to its last sound version; or NULL */
+    uint64_t changed_ms;     /* when a shard last changed, if it is held back for that; else 0 */
+} td_history;
+
 typedef struct td_model {
     atomic_uint references;
     const char *id;
@@ -41,9 +48,9 @@ typedef struct td_model {
     char revision[TD_TAG_DIGITS + 1];
     char fingerprint[TD_TAG_DIGITS + 1]; /* equal when a rescan would build the same model */
 
-    td_member *members; /* weights first */
-    size_t member_count;
-    const td_tensor *tensors; /* by name */
+    td_member *members;                /* weights first */
+    size_t member_count, weight_count; /* the second counts shards and external data */
+    const td_tensor *tensors;          /* by name */
     size_t tensor_count;
     td_dtype_count *dtypes;
     size_t dtype_count;
@@ -52,6 +59,7 @@ typedef struct td_model {
     uint64_t parameters, bytes;
     td_kind kind;
     uint32_t version, alignment; /* 0 where the format has none */
+    td_history history;
     td_arena arena;
     _Atomic(td_note *) notes[TD_NOTE_SLOTS];
 } td_model;
@@ -80,13 +88,6 @@ td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err
 
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
 td_status td_model_verify(const td_model *model, td_error *err);
-
-/* Whether a member of a sound model holds tensors or their data. */
-static inline bool td_member_is_weights(const td_member *member, const td_model *model)
-{
-    return member->table ||
-           (size_t)(member - model->members) <= model->members->table->external_count;
-}
 
 static inline const td_file *td_model_file_of(const td_model *model, const td_tensor *tensor)
 {

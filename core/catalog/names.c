@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "core/base/file.h"
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 
@@ -44,7 +45,10 @@ static const char *const content_stores[] = {".git/annex/objects/", ".git/lfs/ob
 
 static const char *const never_models[] = {
     ".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4", ".wav", ".flac", ".mp3", ".py", ".pyc", ".log",
-    /* What downloaders call a file until it is whole. */
+};
+
+/* What downloaders call a file until it is whole. */
+static const char *const unfinished[] = {
     ".part", ".partial", ".incomplete", ".crdownload", ".download", ".tmp", ".!qB", ".filepart",
     ".gstmp", ".downloadInProgress", TD_ARIA2_EXTENSION,
 };
@@ -166,10 +170,24 @@ unsigned td_main_weights_rank(const char *name, const char *stem, const char *fo
     return variant << 12 | other_format << 8 | which << 4 | form;
 }
 
-bool td_is_own_commit(const char *commit)
+static bool is_digest(const char *name, size_t digits)
 {
-    return strlen(commit) == TD_COMMIT_DIGITS &&
-           td_starts_with(commit + TD_COMMIT_DIGITS - 8, "0000000");
+    return strlen(name) == digits && strspn(name, "0123456789abcdef") == digits;
+}
+
+const char *td_snapshot_commit(const char *path)
+{
+    const char *name = td_base_name(path);
+    return is_digest(name, TD_COMMIT_DIGITS) && fnmatch("*/models--*/snapshots/*", path, 0) == 0
+               ? name
+               : NULL;
+}
+
+const char *td_blob_name(const char *path)
+{
+    const char *name = td_base_name(path);
+    bool is_digest_name = is_digest(name, TD_COMMIT_DIGITS) || is_digest(name, TD_BLOB_DIGITS);
+    return is_digest_name && strstr(path, "blobs/") ? name : NULL;
 }
 
 static bool matches_any(const char *name, const char *const *globs, size_t count)
@@ -211,14 +229,47 @@ bool td_is_private_path(const char *path)
     return false;
 }
 
-bool td_is_never_a_model(const char *name)
+static bool has_extension(const char *name, const char *const *extensions, size_t count)
 {
     const char *extension = strrchr(name, '.');
-    for (size_t i = 0; extension && i < TD_COUNT(never_models); i++)
-        if (strcasecmp(extension, never_models[i]) == 0)
+    for (size_t i = 0; extension && i < count; i++)
+        if (strcasecmp(extension, extensions[i]) == 0)
             return true;
-    /* The AWS command line adds eight random hexadecimal digits. */
-    return extension && memchr(name, '.', (size_t)(extension - name)) && strlen(extension) == 9 &&
-           strspn(extension + 1, "0123456789abcdefABCDEF") == 8 &&
-           strpbrk(extension, "abcdefABCDEF");
+    return false;
+}
+
+/* The AWS command line and rclone add eight hexadecimal digits. */
+static bool ends_in_random_digits(td_text name)
+{
+    enum { DIGITS = 8 };
+    if (name.length <= DIGITS + 1)
+        return false;
+    const char *dot = name.data + name.length - DIGITS - 1;
+    return *dot == '.' && memchr(name.data, '.', (size_t)(dot - name.data)) &&
+           strspn(dot + 1, "0123456789abcdefABCDEF") == DIGITS;
+}
+
+bool td_is_never_a_model(const char *name)
+{
+    /* Eight decimal digits are more likely a date. */
+    return has_extension(name, never_models, TD_COUNT(never_models)) ||
+           has_extension(name, unfinished, TD_COUNT(unfinished)) ||
+           (ends_in_random_digits(td_text_of(name)) && strpbrk(strrchr(name, '.'), "abcdefABCDEF"));
+}
+
+td_text td_temporary_file_target(const char *name)
+{
+    /* rsync --delay-updates, and the safetensors library */
+    if (strcmp(name, ".~tmp~") == 0 || fnmatch(".tmp??????", name, 0) == 0)
+        return td_text_of("");
+    bool is_hidden = name[0] == '.';
+    td_text target = {name + is_hidden, (size_t)length_before_extension(name + is_hidden)};
+    if (has_extension(name, unfinished, TD_COUNT(unfinished))) {
+        if (ends_in_random_digits(target))
+            target.length -= strlen(".01234567");
+        return target;
+    }
+    bool is_rsyncs = fnmatch(".*.??????", name, 0) == 0 && fnmatch("*.sha[0-9][0-9][0-9]", name, 0);
+    bool is_awss = ends_in_random_digits(td_text_of(name)) && td_is_never_a_model(name);
+    return is_rsyncs || is_awss ? target : (td_text){0};
 }

@@ -31,10 +31,11 @@ enum { TD_NOT_MAIN = 1 << 20 };
 unsigned td_main_weights_rank(const char *name, const char *stem, const char *format);
 bool td_is_main_weights_name(const char *name);
 
-enum { TD_COMMIT_DIGITS = 40 };
+enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* for a large file; else as a commit */ };
 
-/* Whether tensord made up this commit of a repo: those end in a small number, of 8 digits. */
-bool td_is_own_commit(const char *commit);
+/* The last part of a path in a Hugging Face cache, or NULL if it is no snapshot's, or no blob's. */
+const char *td_snapshot_commit(const char *path);
+const char *td_blob_name(const char *path);
 
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
@@ -46,3 +47,6 @@ bool td_is_wandb_run(const char *parent, const char *name);
 bool td_is_private_path(const char *path);
 /* Pictures, source code, unfinished downloads: not worth opening to see whether it is a model. */
 bool td_is_never_a_model(const char *name);
+/* The name that a copier will give this temporary file: empty if it does not show, and without
+ * `data` for a file that is not temporary. */
+td_text td_temporary_file_target(const char *name);

@@ -54,6 +54,8 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
         return td_fail_memory(err);
     directory->self = td_file_copy(arena, &place->self);
     directory->children = place->children;
+    const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
+    directory->commit = commit ? td_arena_printf(arena, "%s", commit) : NULL;
     if (place->parent && !td_is_run_folder(place->self.name)) {
         directory->is_part = is_part(place);
         directory->next = place->parent->children;

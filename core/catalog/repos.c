@@ -41,8 +41,7 @@ td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_err
         else if (!td_text_compare(name, (td_text){r->name, (size_t)(at - r->name)}))
             return td_fail(err, TD_MODEL_NOT_FOUND,
                            "the served cache has no weights at refs/main of '%.*s'; ask for "
-                           "revision %.100s. A client that downloads into the served cache causes "
-                           "this; give it its own HF_HUB_CACHE",
+                           "revision %.100s, or download the repo again",
                            TD_SHOW(name), at + 1);
     }
     return td_fail(err, TD_MODEL_NOT_FOUND,

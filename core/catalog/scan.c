@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/base/util.h"
+#include "core/catalog/settled.h"
 #include "core/formats/import.h"
 #include "core/formats/registry.h"
 
@@ -28,7 +29,7 @@ static td_table *reuse(const td_snapshot *snapshot, const td_file *file,
                        const td_importer *importer)
 {
     const td_known_file *known = snapshot ? td_snapshot_known_file(snapshot, file->path) : NULL;
-    if (!known)
+    if (!known || known->had_writer)
         return NULL;
     td_table *table = known->reading ? td_reading_table(known->reading) : known->table;
     bool holds = table && td_stamp_equal(&table->file.stamp, &file->stamp) &&
@@ -99,11 +100,32 @@ void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const 
                               alias + place->store_length);
 }
 
+td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err)
+{
+    TD_TRY(td_hold_if_written(draft, scan->options.watch, err));
+    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
+        const td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+        if (!file->stamp.has_writer)
+            continue;
+        scan->snapshot->is_unsettled = true;
+        td_known_file *known = td_snapshot_known_file(scan->snapshot, file->path);
+        if (known)
+            known->had_writer = true;
+    }
+    return TD_OK;
+}
+
 td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, td_draft *draft,
                        td_error *err)
 {
     const td_snapshot *previous = scan->options.previous;
     td_model *old = previous ? td_snapshot_model(previous, td_text_of(draft->id)) : NULL;
+    if (td_scan_track(scan, draft, err) != TD_OK ||
+        td_hold_if_mixed(draft, old, &place->self, err) != TD_OK) {
+        td_draft_free(draft);
+        return err->code;
+    }
+    scan->snapshot->is_unsettled |= draft->fault.code == TD_MODEL_CHANGED;
     TD_TRY(td_draft_finish(model, draft, old, scan->options.portable_revisions, err));
     if ((*model)->code == TD_OK && !(*model)->tensor_count) {
         td_model_unref(*model);
@@ -195,7 +217,7 @@ static td_status scan_root(td_scan *scan, const td_root *root, td_error *err)
     char real[PATH_MAX];
     struct stat info = {0};
     bool found = realpath(root->directory, real) && stat(real, &info) == 0;
-    scan->snapshot->lacks_root |= !found;
+    scan->snapshot->is_unsettled |= !found;
     td_place place = {.folder = {.path = root->directory, .real = found ? real : root->directory},
                       .root = root,
                       .self = {root->alias, root->directory, td_stamp_of(&info)},
@@ -218,6 +240,7 @@ static td_status walk(td_scan *scan, td_error *err)
 
 static td_status fill_snapshot(td_scan *scan, td_error *err)
 {
+    td_versions_begin_scan();
     TD_TRY(td_link_rule_init(&scan->links, scan->options.roots, err));
     TD_TRY(walk(scan, err));
     if (scan->readers.readings.length) {

@@ -68,6 +68,8 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
 td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder, const char *path,
                               td_error *err);
 
+/* Finds out which of the draft's files a writer has open. td_scan_list does this by itself. */
+td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err);
 /* Finishes the draft and lists the model. *model is borrowed, and NULL if it has no tensors. */
 td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, td_draft *draft,
                        td_error *err);

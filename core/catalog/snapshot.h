@@ -14,6 +14,7 @@ typedef struct td_known_file {
     td_table *table;
     const struct td_root *claimed_by; /* under which it is part of a model, and not one itself */
     struct td_reading *reading; /* only in a survey: `table` stands in for what this will give */
+    bool had_writer;            /* so the table may be out of date, whatever the stamp says */
 } td_known_file;
 
 typedef struct td_snapshot {
@@ -22,7 +23,8 @@ typedef struct td_snapshot {
     size_t model_count, broken_count;
     td_alias *aliases, *aliases_by_model;
     size_t alias_count;
-    bool lacks_root;   /* a served directory is gone, and so cannot be watched */
+    /* It may get better without an event: a model is held back, or a served directory is gone. */
+    bool is_unsettled;
     void *known_files; /* a tsearch tree, by path */
     td_buffer repos;   /* td_repo */
     bool portable_revisions;

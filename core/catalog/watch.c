@@ -1,7 +1,11 @@
 #include "core/catalog/watch.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <poll.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
@@ -9,11 +13,20 @@
 
 #include "core/base/clock.h"
 #include "core/base/log.h"
+#include "core/base/util.h"
 #include "core/catalog/names.h"
 
+/* While a burst of changes passes, events are taken this often, so that no queue overflows. */
+enum { TAKE_EVERY_MS = 20 };
+
 struct td_watch {
-    int stop, inotify; /* poll ignores an inotify of -1 */
+    int stop, changed;      /* eventfds */
+    int directories, files; /* inotify; poll ignores -1 */
     bool warned;
+
+    pthread_mutex_t lock;
+    void *left_open;       /* "watch/name" of each file whose last write has had no close */
+    uint32_t moved_cookie; /* of the last such file that was renamed */
 };
 
 static void warn_once(td_watch *watch, const char *limit)
@@ -27,17 +40,22 @@ static void warn_once(td_watch *watch, const char *limit)
 
 td_status td_watch_new(td_watch **watch, bool use_inotify, td_error *err)
 {
-    int stop = eventfd(0, EFD_CLOEXEC);
-    if (stop < 0)
-        return td_fail_errno(err, errno, "cannot watch directories");
-    *watch = malloc(sizeof **watch);
-    if (!*watch) {
-        close(stop);
+    td_watch *made = *watch = malloc(sizeof *made);
+    if (!made)
         return td_fail_memory(err);
-    }
-    **watch = (td_watch){stop, use_inotify ? inotify_init1(IN_CLOEXEC | IN_NONBLOCK) : -1, false};
-    if (use_inotify && (*watch)->inotify < 0)
-        warn_once(*watch, "max_user_instances");
+    *made = (td_watch){.stop = eventfd(0, EFD_CLOEXEC),
+                       .changed = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                       .directories = -1,
+                       .files = -1,
+                       .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (made->stop < 0 || made->changed < 0)
+        return td_fail_errno(err, errno, "cannot watch directories");
+    if (!use_inotify)
+        return TD_OK;
+    made->directories = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    made->files = td_versions_watch(made->changed);
+    if (made->directories < 0 || made->files < 0)
+        warn_once(made, "max_user_instances");
     return TD_OK;
 }
 
@@ -45,19 +63,59 @@ void td_watch_free(td_watch *watch)
 {
     if (!watch)
         return;
-    if (watch->inotify >= 0)
-        close(watch->inotify);
-    close(watch->stop);
+    td_versions_close();
+    int fds[] = {watch->directories, watch->changed, watch->stop};
+    for (size_t i = 0; i < TD_COUNT(fds); i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
+    tdestroy(watch->left_open, free);
     free(watch);
+}
+
+/* The same number for a directory that is watched already; -1 on failure. */
+static int add_directory(td_watch *watch, const char *path)
+{
+    const uint32_t events = IN_CREATE | IN_DELETE | IN_MOVE | IN_MODIFY | IN_CLOSE_WRITE |
+                            IN_ATTRIB | IN_DELETE_SELF | IN_MOVE_SELF | IN_ONLYDIR | IN_EXCL_UNLINK;
+    int number = inotify_add_watch(watch->directories, path, events);
+    if (number < 0 && (errno == ENOSPC || errno == ENOMEM))
+        warn_once(watch, "max_user_watches");
+    return number;
 }
 
 void td_watch_directory(td_watch *watch, const char *path)
 {
-    const uint32_t events = IN_CREATE | IN_DELETE | IN_MOVE | IN_MODIFY | IN_CLOSE_WRITE |
-                            IN_ATTRIB | IN_DELETE_SELF | IN_MOVE_SELF | IN_ONLYDIR | IN_EXCL_UNLINK;
-    if (watch && watch->inotify >= 0 && inotify_add_watch(watch->inotify, path, events) < 0 &&
-        (errno == ENOSPC || errno == ENOMEM))
-        warn_once(watch, "max_user_watches");
+    if (watch && watch->directories >= 0)
+        add_directory(watch, path);
+}
+
+/* ---- Events ---- */
+
+typedef char file_key[NAME_MAX + 16];
+
+static int key_order(const void *a, const void *b)
+{
+    return strcmp(a, b);
+}
+
+/* A new file is written to before any scan can give it a watch of its own. */
+static void note_writer(td_watch *watch, const struct inotify_event *event)
+{
+    file_key key;
+    snprintf(key, sizeof key, "%d/%s", event->wd, event->name);
+    char **node = tfind(key, &watch->left_open, key_order), *known = node ? *node : NULL;
+    if (known && event->mask & IN_MOVED_FROM)
+        watch->moved_cookie = event->cookie;
+
+    if (event->mask & IN_MODIFY ||
+        (event->mask & IN_MOVED_TO && event->cookie == watch->moved_cookie)) {
+        char *copy = known ? NULL : strdup(key);
+        if (copy && !tsearch(copy, &watch->left_open, key_order))
+            free(copy);
+    } else if (known && event->mask & (IN_CLOSE_WRITE | IN_DELETE | IN_MOVE)) {
+        tdelete(key, &watch->left_open, key_order);
+        free(known);
+    }
 }
 
 /* A training run writes logs and pictures beside its checkpoints all the time. */
@@ -69,34 +127,78 @@ static bool matters(const struct inotify_event *event)
                                      td_ends_with(event->name, TD_ARIA2_EXTENSION));
 }
 
-/* Takes the events that are waiting, and says whether any of them matters. */
-static bool take_events(td_watch *watch)
+/* Takes the events that are waiting, and adds to `changed` if any of them matters. */
+static void take_events(td_watch *watch)
 {
     _Alignas(struct inotify_event) char events[16384];
     bool changed = false;
+    pthread_mutex_lock(&watch->lock);
     /* Bounded, because a busy writer makes events as fast as they are read. */
     for (int reads = 0; reads < 256; reads++) {
-        ssize_t length = read(watch->inotify, events, sizeof events);
+        ssize_t length = read(watch->directories, events, sizeof events);
         if (length <= 0)
             break;
         for (const char *at = events; at < events + length;) {
             const struct inotify_event *event = (const void *)at;
             changed |= matters(event);
+            if (event->len)
+                note_writer(watch, event);
+            if (event->mask & IN_Q_OVERFLOW) { /* any close may be among the lost events */
+                tdestroy(watch->left_open, free);
+                watch->left_open = NULL;
+            }
             at += sizeof *event + event->len;
         }
     }
-    return changed;
+    pthread_mutex_unlock(&watch->lock);
+    if (changed)
+        eventfd_write(watch->changed, 1);
+}
+
+bool td_watch_saw_writer(void *context, const char *path)
+{
+    td_watch *watch = context;
+    if (!watch || watch->directories < 0)
+        return false;
+    take_events(watch);
+    pthread_mutex_lock(&watch->lock);
+    bool has_any = watch->left_open;
+    pthread_mutex_unlock(&watch->lock);
+    char real[PATH_MAX];
+    if (!has_any || !realpath(path, real))
+        return false;
+
+    char *slash = strrchr(real, '/');
+    *slash = '\0';
+    file_key key;
+    snprintf(key, sizeof key, "%d/%s", add_directory(watch, slash > real ? real : "/"), slash + 1);
+    pthread_mutex_lock(&watch->lock);
+    bool is_left_open = tfind(key, &watch->left_open, key_order);
+    pthread_mutex_unlock(&watch->lock);
+    return is_left_open;
+}
+
+/* Takes all events, and says whether any since the last call has mattered. */
+static bool has_changed(td_watch *watch)
+{
+    td_versions_take_events();
+    if (watch->directories >= 0)
+        take_events(watch);
+    return eventfd_read(watch->changed, &(eventfd_t){0}) == 0;
 }
 
 td_watch_event td_watch_wait(td_watch *watch, int timeout_ms)
 {
     uint64_t deadline = td_now_ms() + (uint64_t)timeout_ms;
     for (;;) {
-        struct pollfd fds[] = {{watch->stop, POLLIN, 0}, {watch->inotify, POLLIN, 0}};
-        poll(fds, 2, timeout_ms);
+        struct pollfd fds[] = {{watch->stop, POLLIN, 0},
+                               {watch->changed, POLLIN, 0},
+                               {watch->directories, POLLIN, 0},
+                               {watch->files, POLLIN, 0}};
+        poll(fds, TD_COUNT(fds), timeout_ms);
         if (fds[0].revents)
             return TD_WATCH_STOP;
-        if (fds[1].revents && take_events(watch))
+        if (has_changed(watch))
             return TD_WATCH_CHANGE;
         uint64_t now = td_now_ms();
         if (timeout_ms >= 0 && now >= deadline)
@@ -109,10 +211,17 @@ td_watch_event td_watch_wait(td_watch *watch, int timeout_ms)
 bool td_watch_settle(td_watch *watch, int ms)
 {
     struct pollfd stop = {watch->stop, POLLIN, 0};
-    if (poll(&stop, 1, ms) > 0)
-        return false;
-    take_events(watch);
+    for (; ms > 0; ms -= TAKE_EVERY_MS) {
+        if (poll(&stop, 1, ms < TAKE_EVERY_MS ? ms : TAKE_EVERY_MS) > 0)
+            return false;
+        has_changed(watch);
+    }
     return true;
+}
+
+void td_watch_wake(td_watch *watch)
+{
+    eventfd_write(watch->changed, 1);
 }
 
 void td_watch_stop(td_watch *watch)

@@ -1,7 +1,9 @@
 #include "core/hub/revision.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "core/quant/config.h"
 
@@ -38,6 +40,18 @@ static td_status add_entry(td_revision *revision, td_repo_entry *entry, const ch
     return entry->path ? td_buffer_check(&revision->entries, err) : td_fail_memory(err);
 }
 
+/* A client that has the blob from the Hub then needs no second copy. The name is a digest, so it
+ * holds only if the blob has not changed since it was linked. */
+static void tag_as_blob(td_repo_entry *entry)
+{
+    char target[PATH_MAX] = "";
+    struct stat link;
+    const td_file *file = entry->file;
+    if (readlink(file->path, target, sizeof target - 1) > 0 && td_blob_name(target) &&
+        lstat(file->path, &link) == 0 && !td_is_later(file->stamp.changed, link.st_ctim))
+        snprintf(entry->tag, sizeof entry->tag, "%.64s", td_blob_name(target));
+}
+
 static td_status add_stored(td_revision *revision, const char *folder, td_model *model,
                             const td_member *member, td_error *err)
 {
@@ -49,6 +63,8 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
     td_hash_field(&hash, folder, strlen(folder));
     td_member_hash(&hash, member, revision->portable);
     TD_TRY(td_hash_end_tag(entry.tag, &hash, err));
+    if (revision->directory->commit && !revision->portable)
+        tag_as_blob(&entry);
     return add_entry(revision, &entry, folder, file->name, err);
 }
 
@@ -56,7 +72,7 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
 static bool is_superseded(const td_member *member, const td_model *model, const td_model *main)
 {
     const char *name = member->file.name;
-    bool is_weights = td_member_is_weights(member, model) || td_index_extension(name);
+    bool is_weights = member < model->members + model->weight_count || td_index_extension(name);
     return td_is_quant_config_file(name) ||
            (is_weights && (model == main || td_converted_replaces(main, model)));
 }
@@ -76,7 +92,8 @@ static td_status add_model(td_revision *revision, const char *folder, td_model *
 
 static bool may_pass(td_status status)
 {
-    return status == TD_STALE_FILE || status == TD_NO_MEMORY || status == TD_IO_ERROR;
+    return status == TD_STALE_FILE || status == TD_MODEL_CHANGED || status == TD_NO_MEMORY ||
+           status == TD_IO_ERROR;
 }
 
 static td_status add_converted(td_revision *revision, const char *folder, td_model *model,
@@ -93,7 +110,7 @@ static td_status add_converted(td_revision *revision, const char *folder, td_mod
     for (size_t i = 0; i < entry.converted->file_count; i++) {
         const td_converted_file *file = entry.converted_file = &entry.converted->files[i];
         entry.bytes = file->bytes;
-        memcpy(entry.tag, file->tag, sizeof entry.tag);
+        memcpy(entry.tag, file->tag, sizeof file->tag);
         TD_TRY(add_entry(revision, &entry, folder, file->name, err));
     }
     return TD_OK;
@@ -174,7 +191,7 @@ static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const td_revision *revis
         if (strncmp(file->path, entry_at(revision, first)->path, length) != 0)
             break;
         td_hash_field(&hash, file->path, strlen(file->path));
-        td_hash_bytes(&hash, file->tag, TD_TAG_DIGITS);
+        td_hash_bytes(&hash, file->tag, strlen(file->tag));
     }
     return td_hash_end_tag(tag, &hash, err);
 }
@@ -205,6 +222,10 @@ td_status td_revision_read(td_revision *revision, td_error *err)
     size_t files = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
     TD_TRY(tag_files(revision->commit, revision, 0, files, 0, err));
     end_commit(revision->commit + TD_TAG_DIGITS, revision->branch);
+    /* A client that shares the served cache writes the commit into refs/main. */
+    revision->is_snapshot = revision->directory->commit && !converts;
+    if (revision->is_snapshot)
+        memcpy(revision->commit, revision->directory->commit, TD_COMMIT_DIGITS);
     TD_TRY(add_folders(revision, files, err));
     sort_without_repeats(&revision->entries);
     return TD_OK;

@@ -22,9 +22,9 @@ const td_branch *td_branch_find(td_text revision);
 typedef struct td_repo_entry {
     const char *path;
     uint64_t bytes;
-    char tag[TD_TAG_DIGITS + 1];
-    td_model *model;     /* that lists the file; NULL for a folder */
-    const td_file *file; /* as stored; or NULL, and then: */
+    char tag[TD_BLOB_DIGITS + 1]; /* its ETag, under which clients keep it */
+    td_model *model;              /* that lists the file; NULL for a folder */
+    const td_file *file;          /* as stored; or NULL, and then: */
     const td_converted *converted;
     const td_converted_file *converted_file;
 } td_repo_entry;
@@ -36,6 +36,7 @@ typedef struct td_revision {
     const td_engine *engine;
 
     char commit[TD_COMMIT_DIGITS + 1];
+    bool is_snapshot; /* the commit is a Hugging Face cache's, and so says nothing of the disk */
     time_t modified;
     td_buffer entries; /* td_repo_entry, by path */
     td_arena arena;

@@ -45,7 +45,10 @@ td_status td_source_open_file(td_source *source, const td_file *file, td_error *
     td_source_close(source);
     TD_TRY(td_file_open(&source->fd, file, err));
     source->file = file;
-    return TD_OK;
+    td_status status = td_file_check_closed(file, err);
+    if (status != TD_OK)
+        td_source_close(source);
+    return status;
 }
 
 /* A failure on a file that was being written to says nothing about the model. */

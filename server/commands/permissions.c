@@ -53,10 +53,8 @@ void td_limit_readers(int fd, const char *path, const td_model *model)
         mode = replaced.st_mode & (S_IRWXU | classes_with(S_IROTH, path, group));
 
     bool is_hidden_anyway = lies_in_private(fd, group);
-    for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
+    for (const td_member *m = model->members; m < model->members + model->weight_count; m++) {
         char real[PATH_MAX];
-        if (!td_member_is_weights(m, model))
-            continue;
         mode &= S_IRWXU | classes_with(S_IROTH, m->file.path, group);
         if (!is_hidden_anyway)
             mode &= S_IRWXU | (realpath(m->file.path, real) ? classes_reaching(real, group) : 0);

@@ -10,7 +10,7 @@
 typedef struct answer {
     td_view *view;
     const char *content_type;
-    char etag[TD_TAG_DIGITS + 3];
+    char etag[2 * TD_HASH_BYTES + 3];
     unsigned status;
 } answer;
 
@@ -141,8 +141,9 @@ td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
     answer a = {.view = view,
                 .status = MHD_HTTP_OK,
                 .content_type = content_type ? content_type : "application/octet-stream"};
-    memcpy(a.etag + 1, tag, TD_TAG_DIGITS);
-    a.etag[0] = a.etag[TD_TAG_DIGITS + 1] = '"';
+    size_t length = strnlen(tag, 2 * TD_HASH_BYTES);
+    memcpy(a.etag + 1, tag, length);
+    a.etag[0] = a.etag[length + 1] = '"';
     bool is_get = strcmp(request->method, MHD_HTTP_METHOD_HEAD) != 0;
     td_status status = apply_conditions(&a, request, is_get, err);
     if (status != TD_OK) {

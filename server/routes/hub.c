@@ -1,5 +1,7 @@
 #include "server/routes/hub.h"
 
+#include <ctype.h>
+
 #include "core/base/nearest.h"
 #include "core/catalog/repos.h"
 #include "core/hub/check.h"
@@ -33,6 +35,10 @@ static td_hub_path split(td_text text, unsigned repo_parts)
     if (rest.data && td_starts_with(rest.data, full_ref))
         rest = (td_text){rest.data + strlen(full_ref), rest.length - strlen(full_ref)};
     path.revision = take_part(&rest);
+    if (td_text_is(path.word, "resolve")) {
+        path.tag = path.revision;
+        td_text_next(&path.revision, &path.tag, '@');
+    }
     path.path = rest.data ? rest : td_text_of("");
     return path;
 }
@@ -53,7 +59,6 @@ static td_status look_up(td_hub_path *path, td_request *request, td_error *err)
                                              TD_SHOW(path->revision));
         TD_TRY(pinned ? td_repo_find(&repo, request->snapshot, td_text_of(pinned), err)
                       : td_fail_memory(err));
-        path->is_pinned = repo != NULL;
     }
     if (!repo)
         TD_TRY(td_repo_find(&repo, request->snapshot, path->repo, err));
@@ -100,14 +105,12 @@ static td_status read_named(td_revision *revision, const td_hub_path *path,
                             const td_request *request, td_error *err)
 {
     td_text name = path->revision;
-    bool is_pinned = path->is_pinned && name.length == TD_COMMIT_DIGITS;
-    const td_branch *branch = !name.length || is_pinned ? td_branches : td_branch_find(name);
+    const char *snapshot = path->directory->commit;
+    bool is_main = !name.length || (snapshot && td_text_is(name, snapshot));
+    const td_branch *branch = is_main ? td_branches : td_branch_find(name);
     if (!branch)
         return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");
     TD_TRY(td_hub_read_branch(revision, path, branch, request, err));
-    /* A client looks for its files under the commit that it asked for. */
-    if (is_pinned)
-        memcpy(revision->commit, name.data, TD_COMMIT_DIGITS);
     if (name.length == TD_COMMIT_DIGITS && !td_text_is(name, revision->commit))
         return td_fail(err, TD_MODEL_NOT_FOUND, "its files have changed; ask for %s again",
                        branch->name);
@@ -138,7 +141,7 @@ td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
             td_nearest_offer(&nearest, td_text_of(other));
     }
     /* Given a commit, the client remembers for good. The Hub's own may have files that we lack. */
-    if (!path->is_pinned)
+    if (!revision->is_snapshot)
         td_reply_error_header(request, "X-Repo-Commit", revision->commit);
     return with_code(request, "EntryNotFound",
                      td_fail(err, TD_FILE_NOT_FOUND,
@@ -148,12 +151,61 @@ td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
                              td_nearest_hint(&nearest)));
 }
 
+/* huggingface_hub sends HEAD, downloads from where that leads, and resumes there without If-Range.
+ * Our own commits pin a file already. */
+static bool needs_pin(const td_request *request, const td_hub_path *path,
+                      const td_revision *revision)
+{
+    const char *agent = td_request_header(request, MHD_HTTP_HEADER_USER_AGENT);
+    bool is_pinned =
+        path->tag.data || (!revision->is_snapshot && td_text_is(path->revision, revision->commit));
+    return !is_pinned && strcmp(request->method, MHD_HTTP_METHOD_HEAD) == 0 && agent &&
+           strstr(agent, "hf_hub/");
+}
+
+static void append_encoded(td_buffer *url, td_text text)
+{
+    for (size_t i = 0; i < text.length; i++) {
+        unsigned char c = (unsigned char)text.data[i];
+        td_buffer_printf(url, isalnum(c) || (c && strchr("/-._~", c)) ? "%c" : "%%%02X", c);
+    }
+}
+
+/* Most versions of the client take only the path of a Location, and only a whole one. */
+static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
+                                 const td_revision *revision, const td_repo_entry *entry,
+                                 td_error *err)
+{
+    const char *prefix = td_request_header(request, "X-Forwarded-Prefix");
+    td_buffer url = {0};
+    for (td_text part, rest = td_text_of(prefix ? prefix : ""); td_text_next(&part, &rest, '/');) {
+        td_buffer_puts(&url, part.length ? "/" : "");
+        append_encoded(&url, part);
+    }
+    td_buffer_puts(&url, "/hf/");
+    append_encoded(&url, path->repo);
+    td_buffer_printf(&url, "/resolve/%s@%s/",
+                     revision->is_snapshot ? revision->commit : revision->branch->name, entry->tag);
+    append_encoded(&url, path->path);
+    td_reply_header(request, MHD_HTTP_HEADER_LOCATION, td_buffer_text(&url));
+    request->headers.failed |= url.failed;
+    td_buffer_free(&url);
+    return td_reply(request, MHD_HTTP_TEMPORARY_REDIRECT,
+                    MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
+}
+
 static td_status send_file(td_request *request, const td_hub_path *path,
                            const td_revision *revision, td_error *err)
 {
     const td_repo_entry *entry = td_revision_entry(revision, path->path);
+    if (path->tag.data && !(entry && td_text_is(path->tag, entry->tag)))
+        return td_fail(err, TD_MODEL_CHANGED,
+                       "'%.*s' has changed since this download began; download it again",
+                       TD_SHOW(path->path));
     if (!entry || !entry->model)
         return td_hub_fail_entry(request, path, revision, "file", err);
+    if (needs_pin(request, path, revision))
+        return redirect_to_pin(request, path, revision, entry, err);
     td_view *view;
     request->model = td_model_ref(entry->model);
     TD_TRY(td_view_new(&view, entry->model, &request->service->engine, err));

@@ -5,11 +5,10 @@
 #include "core/hub/revision.h"
 #include "server/http/request.h"
 
-/* "{repo}[/{word}[/{revision}[/{path}]]]". A part that is absent is empty. */
+/* "{repo}[/{word}[/{revision}[@{tag}][/{path}]]]". A part that is absent is empty. */
 typedef struct td_hub_path {
-    td_text repo, word, revision, path;
+    td_text repo, word, revision, tag, path;
     const td_directory *directory;
-    bool is_pinned; /* the revision is the commit of a snapshot in a Hugging Face cache */
 } td_hub_path;
 
 /* Splits the request's name, finds the repo and checks it against the disk. `words` ends with NULL,

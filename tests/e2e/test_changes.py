@@ -47,7 +47,7 @@ def test_changes_show_by_themselves(serve, tmp_path, flags):
         download.write(whole[:-1])
         wait_until(lambda: status_of(daemon, id) == "error")
         download.write(whole[-1:])
-        wait_until(lambda: status_of(daemon, id) == "ok")
+    wait_until(lambda: status_of(daemon, id) == "ok")
     (tmp_path / id).unlink()
     wait_until(lambda: not daemon.models())
 

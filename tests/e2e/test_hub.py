@@ -1,15 +1,17 @@
 """The Hub protocol, as huggingface_hub speaks it."""
 
+import hashlib
 import json
 import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import HfFileSystem, errors
+from huggingface_hub import HfFileSystem, errors, hf_hub_url
 from safetensors.numpy import save
 
 from support.daemon import Daemon
@@ -31,11 +33,13 @@ COMMIT, OLDER = "a" * 40, "b" * 40
 
 def cache_snapshot(cache, repo, commit, files, is_main=True):
     root = cache / ("models--" + repo.replace("/", "--"))
-    for number, (name, content) in enumerate(files.items()):
-        write(root, {f"blobs/{commit}{number}": content})
+    for name, content in files.items():
+        blob = root / "blobs" / hashlib.sha256(content).hexdigest()
+        if not blob.exists():
+            write(blob.parent, {blob.name: content})
         link = root / "snapshots" / commit / name
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(os.path.relpath(root / f"blobs/{commit}{number}", link.parent))
+        link.symlink_to(os.path.relpath(blob, link.parent))
     if is_main:
         write(root, {"refs/main": commit.encode()})
 
@@ -339,15 +343,51 @@ def test_a_cache_whose_main_moves(serve, tmp_path):
     assert contents(api.snapshot_download("org/name", cache_dir=tmp_path / "cache")) == newer
 
 
-def test_a_client_may_download_into_the_cache_that_is_served(serve, tmp_path):
+def tree_of(cache):
+    """Each link's target, and each file's content."""
+    paths = [p for part in ["refs", "snapshots", "blobs"] for p in cache.glob(f"*/{part}/**/*")]
+    return {p: p.readlink() if p.is_symlink() else p.is_dir() or p.read_bytes() for p in paths}
+
+
+@pytest.mark.parametrize("served", ["{}", f"org/name={{}}/models--org--name/snapshots/{COMMIT}"])
+def test_a_client_that_shares_the_served_cache_leaves_it_unchanged(serve, tmp_path, served):
+    cache_snapshot(tmp_path, "org/name", OLDER, PLAIN)
     cache_snapshot(tmp_path, "org/name", COMMIT, EMBEDDER)
-    daemon = serve(tmp_path)
-    api, models = client(daemon), daemon.models()
+    api, before = client(serve(served.format(tmp_path))), tree_of(tmp_path)
     api.hf_hub_download("org/name", "config.json", cache_dir=tmp_path)
-    daemon.rescan()
     assert contents(api.snapshot_download("org/name", cache_dir=tmp_path)) == EMBEDDER
-    daemon.rescan()
-    assert daemon.models() == models
+    with pytest.raises(errors.EntryNotFoundError):
+        api.hf_hub_download("org/name", "vocab.json", cache_dir=tmp_path)
+    assert tree_of(tmp_path) == before and not list(tmp_path.glob("*/.no_exist"))
+
+
+def test_a_blob_goes_by_its_name_until_it_is_edited(serve, tmp_path):
+    cache_snapshot(tmp_path, "org/name", COMMIT, PLAIN)
+    daemon, url = serve(tmp_path), "/hf/org/name/resolve/main/model.safetensors"
+    digest = hashlib.sha256(PLAIN["model.safetensors"]).hexdigest()
+    headers = daemon.get(url).headers
+    assert (headers["ETag"], headers["X-Repo-Commit"]) == (f'"{digest}"', COMMIT)
+    time.sleep(0.02)  # a tick of the file system's clock
+    rewrite(tmp_path / "models--org--name/blobs" / digest, weights(1))
+    assert daemon.get(url, {"If-None-Match": f'"{digest}"'}).ok() == weights(1)
+
+
+@pytest.mark.parametrize("revision", ["main", "f16", COMMIT])
+def test_the_client_is_sent_to_a_url_that_never_gives_other_bytes(serve, tmp_path, revision):
+    name = "é #1.safetensors" if revision == "main" else "model.safetensors"
+    cache_snapshot(tmp_path, "org/name", COMMIT, PLAIN | {name: weights()})
+    daemon = serve(tmp_path)
+    url = hf_hub_url("org/name", name, revision=revision, endpoint=daemon.url + "/hf")
+    pinned = client(daemon).get_hf_file_metadata(url=url).location.removeprefix(daemon.url)
+    url = url.removeprefix(daemon.url)
+    assert daemon.get(pinned).ok() == daemon.get(url).ok()
+    assert daemon.request("HEAD", url).status == 200
+    proxied = {"User-Agent": "hf_hub/0.20", "X-Forwarded-Prefix": "//a b/"}
+    assert daemon.request("HEAD", url, proxied).headers["Location"] == "/a%20b" + pinned
+
+    time.sleep(0.02)
+    rewrite(tmp_path / "models--org--name/snapshots" / COMMIT / name, weights(1))
+    daemon.get(pinned, {"Range": "bytes=100-"}).error(409, "model_changed")
 
 
 def test_portable_replicas_agree_and_keep_lookalike_files_apart(serve, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load, load_file
 
 from support import quantized as q
-from support.daemon import Daemon
+from support.daemon import Daemon, wait_until
 from support.files import Raw, write_safetensors
 from support.numbers import assert_same_bytes, converted
 
@@ -264,6 +264,8 @@ def test_a_changed_companion_or_config_is_noticed(serve, tmp_path):
         tmp_path / "m" / "model-00003-of-00004.safetensors",
         {"l.scales": Raw("F16", doubled.shape, doubled.tobytes())},
     )
+    server.tensor("m", "l.weight", dtype="f32").error(409, "model_changed")
+    wait_until(lambda: server.tensor("m", "l.weight").status != 409)
     assert server.tensor("m", "l.weight", dtype="f32").ok() == (layer.values * 2).tobytes()
 
     second = q.gptq((32, 64), group=32, form="gptq_v2")

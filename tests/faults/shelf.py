@@ -77,6 +77,6 @@ class Shelf:
         return path.exists() and path.stat().st_size in map(len, self._files[name])
 
 
-# These leave alone the pages that sendfile has queued.
-SAFE_FOR_SENDFILE = ["replace", "copy over", "truncate outside weight", "delete"]
-CHANGES = [*SAFE_FOR_SENDFILE, "truncate"]
+# These leave alone the pages that sendfile has queued. A quick copy can also beat its guard.
+SAFE_FOR_SENDFILE = ["replace", "truncate outside weight", "delete"]
+CHANGES = [*SAFE_FOR_SENDFILE, "copy over", "truncate"]

@@ -1,0 +1,435 @@
+#include "core/base/versions.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <pthread.h>
+#include <search.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/inotify.h>
+#include <sys/ioctl.h>
+#include <sys/queue.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "core/base/clock.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/base/util.h"
+
+/* A transfer may outlive its file's place in the catalog, and still needs the record. */
+enum { KEEP_UNUSED_MS = 10 * 60 * 1000 };
+
+enum { ZFS_MAGIC = 0x2fc12fc1, BCACHEFS_MAGIC = (int)0xca451a4e };
+
+/* On any other, a writer may be on another machine. NFS and SMB also refuse leases as if there were
+ * a writer when there is none. */
+static const uint32_t local_file_systems[] = {
+    EXT4_SUPER_MAGIC,      XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+    F2FS_SUPER_MAGIC,      TMPFS_MAGIC,     RAMFS_MAGIC,
+    OVERLAYFS_SUPER_MAGIC, ZFS_MAGIC,       (uint32_t)BCACHEFS_MAGIC};
+
+typedef struct record {
+    td_stamp stamp;                /* of the current version; first, as the key of by_inode */
+    struct timespec ctime;         /* at the last look */
+    struct timespec settled_ctime; /* at the last look that found no writer */
+    int watch;                     /* or -1 */
+    bool is_local;
+
+    bool is_written;   /* since the last look */
+    bool is_left_open; /* the last write has had no close */
+    bool saw_attrib;   /* since the last look */
+
+    uint64_t listed_in, probed_in; /* scans */
+    uint64_t used_ms;
+    LIST_ENTRY(record) link;
+} record;
+
+static struct {
+    /* Held while a file is looked at or a record is dropped. It comes before `lock`, which is never
+     * held over a file call, so a hung mount does not hold up readers of other files. */
+    pthread_mutex_t looking;
+    pthread_mutex_t lock;
+    LIST_HEAD(, record) all;
+    void *by_inode, *by_watch;
+    atomic_int inotify;
+    int wake;
+    uint64_t scan, watches_left;
+    bool warned;
+} table = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, .inotify = -1};
+
+/* ---- Records. All of these need `lock`. ---- */
+
+static int inode_order(const void *left, const void *right)
+{
+    const td_stamp *a = left, *b = right;
+    if (a->inode != b->inode)
+        return a->inode < b->inode ? -1 : 1;
+    return (a->device > b->device) - (a->device < b->device);
+}
+
+static int watch_order(const void *a, const void *b)
+{
+    return ((const record *)a)->watch - ((const record *)b)->watch;
+}
+
+static record *find(const td_stamp *stamp)
+{
+    record **node = tfind(stamp, &table.by_inode, inode_order);
+    return node ? *node : NULL;
+}
+
+static void drop_watch(record *r)
+{
+    if (r->watch < 0)
+        return;
+    tdelete(r, &table.by_watch, watch_order);
+    inotify_rm_watch(table.inotify, r->watch);
+    r->watch = -1;
+    r->is_left_open = false;
+    table.watches_left++;
+}
+
+static void drop(record *r)
+{
+    drop_watch(r);
+    tdelete(r, &table.by_inode, inode_order);
+    LIST_REMOVE(r, link);
+    free(r);
+}
+
+/* ---- Events ---- */
+
+/* Returns whether it calls for a scan. */
+static bool apply(const struct inotify_event *event)
+{
+    if (event->mask & IN_Q_OVERFLOW) { /* each file is as good as unwatched until the next scan */
+        for (record *r = LIST_FIRST(&table.all); r; r = LIST_NEXT(r, link))
+            drop_watch(r);
+        return true;
+    }
+    record **node = tfind(&(record){.watch = event->wd}, &table.by_watch, watch_order);
+    if (!node)
+        return false;
+    record *r = *node;
+    if (event->mask & (IN_ATTRIB | IN_MOVE_SELF)) {
+        r->saw_attrib = true;
+        return false;
+    }
+    bool is_news = !r->is_written;
+    r->is_written = true;
+    r->is_left_open = event->mask & IN_MODIFY;
+    if (event->mask & IN_IGNORED) /* the inode is gone, and its number may be used again */
+        drop_watch(r);
+    return is_news;
+}
+
+/* Takes `lock`, with every event so far applied. */
+static void lock_current(void)
+{
+    int waiting = 0;
+    if (table.inotify >= 0)
+        ioctl(table.inotify, FIONREAD, &waiting);
+    pthread_mutex_lock(&table.lock);
+    _Alignas(struct inotify_event) char events[4096];
+    bool calls_for_scan = false;
+    for (ssize_t length; waiting > 0 && (length = read(table.inotify, events, sizeof events)) > 0;
+         waiting -= (int)length)
+        for (const char *at = events; at < events + length;) {
+            const struct inotify_event *event = (const void *)at;
+            calls_for_scan |= apply(event);
+            at += sizeof *event + event->len;
+        }
+    if (calls_for_scan)
+        eventfd_write(table.wake, 1);
+}
+
+void td_versions_take_events(void)
+{
+    lock_current();
+    pthread_mutex_unlock(&table.lock);
+}
+
+/* Half, so that directories and the user's other programs get theirs. */
+static uint64_t share_of_watches(void)
+{
+    enum { OLD_DEFAULT = 8192 };
+    char text[32] = "";
+    FILE *file = fopen("/proc/sys/fs/inotify/max_user_watches", "re");
+    size_t length = file ? fread(text, 1, sizeof text, file) : 0;
+    if (file)
+        fclose(file);
+    uint64_t limit;
+    return (td_parse_u64(&limit, td_text_trim((td_text){text, length})) ? limit : OLD_DEFAULT) / 2;
+}
+
+int td_versions_watch(int wake)
+{
+    table.wake = wake;
+    table.watches_left = share_of_watches();
+    return table.inotify = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+}
+
+void td_versions_close(void)
+{
+    while (!LIST_EMPTY(&table.all))
+        drop(LIST_FIRST(&table.all));
+    if (table.inotify >= 0)
+        close(table.inotify);
+    table.inotify = -1;
+}
+
+/* ---- Looking at a file. All of these need `looking`. ---- */
+
+static bool is_on_local_file_system(const char *path, uint64_t device)
+{
+    static uint64_t last_device;
+    static bool is_known, is_local;
+    struct statfs info;
+    if (is_known && device == last_device) /* on NFS, asking costs a round trip */
+        return is_local;
+    is_known = statfs(path, &info) == 0;
+    last_device = device;
+    is_local = false;
+    for (size_t i = 0; is_known && i < TD_COUNT(local_file_systems); i++)
+        is_local |= (uint32_t)info.f_type == local_file_systems[i];
+    return is_local;
+}
+
+/* The inode itself is watched, since its directory hears nothing of its other hard links. */
+static void add_watch(record *r, const char *path)
+{
+    const uint32_t events = IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB | IN_MOVE_SELF | IN_MASK_CREATE;
+    if (table.inotify < 0)
+        return;
+    pthread_mutex_lock(&table.lock);
+    bool is_wanted = r->watch<0, may_add = table.watches_left> 0;
+    pthread_mutex_unlock(&table.lock);
+    if (!is_wanted)
+        return;
+    int watch = may_add ? inotify_add_watch(table.inotify, path, events) : -1;
+    if (watch < 0 && (!may_add || errno == ENOSPC) && !table.warned) {
+        table.warned = true;
+        td_log("out of inotify watches, so some files are checked by their timestamps alone; raise "
+               "the sysctl fs.inotify.max_user_watches");
+    }
+    struct stat info; /* the path may lead elsewhere by now */
+    bool is_its_own = watch >= 0 && stat(path, &info) == 0 && info.st_ino == r->stamp.inode;
+
+    pthread_mutex_lock(&table.lock);
+    r->watch = watch;
+    if (is_its_own && tsearch(r, &table.by_watch, watch_order)) {
+        table.watches_left--;
+    } else if (watch >= 0) {
+        inotify_rm_watch(table.inotify, watch);
+        r->watch = -1;
+    }
+    pthread_mutex_unlock(&table.lock);
+}
+
+typedef struct sighting {
+    td_stamp stamp;
+    bool is_readable;
+    bool lease_tells; /* stamp.has_writer. Only a file's owner gets one, or who has CAP_LEASE */
+} sighting;
+
+/* While the lease lasts, another program's non-blocking open fails, so it is dropped at once. */
+static void try_lease(sighting *s, int fd)
+{
+    fcntl(fd, F_SETSIG, SIGURG); /* which is ignored; such an open would else send a fatal SIGIO */
+    bool is_granted = fcntl(fd, F_SETLEASE, F_RDLCK) == 0;
+    s->stamp.has_writer = !is_granted && errno == EAGAIN;
+    s->lease_tells = is_granted || s->stamp.has_writer;
+    if (is_granted)
+        fcntl(fd, F_SETLEASE, F_UNLCK);
+}
+
+/* The stamp comes first: a write that it shows then has a writer, or a close that is queued. */
+static bool sight(sighting *s, const record *r, const char *path, int fd)
+{
+    int own = fd < 0 && r->is_local ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
+    bool lacks_descriptor = fd < 0 && r->is_local && own < 0 && errno != EACCES;
+    fd = fd < 0 ? own : fd;
+    struct stat info;
+    bool is_found = !lacks_descriptor && (fd < 0 ? stat(path, &info) : fstat(fd, &info)) == 0 &&
+                    info.st_ino == r->stamp.inode && info.st_dev == r->stamp.device;
+    if (is_found) {
+        *s = (sighting){td_stamp_of(&info), access(path, R_OK) == 0 || errno != EACCES, false};
+        if (fd >= 0 && r->is_local)
+            try_lease(s, fd);
+    }
+    if (own >= 0)
+        close(own);
+    return is_found;
+}
+
+/* Brings the record up to date. If that fails, the file counts as written to. */
+static void look(record *r, const char *path, int fd)
+{
+    lock_current();
+    bool was_written = r->is_written, was_watched = r->watch >= 0;
+    pthread_mutex_unlock(&table.lock);
+    if (fd < 0)
+        add_watch(r, path);
+
+    lock_current();
+    was_written |= r->is_written;
+    r->is_written = false;
+    r->stamp.has_writer |= was_written; /* keeps readers off the old version meanwhile */
+    pthread_mutex_unlock(&table.lock);
+    sighting s;
+    bool is_found = sight(&s, r, path, fd);
+
+    lock_current();
+    r->probed_in = table.scan;
+    r->is_written |= !is_found;
+    if (is_found) {
+        struct timespec ctime = s.stamp.changed;
+        bool is_explained = td_same_time(ctime, r->ctime) ||
+                            (was_watched && (r->is_local || r->saw_attrib) && s.is_readable);
+        if (s.lease_tells)
+            r->is_left_open &= s.stamp.has_writer; /* truncate(2) needs no open file */
+        s.stamp.has_writer |= r->is_left_open;
+
+        if (is_explained && td_stamp_alike(&s.stamp, &r->stamp) && !r->stamp.has_writer)
+            s.stamp.changed = r->stamp.changed;
+        else if (!s.stamp.has_writer && td_same_time(ctime, r->settled_ctime))
+            clock_gettime(CLOCK_REALTIME, &s.stamp.changed);
+        if (!s.stamp.has_writer)
+            r->settled_ctime = ctime;
+        r->stamp = s.stamp;
+        r->ctime = ctime;
+        r->saw_attrib = false;
+    }
+    pthread_mutex_unlock(&table.lock);
+}
+
+/* ---- Scans ---- */
+
+void td_versions_begin_scan(void)
+{
+    uint64_t now = td_now_ms();
+    pthread_mutex_lock(&table.looking);
+    lock_current();
+    for (record *r = LIST_FIRST(&table.all), *next; r; r = next) {
+        next = LIST_NEXT(r, link);
+        if (r->listed_in == table.scan)
+            r->used_ms = now;
+        else if (now - r->used_ms > KEEP_UNUSED_MS)
+            drop(r);
+    }
+    table.scan++;
+    pthread_mutex_unlock(&table.lock);
+    pthread_mutex_unlock(&table.looking);
+}
+
+/* A writer may go without an event, so a file that has one is asked again in each scan. */
+static bool needs_look(const record *r, const td_stamp *now)
+{
+    bool could_be_watched = r->watch < 0 && table.inotify >= 0 && table.watches_left;
+    return r->is_written || !td_stamp_alike(now, &r->stamp) ||
+           !td_same_time(now->changed, r->ctime) ||
+           ((r->stamp.has_writer || could_be_watched) && r->probed_in != table.scan);
+}
+
+void td_version_correct(td_stamp *stamp, const char *path)
+{
+    pthread_mutex_lock(&table.looking);
+    pthread_mutex_lock(&table.lock);
+    record *r = find(stamp);
+    bool looks = r && needs_look(r, stamp);
+    pthread_mutex_unlock(&table.lock);
+    if (looks)
+        look(r, path, -1);
+    if (r) /* only a holder of `looking` writes it */
+        *stamp = r->stamp;
+    pthread_mutex_unlock(&table.looking);
+}
+
+static record *add(const td_stamp *stamp, const char *path)
+{
+    record *r = malloc(sizeof *r);
+    if (!r)
+        return NULL;
+    *r = (record){.stamp = *stamp,
+                  .ctime = stamp->changed,
+                  .watch = -1,
+                  .is_local = is_on_local_file_system(path, stamp->device),
+                  .used_ms = td_now_ms()};
+    pthread_mutex_lock(&table.lock);
+    bool is_added = tsearch(r, &table.by_inode, inode_order);
+    if (is_added)
+        LIST_INSERT_HEAD(&table.all, r, link);
+    pthread_mutex_unlock(&table.lock);
+    if (is_added)
+        return r;
+    free(r);
+    return NULL;
+}
+
+td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *saw_writer,
+                           void *context, td_error *err)
+{
+    pthread_mutex_lock(&table.looking);
+    record *r = find(stamp); /* only a holder of `looking` changes that tree */
+    if (!r && (r = add(stamp, path))) {
+        add_watch(r, path);
+        bool is_left_open = saw_writer(context, path);
+        pthread_mutex_lock(&table.lock);
+        r->is_left_open |= is_left_open && r->watch >= 0; /* or no close would ever be heard */
+        pthread_mutex_unlock(&table.lock);
+        look(r, path, -1);
+    }
+    if (r) {
+        r->listed_in = table.scan;
+        stamp->has_writer |= r->stamp.has_writer;
+    }
+    pthread_mutex_unlock(&table.looking);
+    return r ? TD_OK : td_fail_memory(err);
+}
+
+/* ---- Readers ---- */
+
+/* Needs `lock`. */
+static td_version_match compare(const td_stamp *indexed, const td_stamp *now, record *r)
+{
+    if (!r)
+        return td_stamp_equal(indexed, now) ? TD_SAME_VERSION : TD_UNEXPLAINED_CTIME;
+    if (r->listed_in != table.scan)
+        r->used_ms = td_now_ms();
+    if (r->is_written)
+        return TD_OTHER_VERSION;
+    if (!td_stamp_equal(indexed, &r->stamp))
+        return r->watch >= 0 && r->is_local ? TD_OTHER_VERSION : TD_UNEXPLAINED_CTIME;
+    return td_same_time(now->changed, r->ctime) ? TD_SAME_VERSION : TD_UNEXPLAINED_CTIME;
+}
+
+td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now, const char *path,
+                                    int fd)
+{
+    if (!td_stamp_alike(indexed, now))
+        return TD_OTHER_VERSION;
+    lock_current();
+    record *r = find(now);
+    td_version_match match = compare(indexed, now, r);
+    bool may_be_explained =
+        match == TD_UNEXPLAINED_CTIME && r && r->watch >= 0 && td_stamp_equal(indexed, &r->stamp);
+    pthread_mutex_unlock(&table.lock);
+    if (!may_be_explained)
+        return match;
+
+    pthread_mutex_lock(&table.looking);
+    if ((r = find(now))) {
+        if (!td_same_time(now->changed, r->ctime)) /* unless another reader has just looked */
+            look(r, path, fd);
+        pthread_mutex_lock(&table.lock);
+        match = compare(indexed, &(td_stamp){.changed = r->ctime}, r);
+        pthread_mutex_unlock(&table.lock);
+    }
+    pthread_mutex_unlock(&table.looking);
+    return match;
+}

@@ -1,0 +1,47 @@
+/* Corrects what timestamps say of the files that models are made of. chmod and ln move a ctime and
+ * change no content; a writer through a mapping changes content and may move nothing.
+ *
+ * Every change of content needs a writer. One that is still there refuses us a read lease, and one
+ * that has gone left an inotify event. So on a watched file a new ctime with neither keeps the
+ * version, and a writer's close makes a new one.
+ *
+ * There is one record for each inode, in the whole process. Any thread may call these. */
+#pragma once
+
+#include "core/base/error.h"
+#include "core/base/stamp.h"
+
+/* ---- For the thread that watches ---- */
+
+/* Returns a descriptor to poll before td_versions_take_events, or -1. Whichever thread reads an
+ * event that calls for a scan adds to the eventfd `wake`. Without this call, only leases help. */
+int td_versions_watch(int wake);
+void td_versions_take_events(void);
+/* Forgets everything. */
+void td_versions_close(void);
+
+/* ---- For scans ---- */
+
+/* Also drops the records of files that are no longer served. */
+void td_versions_begin_scan(void);
+/* Corrects a stamp that stat has just given, if the file has a record. */
+void td_version_correct(td_stamp *stamp, const char *path);
+
+/* Whether a write without a close was seen before the file had a record. */
+typedef bool td_saw_writer_fn(void *context, const char *path);
+
+/* Makes or keeps the file's record, and sets stamp->has_writer. */
+td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *saw_writer,
+                           void *context, td_error *err);
+
+/* ---- For readers ---- */
+
+typedef enum td_version_match {
+    TD_SAME_VERSION,
+    TD_OTHER_VERSION,
+    TD_UNEXPLAINED_CTIME, /* nothing else differs, and a write might have gone unseen */
+} td_version_match;
+
+/* `now` is what stat has just given for the path, or for `fd` unless that is -1. */
+td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now, const char *path,
+                                    int fd);
