@@ -8,7 +8,7 @@
 
 // clang-format off
 typedef enum part {
-    WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, FP4_SCALE, BIASES, ABSMAX, GROUP_INDEX, COMPANION,
+    WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, FP4_SCALE, BIASES, ABSMAX, GROUP_INDEX, BIAS, COMPANION,
     DIFF, DOWN, UP, DOWN_BY_COLUMN, UP_BY_COLUMN, EMBEDDING_DOWN, EMBEDDING_UP,
     HADA_A, HADA_B, KRON_1, KRON_1A, KRON_1B, KRON_2, KRON_2A, KRON_2B, CORE,
     PART_COUNT
@@ -21,7 +21,8 @@ static const struct ending {
     size_t kept; /* letters that stay with the module's name */
 } endings[] = {
     {".{weight,weight_v,scale,gamma}", WEIGHT, 0},
-    {".{bias,alpha,dora_scale,scalar,diff_b,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
+    {".{bias,diff_b}", BIAS, 0},
+    {".{alpha,dora_scale,scalar,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
     {".{lora_magnitude_vector{,.weight},hada_w2_a,hada_w2_b,hada_t2}", COMPANION, 0},
     {".{scale_weight,scale_input,input_scale,comfy_quant,qzeros}", COMPANION, 0},
     {".weight{_g,_shape,_scale_inv,.quant_map,.nested_absmax,.nested_quant_map}", COMPANION, 0},
@@ -242,6 +243,7 @@ void td_module_read(td_module *module, const td_tensor *first, const td_tensor *
         measure_delta(module, parts);
     else
         measure_weight(module, parts);
+    module->bias_length = vector_length(parts[BIAS]);
 }
 
 void td_append_matrix(td_buffer *text, uint64_t out, uint64_t in)

@@ -13,6 +13,7 @@ typedef struct td_module {
     uint64_t out, in;
     uint64_t elements; /* of a matrix that is stored flat, or 0 */
     uint64_t length;   /* of a weight that has one axis, or 0 */
+    uint64_t bias_length;
 } td_module;
 
 /* Reads the module that starts at `first`, which is before `end`. */

@@ -2,6 +2,7 @@
 
 #include "core/base/util.h"
 #include "core/catalog/names.h"
+#include "core/formats/registry.h"
 
 bool td_group_is_free(const td_grouping *g, const td_entry *entry)
 {
@@ -76,8 +77,8 @@ td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_st
         return TD_OK;
     td_scan_alias(g->scan, g->place, made.model, alias);
     made.rank = td_main_weights_rank(name, stem, made.model->format);
-    made.has_weights =
-        !td_index_extension(name) || (made.model->member_count && made.model->members->table);
+    made.has_weights = td_index_extension(name) ? made.model->weight_count > 0
+                                                : made.model->format || td_importer_by_name(name);
     td_buffer_append(&g->candidates, &made, sizeof made);
     return td_buffer_check(&g->candidates, err);
 }

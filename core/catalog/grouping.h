@@ -8,7 +8,7 @@
 typedef struct td_candidate {
     td_model *model;
     unsigned rank;
-    bool has_weights; /* false for an index whose shards were never fetched */
+    bool has_weights; /* false for an archive, or an index whose shards were never fetched */
 } td_candidate;
 
 typedef struct td_grouping {

@@ -7,7 +7,7 @@
 
 enum { MOST_SIDE_FILES = 64 };
 
-/* An index without shards counts only where there is nothing else. */
+/* A candidate without weights counts only where there is nothing else. */
 static void choose_main_weights(td_grouping *g)
 {
     const td_candidate *candidates = TD_ITEMS(&g->candidates, td_candidate);

@@ -93,9 +93,9 @@ static void compare_with_index(const td_model *model, td_draft *draft)
             example = placement->name;
     }
     if (absent)
-        td_draft_warn(draft,
-                      "no shard holds %zu of the tensors that the index names, such as "
-                      "'%.200s'",
+        td_draft_fail(draft, TD_INVALID_MODEL,
+                      "no shard holds %zu of the tensors that the index names, such as '%.200s'; "
+                      "fetch the shards that go with this index, or correct it",
                       absent, example);
 }
 

@@ -95,6 +95,9 @@ static bool rows_fit(uint64_t rows, td_share share, uint64_t all_rows)
 /* `share` is how much of the weight the patch should cover. */
 static td_outcome compare(const td_module *patch, td_share share, td_module weight)
 {
+    if (share == TD_ALL_ROWS && patch->bias_length && weight.bias_length &&
+        patch->bias_length != weight.bias_length)
+        return TD_WRONG_SHAPE;
     if (patch->length && weight.length)
         return patch->length == weight.length ? TD_MATCHED : TD_WRONG_SHAPE;
     if (weight.elements && patch->in) {
@@ -131,7 +134,9 @@ static td_outcome try_site(const td_sites *sites, const site *patch, const site 
     if (outcome != TD_WRONG_SHAPE)
         return outcome;
     if (may_be_transposed(weight.name))
-        return compare(&patch->module, share, (td_module){.out = weight.in, .in = weight.out});
+        return compare(
+            &patch->module, share,
+            (td_module){.out = weight.in, .in = weight.out, .bias_length = weight.bias_length});
     /* Converters to GGUF refold a matrix whose rows are not whole blocks. */
     if (sites->may_be_reshaped && weight.in == SUPERBLOCK && patch->module.in % SUPERBLOCK &&
         td_mul_size(&weight.elements, weight.out, weight.in))
@@ -146,6 +151,7 @@ static site fuse(const site *parts, size_t count)
 {
     site whole = parts[0];
     whole.share = TD_ALL_ROWS;
+    whole.module.bias_length = 0;
     for (size_t i = 1; i < count; i++) {
         td_module *sum = &whole.module;
         const td_module *part = &parts[i].module;

@@ -1,5 +1,8 @@
 #include "core/fit/fit.h"
 
+#include <inttypes.h>
+
+#include "core/base/util.h"
 #include "core/fit/attach.h"
 
 /* The first module that came to an outcome, and what the base has in its place. */
@@ -54,6 +57,17 @@ td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, 
     return td_buffer_check(&fit->why, err);
 }
 
+static void append_size(td_buffer *why, const char *lead, const td_module *module)
+{
+    if (module->out || module->in) {
+        td_buffer_puts(why, lead);
+        td_append_matrix(why, module->out, module->in);
+    } else if (module->length || module->bias_length) {
+        td_buffer_printf(why, "%s [%" PRIu64 "]", lead,
+                         td_max(module->length, module->bias_length));
+    }
+}
+
 static void explain_counts(td_fit *fit, const example *examples)
 {
     static const char *const phrases[TD_OUTCOME_COUNT] = {
@@ -74,9 +88,8 @@ static void explain_counts(td_fit *fit, const example *examples)
             why,
             (td_text){e->patch.name.data, e->patch.name.length < 200 ? e->patch.name.length : 200});
         if (outcome == TD_WIDENS_INPUT || outcome == TD_WRONG_SHAPE) {
-            td_append_matrix(why, e->patch.out, e->patch.in);
-            td_buffer_puts(why, e->weight.out || e->weight.in ? " against" : "");
-            td_append_matrix(why, e->weight.out, e->weight.in);
+            append_size(why, "", &e->patch);
+            append_size(why, " against", &e->weight);
         }
         td_buffer_puts(why, fit->counts[outcome] > 1 ? ", and so on" : "");
     }
@@ -105,14 +118,30 @@ static const char *find_doubt(const td_fit *fit, const td_kind *delta, const td_
     return NULL;
 }
 
+/* PEFT keeps a whole module under its own name and then "base_layer" or "modules_to_save.NAME". */
+static td_text without_peft_wrapper(td_text name)
+{
+    static const char *const wrappers[] = {".base_layer", ".modules_to_save", ".original_module",
+                                           ".token_adapter"};
+    for (size_t i = 0; i < TD_COUNT(wrappers); i++) {
+        const char *at = memmem(name.data, name.length, wrappers[i], strlen(wrappers[i]));
+        if (at && !memmem(at, name.length - (size_t)(at - name.data), "_delta", strlen("_delta")))
+            name.length = (size_t)(at - name.data);
+    }
+    return name;
+}
+
 static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta, td_error *err)
 {
     example examples[TD_OUTCOME_COUNT] = {0}, e = {0};
     for (size_t first = 0; first < delta->tensor_count; first += e.patch.tensors) {
         td_module_read(&e.patch, delta->tensors + first, delta->tensors + delta->tensor_count);
         if (!e.patch.form)
-            continue;
+            e.patch.name = without_peft_wrapper(e.patch.name);
         td_outcome outcome = td_attach(&e.weight, sites, &e.patch);
+        /* A whole tensor takes the place of the base's, or is a new head. */
+        if (!e.patch.form && outcome != TD_WRONG_SHAPE)
+            continue;
         if (!fit->counts[outcome]++)
             examples[outcome] = e;
     }

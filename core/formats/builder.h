@@ -12,6 +12,8 @@ struct td_builder {
     json_t *external_numbers; /* path -> index into externals */
     uint64_t data_start;
     bool overlap_forbidden;
+    /* Types go by numbers that forks of the format reuse, and no lengths are stated. */
+    bool may_have_foreign_blocks;
     td_error refusal; /* of the first impossible tensor, in case the importer goes on regardless */
 };
 

@@ -33,6 +33,72 @@ static int offset_order(const void *left, const void *right)
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
+/* ---- Block types that a fork has given another size ---- */
+
+/* How the tensors of one type fill the room that their offsets leave them. */
+typedef struct fit {
+    size_t exact;
+    const td_tensor *misfit; /* or NULL */
+} fit;
+
+/* Nothing follows the last tensor, so a shortfall is a truncation unless a known fork explains it:
+ * PrismML's Q2_0 has 128 values in 34 bytes. */
+static bool is_forked_q2_0(const td_tensor *last, uint64_t room, uint64_t alignment)
+{
+    uint64_t elements = td_tensor_elements(last), bytes = elements / 128 * 34;
+    return last->dtype == TD_Q2_0 && elements % 128 == 0 && room < last->bytes && room >= bytes &&
+           room - bytes < alignment;
+}
+
+static void measure_fits(fit *fits, const td_builder *builder, const td_tensor *tensors,
+                         size_t count)
+{
+    uint64_t size = builder->table->file.stamp.size, alignment = builder->table->alignment;
+    uint64_t end = size - td_min(size, builder->data_start);
+    bool is_last = true;
+    for (const td_tensor *t = tensors + count; t-- > tensors;) {
+        if (!td_tensor_elements(t))
+            continue;
+        uint64_t room = end - td_min(end, t->offset);
+        if (room >= t->bytes && room - t->bytes < alignment)
+            fits[t->dtype].exact += t->bytes >= 32 * alignment; /* or padding may hide a misfit */
+        else if (is_last ? is_forked_q2_0(t, room, alignment) : room > 0)
+            fits[t->dtype].misfit = t;
+        end = t->offset;
+        is_last = false;
+    }
+}
+
+/* A type whose tensors never fit is not ours, and is listed as an unknown one is. */
+static td_status disown_foreign_blocks(td_builder *builder, td_tensor *tensors, size_t count,
+                                       td_error *err)
+{
+    fit fits[TD_DTYPE_COUNT] = {0};
+    td_arena *arena = &builder->table->arena;
+    td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
+    measure_fits(fits, builder, tensors, count);
+    for (size_t dtype = 0; dtype < TD_DTYPE_COUNT; dtype++) {
+        const td_dtype_info *type = &td_dtypes[dtype];
+        if (type->type_class != TD_CLASS_BLOCK || !fits[dtype].misfit || fits[dtype].exact)
+            continue;
+        td_builder_warn(builder,
+                        "its %s tensors, such as '%.200s', are not of the size that ggml gives "
+                        "that type, so a fork with another layout wrote them",
+                        type->name, fits[dtype].misfit->name);
+        td_tensor_extra extra = {.dtype_name = td_arena_printf(arena, "FOREIGN_%s", type->name)};
+        const td_tensor_extra *shared = td_arena_copy(arena, &extra, sizeof extra);
+        for (td_tensor *t = tensors; t < tensors + count; t++)
+            if (t->dtype == dtype) {
+                t->dtype = TD_DTYPE_UNKNOWN;
+                t->extra = shared;
+                t->bytes = 0;
+            }
+    }
+    return td_arena_check(arena, err);
+}
+
+/* ---- The whole table ---- */
+
 static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t count, td_error *err)
 {
     td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
@@ -57,10 +123,7 @@ static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t c
             next = t;
     }
     if (before_gap)
-        td_builder_warn(builder,
-                        "more than padding follows tensor '%.200s'; if another program gives its "
-                        "type %s a different layout, the values are wrong",
-                        before_gap->name, td_tensor_dtype_name(before_gap));
+        td_builder_warn(builder, "more than padding follows tensor '%.200s'", before_gap->name);
     return TD_OK;
 }
 
@@ -85,6 +148,8 @@ static td_status check_tensors(td_builder *builder, td_error *err)
     size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
     if (!count)
         return TD_OK;
+    if (builder->may_have_foreign_blocks)
+        TD_TRY(disown_foreign_blocks(builder, tensors, count, err));
     TD_TRY(place_in_file(tensors, count, builder, err));
     if (builder->overlap_forbidden)
         TD_TRY(check_overlap(builder, tensors, count, err));

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "core/base/util.h"
+#include "core/formats/builder.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
 #include "kernels/dtype.h"
@@ -248,6 +249,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
     td_builder_set_alignment(table, (uint32_t)h.alignment);
     td_builder_set_split(table, (uint32_t)h.split_index, (uint32_t)h.split_count, h.split_tensors);
     td_builder_forbid_overlap(table);
+    table->may_have_foreign_blocks = true;
     return TD_OK;
 }
 

@@ -1,10 +1,42 @@
 #include "core/formats/import.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <unistd.h>
 
+#include "core/base/util.h"
 #include "core/formats/builder.h"
+#include "core/formats/limits.h"
 #include "core/formats/registry.h"
+
+/* `cat a b` leaves a's header true of the file. A zip's directory lies at its end instead. */
+static td_status check_nothing_follows(const td_table *table, td_cursor *in, td_error *err)
+{
+    uint64_t end = 0;
+    for (const td_tensor *t = table->tensors; t < table->tensors + table->tensor_count; t++)
+        if (!t->file)
+            end = td_max(end, t->offset + (t->extra ? t->extra->file_bytes : t->bytes));
+    uint64_t alignment = td_max(table->alignment, 1);
+    uint64_t starts[] = {end, td_ceil_div(end, alignment) * alignment};
+    for (size_t i = 0; end && i < TD_COUNT(starts) && starts[i] < td_cursor_size(in); i++) {
+        td_seek(in, starts[i]);
+        if (td_starts_like(table->importer, td_cursor_peek(in, TD_HEAD_BYTES)))
+            return td_fail_concatenated(err);
+    }
+    return td_cursor_check(in, err);
+}
+
+/* As uploaders and split(1) name them. */
+static bool is_named_as_piece(const char *name)
+{
+    static const char *const globs[] = {"*part[0-9]*of*[0-9]*", "*.*[._-]part[0-9._-]*",
+                                        "*.*-split-[a-z]",      "*.*.[0-9][0-9]",
+                                        "*.*.[0-9][0-9][0-9]",  "*.*[._-]a[a-z]"};
+    for (size_t i = 0; i < TD_COUNT(globs); i++)
+        if (fnmatch(globs[i], td_base_name(name), 0) == 0)
+            return strstr(name, "of") || !td_importer_by_name(name);
+    return false;
+}
 
 static td_status import(td_table *table, td_cursor *in, td_error *err)
 {
@@ -17,6 +49,12 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
     if (status == TD_OK)
         status = td_builder_finish(&builder, err);
     td_builder_free(&builder);
+    if (status == TD_OK)
+        status = check_nothing_follows(table, in, err);
+    if (status == TD_INVALID_MODEL && is_named_as_piece(table->file.name))
+        return td_fail(err, status,
+                       "the file is not whole, and its name says that it is one piece of a larger "
+                       "one; join the pieces in order, with cat");
     /* This file may be what asked for too much. As an I/O error it is listed, and tried again. */
     if (status == TD_NO_MEMORY)
         status = err->code = TD_IO_ERROR;
@@ -43,12 +81,11 @@ static td_status open_and_import(td_table *table, td_error *err)
  * a model whatever its name, and so is listed with its error rather than left out. */
 static const td_importer *importer_of_unread(const td_table *table)
 {
-    static const td_importer unknown = {.format = NULL};
     const td_importer *named = td_importer_by_name(table->file.name);
     if (named || table->code != TD_IO_ERROR)
         return named;
     bool forbidden = access(table->file.path, R_OK) != 0 && errno == EACCES;
-    return forbidden ? NULL : &unknown;
+    return forbidden ? NULL : &td_unknown_importer;
 }
 
 static td_status fill(td_table *table, td_error *err)

@@ -24,8 +24,8 @@ enum {
 static inline td_status td_fail_limit(td_error *err, const char *what, uint64_t limit)
 {
     return td_fail(err, TD_INVALID_MODEL,
-                   "the file passes the limit of %" PRIu64 " %s, which no real model nears; it is "
-                   "probably corrupt, so download or export it again",
+                   "the file passes the limit of %" PRIu64 " %s; if it is not damaged, save it in "
+                   "smaller parts",
                    limit, what);
 }
 
@@ -35,4 +35,18 @@ static inline td_status td_fail_truncated(td_error *err, uint64_t found, uint64_
                    "the file is truncated: it has %" PRIu64 " bytes and needs %" PRIu64
                    "; wait for the download to finish, or download it again",
                    found, needed);
+}
+
+static inline td_status td_fail_concatenated(td_error *err)
+{
+    return td_fail(err, TD_INVALID_MODEL,
+                   "the file is several files concatenated, and none of them is the whole; keep "
+                   "each in a file of its own");
+}
+
+static inline td_status td_fail_dcp(td_error *err)
+{
+    return td_fail(err, TD_INVALID_MODEL,
+                   "the file is one rank's part of a distributed checkpoint (DCP), whose tensors "
+                   "tensord does not assemble; consolidate it with torch.distributed.checkpoint");
 }

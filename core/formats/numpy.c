@@ -1,4 +1,5 @@
 /* npy, one array after its header; and npz, a zip of them. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/base/util.h"
@@ -56,30 +57,54 @@ static td_status describe(array *a, td_text name, const char *header_bytes, td_e
     return TD_OK;
 }
 
-static void warn_of_trailing_bytes(td_builder *table, const array *a, uint64_t size)
+static void warn_of_trailing_bytes(td_builder *table, const array *a, uint64_t trailing)
 {
-    uint64_t trailing = size - a->header.data_start - a->bytes;
     if (trailing && a->dtype != TD_DTYPE_UNKNOWN)
-        td_builder_warn(table,
-                        "%" PRIu64 " trailing bytes follow '%.*s'; if they are more arrays, save "
-                        "them all with numpy.savez",
-                        trailing, TD_SHOW(((td_text){a->spec.name, a->spec.name_length})));
+        td_builder_warn(table, "%" PRIu64 " trailing bytes follow '%.*s'", trailing,
+                        TD_SHOW(((td_text){a->spec.name, a->spec.name_length})));
 }
 
+/* Leaves the cursor after the array, or at the end of the file if its size is unknown. */
+static td_status add_array(array *a, td_builder *table, td_text name, td_cursor *in, td_error *err)
+{
+    TD_TRY(td_npy_read_prefix(&a->header, td_cursor_peek(in, TD_NPY_PREFIX_BYTES), err));
+    const char *header_bytes = td_take_bytes(in, a->header.data_start);
+    TD_TRY(td_cursor_check(in, err));
+    TD_TRY(describe(a, name, header_bytes, err));
+    a->spec.offset = td_tell(in);
+    a->spec.bytes = td_remaining(in);
+    if (a->dtype != TD_DTYPE_UNKNOWN)
+        a->spec.flags |= TD_TENSOR_UNSIZED;
+    TD_TRY(td_builder_add(table, &a->spec, err));
+    td_skip(in, td_min(a->dtype != TD_DTYPE_UNKNOWN ? a->bytes : UINT64_MAX, td_remaining(in)));
+    return TD_OK;
+}
+
+static bool has_next_array(td_cursor *in)
+{
+    return td_remaining(in) >= TD_NPY_PREFIX_BYTES &&
+           td_is_npy(td_cursor_peek(in, TD_NPY_PREFIX_BYTES));
+}
+
+/* Calling numpy.save again on an open file appends another array. */
 static td_status read_npy(td_builder *table, td_cursor *in, td_error *err)
 {
     array a;
-    TD_TRY(td_npy_read_prefix(&a.header, td_cursor_peek(in, TD_NPY_PREFIX_BYTES), err));
-    const char *header_bytes = td_take_bytes(in, a.header.data_start);
-    TD_TRY(td_cursor_check(in, err));
-    TD_TRY(describe(&a, td_cursor_stem(in), header_bytes, err));
-    a.spec.offset = td_tell(in);
-    a.spec.bytes = td_remaining(in);
-    if (a.dtype != TD_DTYPE_UNKNOWN)
-        a.spec.flags |= TD_TENSOR_UNSIZED;
+    td_text stem = td_cursor_stem(in);
+    TD_TRY(add_array(&a, table, stem, in, err));
     td_builder_set_version(table, a.header.version);
-    warn_of_trailing_bytes(table, &a, td_cursor_size(in));
-    return td_builder_add(table, &a.spec, err);
+    if (has_next_array(in))
+        td_builder_warn(table,
+                        "%" PRIu64 " trailing bytes hold more arrays, which are served as "
+                        "'%.*s#2' and so on",
+                        td_remaining(in), TD_SHOW(stem));
+    char name[TD_MAX_NAME_BYTES];
+    for (uint64_t number = 2; has_next_array(in); number++) {
+        snprintf(name, sizeof name, "%.*s#%" PRIu64, (int)stem.length, stem.data, number);
+        TD_TRY(add_array(&a, table, td_text_of(name), in, err));
+    }
+    warn_of_trailing_bytes(table, &a, td_remaining(in));
+    return TD_OK;
 }
 
 static td_status describe_member(array *a, const td_zip_member *member, td_cursor *in,
@@ -108,7 +133,7 @@ static td_status add_member(td_builder *table, td_zip_member *member, td_cursor 
     TD_TRY(td_zip_locate(member, in, err));
     if (describe_member(&a, member, in, err) != TD_OK)
         return td_error_context(err, "member '%.*s'", TD_SHOW(member->name));
-    warn_of_trailing_bytes(table, &a, member->bytes);
+    warn_of_trailing_bytes(table, &a, member->bytes - a.header.data_start - a.bytes);
     return td_zip_add_tensor(table, a.spec, member, a.header.data_start, err);
 }
 

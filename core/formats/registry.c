@@ -1,9 +1,12 @@
 #include "core/formats/registry.h"
 
 #include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
 #include <strings.h>
 
 #include "core/base/util.h"
+#include "core/formats/limits.h"
 #include "core/formats/plugins.h"
 
 #define ADDRESS(name) &td_format_##name,
@@ -24,7 +27,20 @@ static const struct {
     {"lmgg", OLD_GGML},
     {"fmgg", OLD_GGML},
     {"tjgg", OLD_GGML},
+#define COMPRESSED(program) "compressed; unpack it with " program
+    {"\x1F\x8B\x08", COMPRESSED("gunzip")},
+    {"\x28\xB5\x2F\xFD", COMPRESSED("unzstd")},
+    {"\xFD\x37zXZ", COMPRESSED("unxz")},
+    {"BZh9", COMPRESSED("bunzip2")},
+    {"7z\xBC\xAF", COMPRESSED("7z")},
 };
+
+/* Archives that hold a model by convention, and endings that make an archive of any model. */
+static const char *const model_archives[] = {"*.nemo", "*.qnemo", "*.mar", "model.tar",
+                                             "model.tgz"};
+static const char *const archive_endings[] = {".gz", ".zst", ".xz", ".bz2", ".7z", ".tgz", ".tar"};
+
+const td_importer td_unknown_importer = {.format = NULL};
 
 const td_importer *td_importer_by_name(const char *name)
 {
@@ -33,6 +49,21 @@ const td_importer *td_importer_by_name(const char *name)
             if (fnmatch(*glob, td_base_name(name), FNM_CASEFOLD) == 0)
                 return &formats[f]->importer;
     return NULL;
+}
+
+static bool is_named_as_archive(const char *file_name)
+{
+    char name[NAME_MAX + 1];
+    snprintf(name, sizeof name, "%s", file_name);
+    for (size_t ending = 0; ending <= TD_COUNT(archive_endings); ending++) {
+        for (size_t i = 0; i < TD_COUNT(model_archives); i++)
+            if (fnmatch(model_archives[i], name, FNM_CASEFOLD) == 0)
+                return true;
+        if (ending < TD_COUNT(archive_endings) && td_ends_with(name, archive_endings[ending]))
+            *strrchr(name, '.') = '\0';
+    }
+    /* Data sets have arrays by the thousand. */
+    return td_importer_by_name(name) && !td_ends_with(name, ".npy");
 }
 
 static td_status refuse_impostor(td_text head, td_error *err)
@@ -88,6 +119,10 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
 {
     td_text head = td_cursor_peek(in, TD_HEAD_BYTES);
     head.length = td_min(head.length, TD_HEAD_BYTES);
+    if (!*importer && td_ends_with(td_cursor_name(in), ".distcp")) {
+        *importer = &td_format_pytorch.importer;
+        return td_fail_dcp(err);
+    }
     if (!*importer) {
         TD_TRY(identify_by_content(importer, in, head, err));
         if (*importer)
@@ -97,7 +132,23 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
     if (!*importer)
         *importer = td_importer_by_name(td_cursor_name(in));
     TD_TRY(td_cursor_check(in, err));
-    return *importer ? refuse_impostor(head, err) : TD_OK;
+    if (*importer)
+        return refuse_impostor(head, err);
+    if (!is_named_as_archive(td_cursor_name(in)))
+        return TD_OK;
+    *importer = &td_unknown_importer;
+    return td_fail(err, TD_INVALID_MODEL,
+                   "the file is an archive, and tensord reads no model inside one; unpack it "
+                   "(a .nemo file with tar, a .mar file with unzip)");
+}
+
+bool td_starts_like(const td_importer *importer, td_text head)
+{
+    enum { SHORTEST_FILE = 16 };
+    head.length = td_min(head.length, TD_HEAD_BYTES);
+    /* ONNX has no magic number, and fields follow its tensors. */
+    return head.length >= SHORTEST_FILE && !td_is_zip(head) &&
+           importer != &td_format_onnx.importer && recognise(head) == importer;
 }
 
 td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)

@@ -34,11 +34,17 @@ TD_FORMATS(TD_DECLARE_FORMAT)
 /* These read lists of other files into placements. The catalog knows where to expect them. */
 extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;
 
+/* Marks a file that is listed with an error, though its format is not known. It reads nothing. */
+extern const td_importer td_unknown_importer;
+
 /* Sets *importer, unless it is set already; it stays NULL for a file that is no model. Fails for
- * the things that stand in for a failed download. */
+ * the things that stand in for a failed download, and for a model that is in an archive. */
 td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err);
 /* By name alone; NULL if no format claims it. */
 const td_importer *td_importer_by_name(const char *name);
+
+/* Whether these bytes begin another file of the importer's format, other than a zip. */
+bool td_starts_like(const td_importer *importer, td_text head);
 
 /* What an importer's call came to. A failed read outranks whatever it made of the zeros. */
 td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err);

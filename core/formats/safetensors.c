@@ -1,4 +1,6 @@
 /* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
+#include <fnmatch.h>
+
 #include "core/base/util.h"
 #include "core/formats/builder.h"
 #include "core/formats/json_reader.h"
@@ -100,20 +102,43 @@ static td_status add_entry(td_builder *table, const entry *e, size_t name_length
     return TD_OK;
 }
 
-static void skim_metadata(td_table *table, td_json_reader *json)
+/* The value is JSON: {"name": {"saved_offsets": [0, 64]}, ...}. No file has the whole shapes, so a
+ * tensor at offset 0 is known to be whole only from a writer that had no ranks, which shows in the
+ * names that it gives its files. */
+static bool holds_whole_tensors(td_text places, const char *file_name)
+{
+    for (const char *list = places.data; (list = strstr(list, "\"saved_offsets\"")); list++) {
+        const char *open = list + strcspn(list, "[");
+        if (!*open || open[strspn(open, "[0, \n")] != ']')
+            return false;
+        list = open;
+    }
+    return fnmatch("model-[0-9]*-of-[0-9]*.safetensors", file_name, 0) == 0 ||
+           strcmp(file_name, "model.safetensors") == 0;
+}
+
+static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *err)
 {
     if (td_json_peek(json) != '{') {
         td_json_read_value(json, NULL);
-        return;
+        return TD_OK;
     }
     for (td_json_enter(json, '{'); td_json_next_key(json);) {
-        if (!table->declared_architecture && td_json_peek(json) == '"' &&
-            td_text_is(td_text_in(&json->text), "modelspec.architecture"))
+        td_text key = td_text_in(&json->text);
+        bool is_string = td_json_peek(json) == '"';
+        if (td_text_is(key, "DCP_SHARDING_INFO") || td_text_is(key, "dcp_custom_metadata")) {
+            if (!is_string ||
+                !holds_whole_tensors(td_json_read_string(json), td_cursor_name(json->in)))
+                return td_fail_dcp(err);
+        } else if (is_string && !table->declared_architecture &&
+                   td_text_is(key, "modelspec.architecture")) {
             table->declared_architecture = td_arena_printf(
                 &table->arena, "%.*s", LONGEST_DECLARATION, td_json_read_string(json).data);
-        else
+        } else {
             td_json_read_value(json, NULL);
+        }
     }
+    return TD_OK;
 }
 
 static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t data_bytes,
@@ -124,7 +149,7 @@ static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t 
     while (td_json_next_key(json)) {
         td_text name = td_text_in(&json->text);
         if (td_text_is(name, metadata_key)) {
-            skim_metadata(table->table, json);
+            TD_TRY(skim_metadata(table->table, json, err));
             continue;
         }
         if (name.length > sizeof e.name)

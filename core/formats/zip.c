@@ -61,10 +61,12 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
     *bytes = td_take_u32(in);
     *offset = td_take_u32(in);
 
+    /* Offsets count from the archive's own start. Where that is not the file's, they may still
+     * lead to a directory: that of an earlier archive with the same layout. */
     td_seek(in, end - td_min(end, LOCATOR_BYTES));
     if (td_take_u32(in) == LOCATOR_SIGNATURE) {
-        td_skip(in, 4);
-        td_seek(in, td_take_u64(in));
+        end -= td_min(end, LOCATOR_BYTES + END64_BYTES);
+        td_seek(in, end);
         const char *record = td_take_bytes(in, END64_BYTES);
         if (!record || td_load_u32(record) != END64_SIGNATURE)
             return fail_directory(err);
@@ -74,6 +76,11 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
     TD_TRY(td_cursor_check(in, err));
     if (*offset > end || *bytes > end - *offset)
         return fail_directory(err);
+    if (*offset + *bytes < end) {
+        td_seek(in, end - *bytes);
+        if (!*bytes || td_take_u32(in) == CENTRAL_SIGNATURE)
+            return td_fail_concatenated(err);
+    }
     if (*bytes > TD_MAX_HEADER_BYTES)
         return td_fail_limit(err, "bytes of zip directory", TD_MAX_HEADER_BYTES);
     return TD_OK;

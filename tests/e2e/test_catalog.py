@@ -167,10 +167,9 @@ def test_only_an_index_settles_a_tensor_in_two_shards(serve, tmp_path):
         )
     daemon = serve(tmp_path)
     assert "twice" in daemon.tensor("model", "twice").error(422, "invalid_model")
-    index(tmp_path / "model.safetensors.index.json", {"twice": names[1], "ghost": names[0]})
+    index(tmp_path / "model.safetensors.index.json", {"twice": names[1], names[0]: names[0]})
     daemon.rescan()
     assert daemon.tensor("model", "twice").ok() == b"\1"
-    assert "'ghost'" in daemon.model("model")["warnings"][1]
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,26 @@ def test_gguf_bases(fit):
     assert counts(fit(lora(SDXL), refolded)) == (False, 1, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "verdict"),
+    [
+        ("model.embed_tokens.weight", [100, 64], True),
+        ("score.weight", [2, 64], True),
+        ("model.embed_tokens.weight", [108, 64], False),
+        ("model.embed_tokens.base_layer.weight", [108, 64], False),
+        ("model.embed_tokens.modules_to_save.default.weight", [108, 64], False),
+        ("lm_head.weight", [108, 64], False),
+        ("model.norm.weight", [32], False),
+        (f"{Q_PROJ}.base_layer.bias", [64], False),
+    ],
+)
+def test_whole_tensors_in_an_adapter_are_compared(fit, name, shape, verdict):
+    factors = {f"{Q_PROJ}.lora_A.weight": [4, 64], f"{Q_PROJ}.lora_B.weight": [128, 4]}
+    delta = {f"base_model.model.{key}": size for key, size in (factors | {name: shape}).items()}
+    answer = fit(delta, LLAMA | {"model.norm.weight": [64], f"{Q_PROJ}.bias": [128]})
+    assert counts(answer) == (verdict, 1, 0 if verdict else 1, 0)
+
+
 def test_doubt_is_null(fit):
     stranger, other = weights({"a.b": (8, 8)}), weights({"c.d": (8, 8)})
     assert counts(fit(lora(stranger), other)) == (None, 0, 0, 1)

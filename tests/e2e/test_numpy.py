@@ -137,11 +137,12 @@ def test_members_decide_what_a_zip_is(tmp_path, serve):
     assert "notes.txt" in daemon.model("mixed.npz")["warnings"][0]
 
 
-def test_a_second_array_in_one_file_is_warned_of(tmp_path, serve):
+def test_a_second_array_in_one_file_is_served_too(tmp_path, serve):
     write_pieces(tmp_path / "two.npy", [npy(np.ones(2)), npy(np.zeros(2))])
     daemon = serve(tmp_path)
     assert "144 trailing bytes" in daemon.model("two.npy")["warnings"][0]
     assert daemon.tensor("two.npy", "two").ok() == np.ones(2).tobytes()
+    assert daemon.tensor("two.npy", "two#2").ok() == np.zeros(2).tobytes()
 
 
 def test_bad_headers_are_named(tmp_path, serve):
