@@ -1,11 +1,27 @@
 #include "core/base/text.h"
 
+#include <assert.h>
+#include <fnmatch.h>
+
 #include "core/base/util.h"
 
 bool td_ends_with(const char *string, const char *suffix)
 {
     size_t length = strlen(string), suffix_length = strlen(suffix);
     return length >= suffix_length && strcmp(string + length - suffix_length, suffix) == 0;
+}
+
+bool td_matches_any(const char *string, const char *globs)
+{
+    char glob[64];
+    for (td_text word, rest = td_text_of(globs); td_text_next(&word, &rest, ' ');) {
+        assert(word.length < sizeof glob);
+        memcpy(glob, word.data, word.length);
+        glob[word.length] = '\0';
+        if (word.length && fnmatch(glob, string, 0) == 0)
+            return true;
+    }
+    return false;
 }
 
 bool td_text_next(td_text *field, td_text *rest, char separator)

@@ -43,6 +43,8 @@ static inline bool td_starts_with(const char *string, const char *prefix)
 }
 
 bool td_ends_with(const char *string, const char *suffix);
+/* `globs` is a list of shell patterns, with spaces between them. */
+bool td_matches_any(const char *string, const char *globs);
 
 /* Takes the text before the next `separator` off `rest`. After the last field, rest->data is NULL
  * and this returns false; so "" has one field, and "a," two. */

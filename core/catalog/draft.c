@@ -109,6 +109,8 @@ static void hash_string(td_hash *hash, const char *string)
 static td_status make_revision(td_model *model, const td_draft *draft, bool portable, td_error *err)
 {
     td_hash hash = td_hash_begin();
+    if (draft->scale_file)
+        hash_string(&hash, draft->scale_file);
     if (draft->index)
         td_hash_bytes(&hash, draft->index->header_digest, TD_HASH_BYTES);
     for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++)
@@ -184,6 +186,7 @@ static td_status fill_model(td_model *model, td_draft *draft, td_error *err)
 
     model->id = draft->id;
     model->format = draft->format;
+    model->scale_file = draft->scale_file;
     model->code = draft->fault.code;
     model->member_count = TD_ITEM_COUNT(&draft->members, td_member);
     model->weight_count = draft->weight_count;

@@ -7,6 +7,7 @@
 typedef struct td_draft {
     const char *id, *format;
     const td_table *index; /* settles which shard a tensor comes from; or NULL */
+    const char *scale_file;
     td_buffer members, warnings;
     size_t weight_count;
     td_history history; /* whose model is borrowed */

@@ -50,6 +50,18 @@ void td_group_add_side_files(const td_grouping *g, td_draft *draft, bool has_wei
     }
 }
 
+static void note_scale_file(const td_grouping *g, td_draft *draft, const char *name)
+{
+    for (size_t i = 0; !draft->scale_file && i < TD_ITEM_COUNT(&g->scale_files, const char *);
+         i++) {
+        const char *other = TD_ITEMS(&g->scale_files, const char *)[i];
+        td_text owner = td_scale_file_owner(other);
+        if (strcmp(other, name) != 0 && strncmp(name, owner.data, owner.length) == 0 &&
+            (!owner.length || strchr("._-", name[owner.length])))
+            draft->scale_file = td_arena_printf(&draft->arena, "%s", other);
+    }
+}
+
 td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_status filled,
                         td_error *err)
 {
@@ -61,6 +73,7 @@ td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_st
         return filled != TD_OK ? filled : td_fail_memory(err);
     }
     td_group_add_side_files(g, draft, true);
+    note_scale_file(g, draft, name);
 
     /* Looked up, not matched, or in a folder of runs each model would get every config. */
     static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",

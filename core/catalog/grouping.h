@@ -18,6 +18,7 @@ typedef struct td_grouping {
     bool *taken;              /* for each entry: some model has dealt with it */
     const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
     td_buffer side_files;     /* const td_entry * */
+    td_buffer scale_files;    /* const char * */
     td_buffer candidates;     /* td_candidate */
     td_directory contents;
 } td_grouping;

@@ -68,6 +68,9 @@ static td_status note_side_file(td_grouping *g, const td_entry *entry, td_error 
     if ((is_template || td_is_side_file(entry->file.name)) &&
         TD_ITEM_COUNT(&g->side_files, const td_entry *) < MOST_SIDE_FILES)
         td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
+    if (!entry->leads_to_directory && td_scale_file_owner(entry->file.name).data)
+        td_buffer_append(&g->scale_files, &entry->file.name, sizeof(const char *));
+    TD_TRY(td_buffer_check(&g->scale_files, err));
     return td_buffer_check(&g->side_files, err);
 }
 
@@ -117,6 +120,7 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     if (status == TD_OK)
         status = record(&g, err);
     td_buffer_free(&g.side_files);
+    td_buffer_free(&g.scale_files);
     td_buffer_free(&g.candidates);
     return status == TD_OK ? td_arena_check(&folder->arena, err) : status;
 }

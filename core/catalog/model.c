@@ -57,15 +57,7 @@ td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *n
 
 size_t td_model_seek(const td_model *model, td_text name)
 {
-    size_t low = 0, high = model->tensor_count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (td_text_compare(td_tensor_name(&model->tensors[middle]), name) < 0)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return td_tensors_seek(model->tensors, model->tensor_count, name);
 }
 
 const td_tensor *td_model_tensor(const td_model *model, td_text name)

@@ -54,6 +54,7 @@ typedef struct td_model {
     size_t tensor_count;
     td_dtype_count *dtypes;
     size_t dtype_count;
+    const char *scale_file; /* beside it, and named as if it held its scales; or NULL */
     const char **warnings;
     size_t warning_count;
     uint64_t parameters, bytes;

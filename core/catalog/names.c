@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
 #include <strings.h>
 
 #include "core/base/file.h"
@@ -272,4 +274,26 @@ td_text td_temporary_file_target(const char *name)
     bool is_rsyncs = fnmatch(".*.??????", name, 0) == 0 && fnmatch("*.sha[0-9][0-9][0-9]", name, 0);
     bool is_awss = ends_in_random_digits(td_text_of(name)) && td_is_never_a_model(name);
     return is_rsyncs || is_awss ? target : (td_text){0};
+}
+
+td_text td_scale_file_owner(const char *name)
+{
+    static const char of_scales[] = "map scale scales scaling amax";
+    static const char fillers[] = "fp8 int8 weight weights factors inv";
+    if (!strstr(name, "map") && !strstr(name, "scal") && !strstr(name, "amax"))
+        return (td_text){0};
+    char stem[NAME_MAX + 1];
+    snprintf(stem, sizeof stem, "%.*s", length_before_extension(name), name);
+    bool names_scales = false;
+    for (char *word = stem + strlen(stem); word > stem;) {
+        while (word > stem && !strchr("._-", word[-1]))
+            word--;
+        if (!td_matches_any(word, of_scales) && !td_matches_any(word, fillers))
+            break;
+        names_scales |= td_matches_any(word, of_scales);
+        word -= word > stem;
+        *word = '\0';
+    }
+    return names_scales && !td_is_never_a_model(name) ? (td_text){name, strlen(stem)}
+                                                      : (td_text){0};
 }

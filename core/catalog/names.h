@@ -50,3 +50,6 @@ bool td_is_never_a_model(const char *name);
 /* The name that a copier will give this temporary file: empty if it does not show, and without
  * `data` for a file that is not temporary. */
 td_text td_temporary_file_target(const char *name);
+/* For a name such as "dit_fp8_map.pt", how the names of the models begin whose scales it may hold:
+ * "dit", or "" for all. Without `data` for any other file. */
+td_text td_scale_file_owner(const char *name);

@@ -73,7 +73,8 @@ static td_status add_tensor(planner *p, const td_tensor *tensor, td_error *err)
     td_class type_class = td_dtypes[tensor->dtype].type_class;
     bool widens = export->integers != TD_DTYPE_UNKNOWN &&
                   (type_class == TD_CLASS_SIGNED || type_class == TD_CLASS_UNSIGNED);
-    td_ask ask = {.dtype = widens ? export->integers : export->reals,
+    td_dtype reals = export->tensors ? export->types[tensor - export->tensors] : export->reals;
+    td_ask ask = {.dtype = widens ? export->integers : reals,
                   .reals_only = !widens,
                   .device = export->device};
     td_named_output named = {.name = td_tensor_name(tensor)};
@@ -174,12 +175,14 @@ td_status td_export_plan(td_view *view, td_model *model, const td_export *export
                  .offered_count = model->tensor_count};
     if (decodes(export))
         TD_TRY(td_decoded_tensors(&p.offered, &p.offered_count, model, err));
-    if (export->count) {
-        p.offered += export->first;
+    if (export->tensors) {
+        p.offered = export->tensors;
         p.offered_count = export->count;
     }
+    p.llama = (td_llama_plan){model, p.offered, p.offered_count, &export->rank,
+                              .decodes = decodes(export)};
     if (export->rank.follows_llama)
-        TD_TRY(td_llama_plan_init(&p.llama, model, &export->rank, decodes(export), err));
+        TD_TRY(td_llama_plan_init(&p.llama, err));
     td_status status = add_tensors(&p, err);
     if (status == TD_OK)
         status = write_container(&p, err);

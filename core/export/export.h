@@ -19,8 +19,10 @@ typedef struct td_export {
     td_dtype reals, integers; /* TD_DTYPE_UNKNOWN: as stored */
     td_device device;
     td_rank rank;
-    /* For one shard of a set: `count` tensors from `first` on, in name order. 0 takes them all. */
-    size_t first, count;
+    /* For one shard of a set: these tensors, each with its own type for `reals`; or NULL. */
+    const td_tensor *tensors;
+    const td_dtype *types;
+    size_t count;
     struct json_t *metadata; /* an object of strings to write in place of the model's; or NULL */
 } td_export;
 

@@ -49,6 +49,19 @@ static const layer_kind kinds[] = {
 /* The head counts are those of the language model, and not of these. */
 static const char *const other_towers[] = {"vision", "visual", "audio"};
 
+/* What else a block may hold, by what follows its prefix. These are the same for every rank, */
+static const char outside_the_cut[] =
+    "input_layernorm.* post_attention_layernorm.* rotary_emb.* rope.freqs inner_attention.rope.* "
+    "bias masked_bias *ids *mask attn_norm.* attn_norm_2.* attn_post_norm.* attn_output_norm.* "
+    "attn_rot_embd* "
+    "ffn_norm.* ffn_post_norm.* ffn_pre_norm.* ffn_gate_inp*";
+/* as is a router, unless it is as wide as the block and so is the gate of its activation, */
+static const char routers[] = "gate.* router.* shared_expert_gate.*";
+/* and so are these if they are as wide as one head. */
+static const char head_norms[] =
+    "[qkv]_norm.weight [qkv]_norm.bias [qk]_layernorm.weight [qk]_layernorm.bias "
+    "query_layernorm.weight key_layernorm.weight attn_[qk]_norm.weight attn_[qk]_norm.bias";
+
 /* A tensor's name, as prefix + the kind's word + "." + member. */
 typedef struct layer {
     const layer_kind *kind; /* NULL if the plan does not know it */
@@ -168,9 +181,118 @@ static td_status check_heads(const td_llama_plan *plan, const layer *l, uint64_t
     return TD_OK;
 }
 
+/* ---- Blocks ---- */
+
+static bool is_attention(role r)
+{
+    return r <= ATTENTION_OUT;
+}
+
+/* How the names in a layer's block begin, after its prefix. GGUF has no level for blocks. */
+static const char *block_mark(const layer *l)
+{
+    const char *word = l->kind->word;
+    return td_starts_with(word, "attn_") ? "attn_" : td_starts_with(word, "ffn_") ? "ffn_" : "";
+}
+
+static td_status fail_unaccounted(const td_tensor *stranger, td_error *err)
+{
+    return td_fail(err, TD_CANNOT_SPLIT,
+                   "its block also holds '%.200s', and plan=llama does not know how that is cut; "
+                   "name it in a split=, whose axis none keeps it whole",
+                   stranger->name);
+}
+
+typedef struct block {
+    bool has_input, has_output;
+    uint64_t input_width, output_width; /* of the query or up projection, and of the last one */
+    const td_tensor *widest_norm, *router;
+} block;
+
+static void note_projection(block *b, const layer *l, const td_tensor *tensor)
+{
+    *(cuts_columns(l) ? &b->has_output : &b->has_input) = true;
+    if (!td_text_is(l->member, "weight") || tensor->rank != 2)
+        return;
+    if (cuts_columns(l))
+        b->output_width = tensor->shape[1];
+    else if (l->kind->role != KEY_VALUE)
+        b->input_width = tensor->shape[0];
+}
+
+/* Notes one tensor of the block that `l` is in, or returns false for one that is unknown. */
+static bool account_for(block *b, const td_llama_plan *plan, const layer *l, const td_tensor *other)
+{
+    const char *rest = other->name + l->prefix.length;
+    layer its = layer_of(other);
+    if (its.kind && (its.prefix.length != l->prefix.length || its.kind->role == VOCABULARY))
+        return true; /* another block's, which answers for itself */
+    if (its.kind && its.kind->role != FUSED &&
+        is_attention(its.kind->role) == is_attention(l->kind->role)) {
+        note_projection(b, &its, other);
+        return true;
+    }
+    if (td_rank_find_split(plan->rank, other))
+        return true;
+    if (other->rank == 1 && td_matches_any(rest, head_norms)) {
+        if (!b->widest_norm || other->shape[0] > b->widest_norm->shape[0])
+            b->widest_norm = other;
+        return true;
+    }
+    if (!is_attention(l->kind->role) && td_matches_any(rest, routers)) {
+        b->router = other->rank == 2 ? other : b->router;
+        return true;
+    }
+    return td_tensor_elements(other) <= 1 || td_matches_any(rest, outside_the_cut);
+}
+
+/* The tensors whose names begin so, from the one returned to *end. */
+static const td_tensor *find_run(const td_tensor **end, const td_llama_plan *plan, td_text start)
+{
+    const td_tensor *first = plan->tensors + td_tensors_seek(plan->tensors, plan->count, start);
+    for (*end = first; *end < plan->tensors + plan->count && (*end)->name_length >= start.length &&
+                       memcmp((*end)->name, start.data, start.length) == 0;)
+        ++*end;
+    return first;
+}
+
+/* A block that lacks its first or last projection may have it one level up, under any name. */
+static td_status check_surroundings(const td_llama_plan *plan, const layer *l, td_error *err)
+{
+    const char *dot = l->prefix.length ? memrchr(l->prefix.data, '.', l->prefix.length - 1) : NULL;
+    td_text parent = {l->prefix.data, dot ? (size_t)(dot + 1 - l->prefix.data) : 0};
+    const td_tensor *end, *other = find_run(&end, plan, *block_mark(l) ? l->prefix : parent);
+    for (; other < end; other++)
+        if (other->rank > 1 && td_dtype_is_real(other->dtype) && !layer_of(other).kind &&
+            !td_rank_find_split(plan->rank, other))
+            return fail_unaccounted(other, err);
+    return TD_OK;
+}
+
+static td_status check_block(const td_llama_plan *plan, const layer *l, td_error *err)
+{
+    char start[TD_MAX_NAME_BYTES + sizeof "attn_"];
+    memcpy(start, l->prefix.data, l->prefix.length);
+    char *start_end = stpcpy(start + l->prefix.length, block_mark(l));
+    const td_tensor *end,
+        *other = find_run(&end, plan, (td_text){start, (size_t)(start_end - start)});
+    block b = {0};
+    for (; other < end; other++)
+        if (!account_for(&b, plan, l, other))
+            return fail_unaccounted(other, err);
+
+    /* The output projection is the surer measure, since q_proj may hold a gate too. */
+    uint64_t width = b.output_width ? b.output_width : b.input_width;
+    if (b.widest_norm && b.widest_norm->shape[0] > width / td_max(plan->heads.query, 1))
+        return fail_unaccounted(b.widest_norm, err);
+    if (b.router && b.router->shape[0] == b.input_width)
+        return fail_unaccounted(b.router, err);
+    return b.has_input && b.has_output ? TD_OK : check_surroundings(plan, l, err);
+}
+
 static td_status check_size(const td_llama_plan *plan, const layer *l, uint64_t size, td_error *err)
 {
-    if (l->kind->role <= ATTENTION_OUT)
+    if (is_attention(l->kind->role))
         return check_heads(plan, l, size, err);
     /* GGUF's Phi-3 and GLM keep gate and up together, under the name of up. */
     const td_tensor *down = partner_weight(plan, l);
@@ -194,17 +316,18 @@ td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const
     else if (cuts_columns(&l)) /* this bias is added once, to the sum over the ranks */
         return TD_OK;
     *axis = cuts_columns(&l) ? "1" : "0";
-    return check_size(plan, &l, tensor->shape[cuts_columns(&l)], err);
+    TD_TRY(check_size(plan, &l, tensor->shape[cuts_columns(&l)], err));
+    return l.kind->role == VOCABULARY || plan->rank->parts == 1 ? TD_OK
+                                                                : check_block(plan, &l, err);
 }
 
-td_status td_llama_plan_init(td_llama_plan *plan, const td_model *model, const td_rank *rank,
-                             bool decodes, td_error *err)
+td_status td_llama_plan_init(td_llama_plan *plan, td_error *err)
 {
-    *plan = (td_llama_plan){.model = model, .rank = rank, .decodes = decodes};
+    const td_model *model = plan->model;
     for (size_t i = 0; i < model->tensor_count; i++)
         if (layer_of(&model->tensors[i]).kind)
             return td_read_heads(&plan->heads, model, err);
-    if (rank->split_count)
+    if (plan->rank->split_count)
         return TD_OK;
     return td_fail(err, TD_CANNOT_SPLIT,
                    "plan=llama knows none of its tensors' names; say how to cut them with split=");

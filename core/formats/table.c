@@ -41,6 +41,19 @@ int td_placement_order(const void *left, const void *right)
     return td_text_compare((td_text){a->name, a->name_length}, (td_text){b->name, b->name_length});
 }
 
+size_t td_tensors_seek(const td_tensor *tensors, size_t count, td_text name)
+{
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (td_text_compare(td_tensor_name(&tensors[middle]), name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 uint64_t td_tensor_elements(const td_tensor *tensor)
 {
     uint64_t elements = 1;

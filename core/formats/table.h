@@ -89,6 +89,9 @@ static inline td_text td_tensor_name(const td_tensor *tensor)
 int td_tensor_order(const void *a, const void *b);
 int td_placement_order(const void *left, const void *right);
 
+/* Among tensors in order, the position of the first whose name is not before `name`. */
+size_t td_tensors_seek(const td_tensor *tensors, size_t count, td_text name);
+
 uint64_t td_tensor_elements(const td_tensor *tensor);
 const char *td_tensor_dtype_name(const td_tensor *tensor);
 /* What its importer reported of a tensor that has an `extra`. */

@@ -1,8 +1,10 @@
 /* The config.json that goes with converted weights. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include <jansson.h>
 
-/* Appends the model's config, saying that its weights are plain and of this float type. */
-td_status td_append_converted_config(td_buffer *out, const td_model *model, td_dtype dtype,
-                                     td_error *err);
+#include "core/base/buffer.h"
+#include "kernels/dtype.h"
+
+/* Changes the config to say that its weights are of this float type, and appends it. */
+td_status td_append_converted_config(td_buffer *out, json_t *config, td_dtype dtype, td_error *err);

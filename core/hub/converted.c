@@ -5,10 +5,13 @@
 #include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/names.h"
+#include "core/catalog/side_json.h"
 #include "core/export/export.h"
 #include "core/export/metadata.h"
 #include "core/hub/config.h"
+#include "core/hub/loader.h"
 #include "core/quant/config.h"
+#include "core/quant/neighbours.h"
 
 /* Clients refuse a file of over 50 GB, and fetch several smaller ones at a time. */
 static const uint64_t shard_bytes = 5000000000;
@@ -18,7 +21,7 @@ typedef struct planner {
     td_model *model;
     bool portable;
     const td_engine *engine;
-    const td_tensor *tensors; /* as decoded */
+    json_t *config;
     size_t tensor_count;
     uint64_t data_bytes;
     td_buffer files; /* td_converted_file */
@@ -59,7 +62,8 @@ td_status td_converted_plan(td_view *view, td_model *model, const td_converted *
                         .reals = converted->dtype,
                         .integers = TD_DTYPE_UNKNOWN,
                         .device = TD_DEVICE_AUTO,
-                        .first = file->first,
+                        .tensors = converted->tensors + file->first,
+                        .types = converted->types + file->first,
                         .count = file->count,
                         .metadata = converted->metadata};
     return td_export_plan(view, model, &export, err);
@@ -80,11 +84,11 @@ static td_status cut_shards(planner *p, td_error *err)
 {
     td_converted_file shard = {0};
     for (size_t i = 0; i < p->tensor_count; i++) {
-        const td_tensor *tensor = &p->tensors[i];
-        uint64_t bytes =
-            td_dtype_is_real(tensor->dtype)
-                ? td_tensor_elements(tensor) * td_dtypes[p->converted->dtype].block_bytes
-                : tensor->bytes;
+        const td_tensor *tensor = &p->converted->tensors[i];
+        td_dtype dtype = p->converted->types[i];
+        uint64_t bytes = td_dtype_is_real(tensor->dtype) && dtype != TD_DTYPE_UNKNOWN
+                             ? td_tensor_elements(tensor) * td_dtypes[dtype].block_bytes
+                             : tensor->bytes;
         TD_TRY(td_container_advance(&p->data_bytes, bytes, err));
         if (shard.count && shard.bytes + bytes > shard_bytes) {
             td_buffer_append(&p->files, &shard, sizeof shard);
@@ -100,14 +104,11 @@ static td_status cut_shards(planner *p, td_error *err)
 /* What a shard's values come from. An edit to a model card or a tokenizer changes no shard. */
 static td_status digest_sources(uint8_t digest[TD_HASH_BYTES], const planner *p, td_error *err)
 {
-    bool is_quantized = false;
-    for (size_t i = 0; i < p->tensor_count; i++)
-        is_quantized |= td_tensor_is_decoded(&p->tensors[i]);
     td_hash hash = td_hash_begin();
     for (size_t i = 0; i < p->model->member_count; i++) {
         const td_member *member = &p->model->members[i];
         if (member->table || td_index_extension(member->file.name) ||
-            (is_quantized && td_is_quant_config_file(member->file.name)))
+            (p->converted->is_quantized && td_is_quant_config_file(member->file.name)))
             td_member_hash(&hash, member, p->portable);
     }
     return td_hash_end(digest, &hash, err);
@@ -158,7 +159,7 @@ static td_status write_index(td_buffer *out, const planner *p, td_error *err)
     for (size_t i = 0; i < p->tensor_count; i++) {
         shard += i == shard->first + shard->count;
         td_buffer_puts(out, i ? ",\n    " : "\n    ");
-        td_json_append(out, td_json_text(td_tensor_name(&p->tensors[i])));
+        td_json_append(out, td_json_text(td_tensor_name(&p->converted->tensors[i])));
         td_buffer_printf(out, ": \"%s\"", shard->name);
     }
     td_buffer_puts(out, "\n  }\n}\n");
@@ -167,7 +168,8 @@ static td_status write_index(td_buffer *out, const planner *p, td_error *err)
 
 static td_status write_config(td_buffer *out, const planner *p, td_error *err)
 {
-    return td_append_converted_config(out, p->model, p->converted->dtype, err);
+    td_quant_config_remove(p->config, p->converted->is_quantized);
+    return td_append_converted_config(out, p->config, p->converted->dtype, err);
 }
 
 static td_status add_text(planner *p, const char *name,
@@ -185,11 +187,79 @@ static td_status add_text(planner *p, const char *name,
     return td_buffer_check(&p->files, err);
 }
 
+static td_status read_config(planner *p, td_error *err)
+{
+    TD_TRY(td_side_json_read(&p->config, p->model, "config.json", err));
+    if (!json_is_object(p->config))
+        return td_fail(err, TD_INVALID_MODEL, "config.json is not a JSON object");
+    const char *named = td_quant_text(p->config, "transformers_weights", NULL);
+    if (named)
+        p->converted->named_weights = td_arena_printf(&p->converted->arena, "%s", named);
+    return td_arena_check(&p->converted->arena, err);
+}
+
+/* Under any other name, nothing says that the tensors' names are those of the config's model. */
+static td_status check_file_name(const planner *p, td_error *err)
+{
+    const td_converted *converted = p->converted;
+    const char *name = td_base_name(p->model->id);
+    bool is_usual = td_is_main_weights_name(name) && td_matches_any(name, "*.safetensors* *.bin*");
+    bool is_auto_gptqs =
+        converted->is_quantized && td_model_file(p->model, td_text_of("quantize_config.json"));
+    if (is_usual || is_auto_gptqs ||
+        (converted->named_weights && strcmp(converted->named_weights, name) == 0))
+        return TD_OK;
+    return td_fail(err, TD_UNSUPPORTED_CONVERSION,
+                   "transformers loads no file of that name, so its tensors may be another "
+                   "program's; if they are not, name it model.safetensors or pytorch_model.bin");
+}
+
+/* A weight that cannot be decoded comes first, or the companions that it leaves would be blamed. */
+static td_status check_tensors(const planner *p, const td_loader_facts *facts, td_error *err)
+{
+    const td_tensor *tensors = p->converted->tensors;
+    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++) {
+        const td_weight *weight;
+        TD_TRY(td_weight_of(&weight, p->model, t, err));
+        if (weight && td_weight_check(weight, p->model, err) != TD_OK)
+            return td_error_context(err, "tensor '%.200s'", t->name);
+    }
+    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++)
+        TD_TRY(td_loader_check(facts, t, err));
+    return TD_OK;
+}
+
+static td_status choose_tensors(planner *p, td_loader_facts *facts, td_error *err)
+{
+    td_converted *converted = p->converted;
+    const td_tensor *decoded;
+    size_t count;
+    TD_TRY(td_decoded_tensors(&decoded, &count, p->model, err));
+    TD_TRY(td_loader_facts_init(facts, p->config, converted->dtype, decoded, count, err));
+    facts->is_mlx |= strcmp(td_quant_text(converted->metadata, "format", ""), "mlx") == 0;
+    converted->is_quantized = facts->is_quantized;
+    converted->tensors = td_arena_alloc(&converted->arena, count * sizeof(td_tensor));
+    converted->types = td_arena_alloc(&converted->arena, count * sizeof(td_dtype));
+    TD_TRY(td_arena_check(&converted->arena, err));
+    for (const td_tensor *t = decoded; t < decoded + count; t++) {
+        if (facts->is_quantized && td_is_activation_scale(t))
+            continue;
+        converted->types[p->tensor_count] = td_loader_dtype(facts, t);
+        converted->tensors[p->tensor_count++] = *t;
+    }
+    return check_tensors(p, facts, err);
+}
+
 static td_status plan_files(planner *p, td_error *err)
 {
     td_converted *converted = p->converted;
-    TD_TRY(td_decoded_tensors(&p->tensors, &p->tensor_count, p->model, err));
+    TD_TRY(read_config(p, err));
     TD_TRY(read_metadata(p, err));
+    td_loader_facts facts = {0};
+    td_status status = choose_tensors(p, &facts, err);
+    td_loader_facts_free(&facts);
+    TD_TRY(status);
+    TD_TRY(check_file_name(p, err));
     TD_TRY(add_shards(p, err));
     if (TD_ITEM_COUNT(&p->files, td_converted_file) > 1)
         TD_TRY(add_text(
@@ -225,6 +295,7 @@ td_status td_converted_get(const td_converted **converted, td_model *model, td_d
     planner p = {.converted = made, .model = model, .portable = portable, .engine = engine};
     td_status status = plan_files(&p, err);
     td_buffer_free(&p.files);
+    json_decref(p.config);
     if (status == TD_OK)
         *converted = (const td_converted *)td_model_keep_note(model, slot, &made->note);
     else

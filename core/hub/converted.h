@@ -10,13 +10,17 @@ typedef struct td_converted_file {
     uint64_t bytes;
     char tag[TD_TAG_DIGITS + 1];
     td_text text;        /* of the index or the config; `data` is NULL for a shard */
-    size_t first, count; /* a shard's tensors, as in td_export */
+    size_t first, count; /* a shard's, of td_converted's tensors */
 } td_converted_file;
 
 typedef struct td_converted {
     td_note note;
     td_dtype dtype;
-    struct json_t *metadata; /* of every shard */
+    td_tensor *tensors; /* as decoded, less those that a plain model lacks */
+    td_dtype *types;    /* of each; TD_DTYPE_UNKNOWN: as stored */
+    bool is_quantized;
+    const char *named_weights; /* the file that config.json tells transformers to load; or NULL */
+    struct json_t *metadata;   /* of every shard */
     td_converted_file *files;
     size_t file_count;
     td_arena arena;

@@ -68,23 +68,29 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
     return add_entry(revision, &entry, folder, file->name, err);
 }
 
-/* Whether converted weights stand in for this file of a model beside them, or make it false. */
-static bool is_superseded(const td_member *member, const td_model *model, const td_model *main)
+/* The converted weights that a folder shows, and the model that they are made from. */
+typedef struct stand_in {
+    const td_converted *converted; /* or NULL */
+    const td_model *source;
+} stand_in;
+
+/* Whether they replace this file of a model beside them, or make it false. */
+static bool is_superseded(const td_member *member, const td_model *model, stand_in by)
 {
     const char *name = member->file.name;
+    if (td_is_quant_config_file(name))
+        return by.converted->is_quantized || strcmp(name, "config.json") == 0;
     bool is_weights = member < model->members + model->weight_count || td_index_extension(name);
-    return td_is_quant_config_file(name) ||
-           (is_weights && (model == main || td_converted_replaces(main, model)));
+    return is_weights && (model == by.source || td_converted_replaces(by.source, model));
 }
 
-/* `converted` is the model whose converted weights the folder shows, or NULL. */
-static td_status add_model(td_revision *revision, const char *folder, td_model *model,
-                           const td_model *converted, td_error *err)
+static td_status add_model(td_revision *revision, const char *folder, td_model *model, stand_in by,
+                           td_error *err)
 {
     for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
         if (m->file.stamp.mtime.tv_sec > revision->modified)
             revision->modified = m->file.stamp.mtime.tv_sec;
-        if (!converted || !is_superseded(m, model, converted))
+        if (!by.converted || !is_superseded(m, model, by))
             TD_TRY(add_stored(revision, folder, model, m, err));
     }
     return TD_OK;
@@ -96,12 +102,25 @@ static bool may_pass(td_status status)
            status == TD_IO_ERROR;
 }
 
-static td_status add_converted(td_revision *revision, const char *folder, td_model *model,
-                               td_error *err)
+static td_status check_named_weights(const td_directory *directory, const char *name, td_error *err)
 {
+    for (size_t i = 0; name && i < directory->model_count; i++)
+        if (directory->models[i] != directory->main &&
+            strcmp(td_base_name(directory->models[i]->id), name) == 0)
+            return td_fail(err, TD_UNSUPPORTED_CONVERSION,
+                           "config.json has transformers load %.200s instead", name);
+    return TD_OK;
+}
+
+static td_status add_converted(stand_in *made, td_revision *revision, const char *folder,
+                               const td_directory *directory, td_error *err)
+{
+    td_model *model = directory->main;
     td_repo_entry entry = {.model = model};
     td_status status = td_converted_get(&entry.converted, model, revision->branch->dtype,
                                         revision->portable, revision->engine, err);
+    if (status == TD_OK)
+        status = check_named_weights(directory, entry.converted->named_weights, err);
     if (status != TD_OK) {
         if (!may_pass(status))
             err->code = TD_MODEL_NOT_FOUND;
@@ -113,6 +132,7 @@ static td_status add_converted(td_revision *revision, const char *folder, td_mod
         memcpy(entry.tag, file->tag, sizeof file->tag);
         TD_TRY(add_entry(revision, &entry, folder, file->name, err));
     }
+    *made = (stand_in){entry.converted, model};
     return TD_OK;
 }
 
@@ -130,21 +150,19 @@ static td_status check_convertible(const td_directory *directory, td_error *err)
 static td_status add_directory(td_revision *revision, const char *folder,
                                const td_directory *directory, bool converts, td_error *err)
 {
-    td_model *converted = NULL;
+    stand_in converted = {0};
     if (converts) {
         td_status status = check_convertible(directory, err);
         if (status == TD_OK)
-            status = add_converted(revision, folder, directory->main, err);
-        if (status == TD_OK)
-            converted = directory->main;
-        else if (directory == revision->directory || status != TD_MODEL_NOT_FOUND)
+            status = add_converted(&converted, revision, folder, directory, err);
+        if (status != TD_OK && (directory == revision->directory || status != TD_MODEL_NOT_FOUND))
             return status;
     }
     for (size_t i = 0; i < directory->model_count; i++)
         if (directory->models[i]->code == TD_OK)
             TD_TRY(add_model(revision, folder, directory->models[i], converted, err));
     if (directory->side_files)
-        TD_TRY(add_model(revision, folder, directory->side_files, NULL, err));
+        TD_TRY(add_model(revision, folder, directory->side_files, (stand_in){0}, err));
 
     for (const td_directory *child = directory->children; child; child = child->next) {
         const char *below = td_arena_printf(&revision->arena, "%s%s/", folder, child->self.name);

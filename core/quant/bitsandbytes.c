@@ -1,5 +1,6 @@
 /* bitsandbytes. A 4-bit weight is one long row, cut into blocks with no regard to its shape. */
 #include "core/base/util.h"
+#include "core/quant/keys.h"
 #include "core/quant/layer.h"
 
 static td_status need_map(const td_tensor **map, td_layer *layer, const char *ending,
@@ -48,8 +49,11 @@ static td_status describe_nested(td_layer *layer, const json_t *state, td_error 
     return td_expect_float(outer, err);
 }
 
-static td_status describe_by_state(td_layer *layer, const json_t *state, td_error *err)
+static td_status describe_by_state(td_layer *layer, json_t *state, td_error *err)
 {
+    static const char keys[] =
+        "quant_type blocksize dtype shape nested_blocksize nested_dtype nested_offset";
+    TD_TRY(td_check_keys(state, keys, "bitsandbytes", err));
     td_weight *weight = &layer->weight;
     int64_t block = td_quant_number(state, "blocksize");
     if (block < 1)

@@ -1,5 +1,5 @@
 /* ComfyUI: scaled FP8 in its old spelling, and the layers that it describes in JSON. */
-#include "core/base/util.h"
+#include "core/quant/keys.h"
 #include "core/quant/layer.h"
 
 /* The metadata may name a layer without the prefix that a checkpoint adds. */
@@ -12,30 +12,15 @@ json_t *td_comfy_entry(const td_layer *layer)
     return entry;
 }
 
-/* A setting that we do not know, such as convrot, may change what the codes mean. */
-static td_status check_keys(json_t *settings, td_error *err)
-{
-    static const char *const harmless[] = {"format", "full_precision_matrix_mult", "orig_dtype",
-                                           "group_size", "orig_shape"};
-    const char *key;
-    json_t *value;
-    json_object_foreach(settings, key, value)
-    {
-        bool is_known = !td_quant_is_set(value);
-        for (size_t i = 0; i < TD_COUNT(harmless); i++)
-            is_known |= strcmp(key, harmless[i]) == 0;
-        if (!is_known)
-            return td_refuse(err, "tensord does not know ComfyUI's setting '%.40s'", key);
-    }
-    return TD_OK;
-}
+static const char comfy_keys[] =
+    "format orig_shape full_precision_matrix_mult orig_dtype group_size";
 
 static td_status describe_format(td_layer *layer, json_t *settings, td_error *err)
 {
     td_weight *weight = &layer->weight;
     const char *format = json_is_string(settings) ? json_string_value(settings)
                                                   : td_quant_text(settings, "format", "");
-    TD_TRY(check_keys(settings, err));
+    TD_TRY(td_check_keys(settings, comfy_keys, "ComfyUI", err));
     if (strcmp(format, "nvfp4") == 0) {
         TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err));
         weight->scheme = "comfyui-nvfp4";

@@ -38,7 +38,8 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     if (index) {
         TD_TRY(td_expect(index, TD_I32, 1, err));
         weight->group_index = td_plane_of(index, TD_WHOLE, 1);
-    } else if (strcmp(td_quant_text(settings, "actorder", ""), "group") == 0) {
+    } else if (td_quant_is_set(json_object_get(settings, "actorder")) &&
+               !td_matches_any(td_quant_text(settings, "actorder", ""), "weight static")) {
         return td_refuse(err, "actorder reorders its groups, and it has no weight_g_idx");
     }
 
@@ -64,6 +65,8 @@ static td_status describe_bytes(td_layer *layer, const json_t *settings, td_erro
     td_dtype codes = layer->stored->dtype;
     if (layer->is_renamed || (codes != TD_I8 && !td_is_fp8(codes)))
         return td_refuse(err, "its format is for a weight of I8 or FP8");
+    if (!td_matches_any(td_quant_text(settings, "type", "int"), "int float"))
+        return td_refuse(err, "its config group's type is neither int nor float");
     layer->weight.scheme = codes == TD_I8 ? "int8" : "fp8";
     if (!td_ends_with(layer->clue->name, "_scale"))
         return td_refuse(err, "'%.200s' is no name of compressed-tensors", layer->clue->name);
@@ -162,9 +165,6 @@ td_status td_describe_compressed(td_layer *layer, td_error *err)
 {
     if (!td_method_is(layer, "compressed-tensors"))
         return td_refuse_method(layer, "compressed-tensors", err);
-    if (td_quant_is_set(json_object_get(layer->config->settings, "transform_config")))
-        return td_refuse(err,
-                         "its transform_config rotates the weights, which tensord cannot undo");
     layer->is_renamed = layer->clue == layer->stored;
 
     json_t *groups = json_object_get(layer->config->settings, "config_groups"), *group;

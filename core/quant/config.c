@@ -8,22 +8,23 @@
 
 static const char comfy_key[] = "_quantization_metadata";
 
-/* Where settings may be, best first. A NULL key means the whole file. */
+/* Where settings may be, best first. A NULL key means the whole file. In config.json, they may also
+ * lie in the config of a part, such as text_config. */
 static const struct {
-    const char *file, *parent, *key, *implied_method;
+    const char *file, *key, *implied_method;
 } places[] = {
-    {"config.json", NULL, "quantization", "mlx"},
-    {"config.json", NULL, "quantization_config", NULL},
-    {"config.json", NULL, "compression_config", "compressed-tensors"},
-    {"config.json", "text_config", "quantization_config", NULL},
-    {"config.json", "llm_config", "quantization_config", NULL},
-    {"quantize_config.json", NULL, NULL, "gptq"},
-    {"quant_config.json", NULL, NULL, "awq"},
-    {"hf_quant_config.json", NULL, "quantization", "modelopt"},
+    {"config.json", "quantization", "mlx"},
+    {"config.json", "quantization_config", NULL},
+    {"config.json", "compression_config", "compressed-tensors"},
+    {"quantize_config.json", NULL, "gptq"},
+    {"quant_config.json", NULL, "awq"},
+    {"quantization_config.json", NULL, NULL},
+    {"hf_quant_config.json", "quantization", "modelopt"},
 };
 
-/* Two files that differ in one of these leave no way to know which is right. */
-static const char *const decisive_keys[] = {"bits", "group_size", "checkpoint_format", "format"};
+/* Two places that differ in one of these leave no way to know which is right. */
+static const char *const decisive_keys[] = {"bits",   "group_size",        "checkpoint_format",
+                                            "format", "weight_block_size", "config_groups"};
 
 const char *td_quant_text(const json_t *object, const char *key, const char *otherwise)
 {
@@ -50,12 +51,31 @@ bool td_is_quant_config_file(const char *name)
     return false;
 }
 
-void td_quant_config_remove(json_t *root)
+static const char *method_of(const json_t *settings, const char *implied)
 {
-    for (size_t i = 0; i < TD_COUNT(places); i++)
-        if (strcmp(places[i].file, "config.json") == 0)
-            json_object_del(places[i].parent ? json_object_get(root, places[i].parent) : root,
-                            places[i].key);
+    if (!implied && json_object_get(settings, "quant_algo"))
+        implied = "modelopt";
+    if (!implied && json_object_get(settings, "load_in_8bit"))
+        implied = "bitsandbytes";
+    const char *method = td_quant_text(settings, "quant_method", implied ? implied : "unnamed");
+    return td_starts_with(method, "modelopt") ? "modelopt" : method; /* as in modelopt_fp4 */
+}
+
+static bool is_in_config(size_t place)
+{
+    return strcmp(places[place].file, "config.json") == 0;
+}
+
+void td_quant_config_remove(json_t *root, bool are_applied)
+{
+    for (size_t i = 0; is_in_config(i); i++) {
+        const json_t *settings = json_object_get(root, places[i].key);
+        if (json_is_object(settings) &&
+            (are_applied || strcmp(method_of(settings, places[i].implied_method), "unnamed") == 0))
+            json_object_del(root, places[i].key);
+    }
+    for (void *at = json_object_iter(root); at; at = json_object_iter_next(root, at))
+        td_quant_config_remove(json_object_iter_value(at), are_applied);
 }
 
 /* *root stays NULL if the file is not there, or is text that says nothing of quantization. */
@@ -70,14 +90,6 @@ static td_status read_json(json_t **root, const td_model *model, const char *nam
     return status;
 }
 
-static const char *method_of(const json_t *settings, const char *implied)
-{
-    if (!implied && json_object_get(settings, "quant_algo"))
-        implied = "modelopt";
-    const char *method = td_quant_text(settings, "quant_method", implied ? implied : "unnamed");
-    return td_starts_with(method, "modelopt") ? "modelopt" : method; /* as in modelopt_fp4 */
-}
-
 static td_status adopt(td_quant_config *config, json_t *settings, size_t place, td_error *err)
 {
     const char *method = method_of(settings, places[place].implied_method);
@@ -86,16 +98,43 @@ static td_status adopt(td_quant_config *config, json_t *settings, size_t place, 
         config->method = method;
         return TD_OK;
     }
-    if (strcmp(places[place].file, "config.json") == 0 || strcasecmp(method, config->method) != 0)
-        return TD_OK;
+    /* MLX keeps the settings of the model that it converted, and old files are left lying. */
+    if (strcasecmp(method, config->method) != 0)
+        return is_in_config(place) && strcmp(config->method, "mlx") != 0
+                   ? td_fail(err, TD_NEEDS_SCALES, "config.json has settings for %.60s and %.60s",
+                             config->method, method)
+                   : TD_OK;
     for (size_t i = 0; i < TD_COUNT(decisive_keys); i++) {
         const json_t *ours = json_object_get(config->settings, decisive_keys[i]);
         const json_t *theirs = json_object_get(settings, decisive_keys[i]);
         if (td_quant_is_set(ours) && td_quant_is_set(theirs) && !json_equal(ours, theirs))
             return td_fail(err, TD_NEEDS_SCALES, "config.json and %s disagree on %s",
-                           places[place].file, decisive_keys[i]);
+                           is_in_config(place) ? "a part of it" : places[place].file,
+                           decisive_keys[i]);
     }
-    return json_object_update_missing(config->settings, settings) ? td_fail_memory(err) : TD_OK;
+    for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at)) {
+        const json_t *ours = json_object_get(config->settings, json_object_iter_key(at));
+        json_t *theirs = json_object_iter_value(at);
+        if ((!ours || json_is_null(ours)) &&
+            json_object_set(config->settings, json_object_iter_key(at), theirs) != 0)
+            return td_fail_memory(err);
+    }
+    return TD_OK;
+}
+
+static td_status adopt_from_parts(td_quant_config *config, json_t *parent, size_t place,
+                                  td_error *err)
+{
+    for (void *at = json_object_iter(parent); at; at = json_object_iter_next(parent, at)) {
+        json_t *part = json_object_iter_value(at);
+        json_t *settings = json_object_get(part, places[place].key);
+        if (td_starts_with(json_object_iter_key(at), "quantization"))
+            continue;
+        if (json_object_size(settings))
+            TD_TRY(adopt(config, settings, place, err));
+        TD_TRY(adopt_from_parts(config, part, place, err));
+    }
+    return TD_OK;
 }
 
 static td_status read_side_files(td_quant_config *config, const td_model *model, td_error *err)
@@ -108,10 +147,11 @@ static td_status read_side_files(td_quant_config *config, const td_model *model,
             root = NULL;
             status = read_json(&root, model, places[i].file, err);
         }
-        json_t *settings = places[i].parent ? json_object_get(root, places[i].parent) : root;
-        settings = places[i].key ? json_object_get(settings, places[i].key) : settings;
+        json_t *settings = places[i].key ? json_object_get(root, places[i].key) : root;
         if (json_object_size(settings))
             status = adopt(config, settings, i, err);
+        if (status == TD_OK && is_in_config(i) && !places[i].implied_method)
+            status = adopt_from_parts(config, root, i, err);
     }
     json_decref(root);
     return status;

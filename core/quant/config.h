@@ -11,14 +11,16 @@ typedef struct td_quant_config {
     json_t *settings;    /* from config.json, completed by the quantizer's own file */
     json_t *comfy;       /* ComfyUI's settings by layer, from the metadata */
     td_error unreadable; /* TD_NEEDS_SCALES if something speaks of quantization, but not clearly */
+    td_error not_understood; /* what td_check_settings said */
 } td_quant_config;
 
 /* Fails only for reasons that may pass. */
 td_status td_quant_config_read(td_quant_config *config, const td_model *model, td_error *err);
 void td_quant_config_free(td_quant_config *config);
 bool td_is_quant_config_file(const char *name);
-/* Takes the settings out of a parsed config.json. */
-void td_quant_config_remove(json_t *root);
+/* Takes the settings out of a parsed config.json, and out of the configs of its parts. Unless they
+ * are applied, only those go that name no method, which no loader can read. */
+void td_quant_config_remove(json_t *root, bool are_applied);
 
 /* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */
 const char *td_quant_text(const json_t *object, const char *key, const char *otherwise);

@@ -5,6 +5,8 @@
 
 #include "core/base/util.h"
 #include "core/quant/decoder.h"
+#include "core/quant/keys.h"
+#include "core/quant/neighbours.h"
 #include "core/quant/schemes.h"
 
 typedef struct role {
@@ -86,17 +88,25 @@ static td_status find_weights(td_decoded *decoded, const td_model *model, td_err
 
     td_quant_config config = {0};
     td_source source = {0};
-    td_status status = td_has_schemes(model) ? td_quant_config_read(&config, model, err) : TD_OK;
+    td_buffer loose_scales = {0};
+    td_find_loose_scales(&loose_scales, model);
+    td_status status = td_buffer_check(&loose_scales, err);
+    if (status == TD_OK && td_has_schemes(model))
+        status = td_quant_config_read(&config, model, err);
+    if (status == TD_OK &&
+        td_check_settings(&config, model, &config.not_understood) == TD_NO_MEMORY)
+        status = td_fail_memory(err);
     for (; tensor < end && status == TD_OK; tensor++) {
         if (!td_may_be_quantized(model, tensor))
             continue;
-        td_layer layer = {.model = model, .config = &config, .source = &source, .stored = tensor};
+        td_layer layer = {model, &config, &loose_scales, &source, .stored = tensor};
         status = add_weight(decoded, &layer, err);
     }
     if (status == TD_OK)
         status = td_source_check(&source, err);
     td_source_close(&source);
     td_quant_config_free(&config);
+    td_buffer_free(&loose_scales);
     return status;
 }
 

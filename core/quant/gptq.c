@@ -49,8 +49,10 @@ static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error
     const char *name =
         json_string_value(json_is_array(writer) ? json_array_get(writer, 0) : writer);
     const td_tensor *zeros = layer->weight.zeros.tensor;
-    if (!name || !td_starts_with(name, "gptqmodel") ||
-        !json_is_false(json_object_get(settings, "sym")) || !td_tensor_is_extent(zeros))
+    bool may_be_asymmetric = json_is_false(json_object_get(settings, "sym")) ||
+                             td_quant_is_set(json_object_get(settings, "dynamic"));
+    if (!name || !td_starts_with(name, "gptqmodel") || !may_be_asymmetric ||
+        !td_tensor_is_extent(zeros))
         return TD_OK;
 
     const td_file *file = td_model_file_of(layer->model, zeros);

@@ -13,6 +13,7 @@
 typedef struct td_layer {
     const td_model *model;
     const td_quant_config *config;
+    const td_buffer *loose_scales; /* as td_find_loose_scales gives them */
     td_source *source;
 
     const td_tensor *stored;

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "core/base/util.h"
+#include "core/quant/neighbours.h"
 #include "kernels/plain.h"
 
 /* A row fits a tensor whose name ends in the word `ending` if, with that swapped for `clue`, the
@@ -55,7 +56,7 @@ static const scheme schemes[] = {
 static bool is_narrow(const td_tensor *tensor)
 {
     const td_dtype_info *type = &td_dtypes[tensor->dtype];
-    if (tensor->dtype == TD_NVFP4) /* its second level of scale is a tensor beside it */
+    if (type->type_class == TD_CLASS_BLOCK) /* a second level of scale may lie beside it */
         return true;
     if (type->type_class == TD_CLASS_FLOAT)
         return type->block_bytes <= type->block_elements;
@@ -103,14 +104,21 @@ static bool could_be_codes(const td_model *model, const td_tensor *tensor)
 }
 
 /* A wide float with one of FP8's own scales beside it may be codes that were cast bare, or real
- * values whose scale was left behind. */
-static const td_tensor *fp8_scale_of_wide(const td_model *model, const td_tensor *tensor)
+ * values whose scale was left behind. llama.cpp applies X.scale to a weight of any type, but some
+ * architectures have a vector of that name for the layer's input. */
+static const td_tensor *scale_of_wide(const td_model *model, const td_tensor *tensor)
 {
     if (td_dtypes[tensor->dtype].type_class != TD_CLASS_FLOAT || is_narrow(tensor) ||
         !ends_in_word(td_tensor_name(tensor), "weight"))
         return NULL;
-    const td_tensor *scale = td_tensor_named(model, stem_of(tensor, "weight"), "scale_weight");
-    return scale ? scale : td_tensor_named(model, stem_of(tensor, "weight"), "weight_scale_inv");
+    td_text stem = stem_of(tensor, "weight");
+    if (strcmp(model->format, "gguf") == 0 && tensor->rank >= 2) {
+        const td_tensor *scale = td_tensor_named(model, stem, "scale");
+        if (scale && (tensor->rank > 2 || td_tensor_elements(scale) != tensor->shape[1]))
+            return scale;
+    }
+    const td_tensor *scale = td_tensor_named(model, stem, "scale_weight");
+    return scale ? scale : td_tensor_named(model, stem, "weight_scale_inv");
 }
 
 static td_status check_scale_is_one(td_layer *layer, const td_tensor *scale, td_error *err)
@@ -129,7 +137,7 @@ static td_status check_scale_is_one(td_layer *layer, const td_tensor *scale, td_
 bool td_may_be_quantized(const td_model *model, const td_tensor *tensor)
 {
     return tensor->flags & TD_TENSOR_NEEDS_SCALES || could_be_codes(model, tensor) ||
-           find_scheme(model, tensor) || fp8_scale_of_wide(model, tensor);
+           find_scheme(model, tensor) || scale_of_wide(model, tensor);
 }
 
 static bool is_packed_by(const scheme *s, const td_model *model, const td_tensor *tensor)
@@ -162,46 +170,20 @@ bool td_logical_name(char name[TD_MAX_NAME_BYTES], const td_model *model, const 
     return false;
 }
 
-/* Whether a neighbour, given what follows the stem in its name, may bear on the weight's values. */
-static bool bears_on_weight(const char *rest)
+static td_status describe_wholly(td_layer *layer, td_scheme_fn *describe, td_error *err)
 {
-    static const char *const of_activations[] = {
-        "input",   "output",     "activation",  "k_",         "v_",
-        "q_scale", "prob_scale", "scale_input", "scaled_fp8", "qscale_act"};
-    static const char *const words[] = {"weight", "scale", "zero",  "offset",   "shift", "biases",
-                                        "g_idx",  "perm",  "rotat", "codebook", "SCB",   "smooth"};
-    rest += *rest == '_' || *rest == '.';
-    if (strchr(rest, '.') && !td_starts_with(rest, "weight"))
-        return false; /* another module's */
-    for (size_t i = 0; i < TD_COUNT(of_activations); i++)
-        if (td_starts_with(rest, of_activations[i]))
-            return false;
-    for (size_t i = 0; i < TD_COUNT(words); i++)
-        if (strstr(rest, words[i]))
-            return true;
-    return false;
-}
-
-static td_status check_nothing_is_left(const td_layer *layer, td_error *err)
-{
-    const td_model *model = layer->model;
-    td_text stem = layer->stem;
-    for (size_t i = td_model_seek(model, stem); i < model->tensor_count; i++) {
-        const td_tensor *other = &model->tensors[i];
-        if (other->name_length < stem.length || memcmp(other->name, stem.data, stem.length) != 0)
-            break;
-        bool applied = other == layer->stored;
-        for (size_t c = 0; c < layer->weight.companion_count; c++)
-            applied |= other == layer->weight.companions[c];
-        const char *rest = other->name + stem.length, *known = layer->weight.scheme;
-        /* With no scheme at all, only what is plainly a scale speaks against a plain cast. */
-        if (!applied && bears_on_weight(rest) &&
-            (known || strstr(rest, "scale") || strstr(rest, "zero")))
-            return td_refuse(err,
-                             "'%.200s' lies beside it, and is no part of %s as tensord knows it",
-                             other->name, known ? known : "any scheme");
-    }
-    return TD_OK;
+    td_status status = describe(layer, err);
+    if (status == TD_OK)
+        status = td_layer_fit(layer, err);
+    if (status == TD_OK)
+        status = td_check_neighbours(layer, err);
+    const td_error *setting = &layer->config->not_understood;
+    if (setting->code == TD_OK || (status != TD_OK && status != TD_NEEDS_SCALES))
+        return status;
+    if (status == TD_OK)
+        return (*err = *setting).code;
+    td_error misfit = *err;
+    return td_refuse(err, "%.400s, and %.400s", setting->message, misfit.message);
 }
 
 td_status td_recognise(td_layer *layer, td_error *err)
@@ -216,7 +198,7 @@ td_status td_recognise(td_layer *layer, td_error *err)
     }
     if (stored->flags & TD_TENSOR_NEEDS_SCALES && !found)
         return td_refuse(err, "tensord does not apply the scales that the model pairs it with");
-    const td_tensor *doubtful = found ? NULL : fp8_scale_of_wide(layer->model, stored);
+    const td_tensor *doubtful = found ? NULL : scale_of_wide(layer->model, stored);
     if (doubtful)
         return check_scale_is_one(layer, doubtful, err);
     if (config->unreadable.code != TD_OK)
@@ -226,11 +208,8 @@ td_status td_recognise(td_layer *layer, td_error *err)
         describe = td_comfy_entry(layer) ? td_describe_comfy : describe;
     }
 
-    if (describe) {
-        TD_TRY(describe(layer, err));
-        TD_TRY(td_layer_fit(layer, err));
-        return check_nothing_is_left(layer, err);
-    }
+    if (describe)
+        return describe_wholly(layer, describe, err);
     if (found && layer->clue == stored)
         return td_refuse(err, "it holds packed integers, which %s files do not explain",
                          layer->model->format);
@@ -242,8 +221,11 @@ td_status td_recognise(td_layer *layer, td_error *err)
                          "the model is quantized (%.60s), and no scales that tensord knows lie "
                          "beside this tensor",
                          config->method);
+    if (layer->model->scale_file)
+        return td_refuse(err, "its scales may lie in %.200s, which tensord does not apply",
+                         layer->model->scale_file);
     if (!ends_in_word(td_tensor_name(stored), "weight"))
         return TD_OK;
     layer->stem = stem_of(stored, "weight");
-    return check_nothing_is_left(layer, err);
+    return td_check_neighbours(layer, err);
 }

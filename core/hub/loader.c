@@ -1,0 +1,170 @@
+/* The tables hold for transformers 5.27 and diffusers 0.43. They follow each class's
+ * _keep_in_fp32_modules, the types of its parameters, and the names under which it saves them. */
+#include "core/hub/loader.h"
+
+#include "core/base/util.h"
+#include "core/quant/config.h"
+#include "core/quant/decoded.h"
+
+// clang-format off
+/* Routers and recurrences, in any architecture. Leaving a tensor as stored is never wrong, since
+ * the loader casts it; rounding one that the loader keeps is. */
+static const char kept_everywhere[] =
+    "*e_score_correction_bias *expert_bias *router_bias *balancing_biases *gate.weight *gate.bias "
+    "*.A_log *.dt_bias *.sinks *inv_freq *points_scale";
+
+static const struct {
+    const char *types, *kept, *kept_in_f16;
+} kept_by_type[] = {
+    {"t5 mt5 umt5 udop pop2piano", "", "*.wo.*"},
+    {"afmoe gpt_oss", "", "*norm*"},
+    {"axk2 deepseek_v32 glm_moe_dsa mistral_large4*", "*rope.alpha", "*weights_proj*"},
+    {"longcat_flash", "", "*classifier.weight"},
+    {"rwkv", "", "*time_decay *time_first"},
+    {"blip-2 instructblip*", "", "*query_tokens *qformer*"},
+    {"bailing_hybrid glm5_next*", "*conv1d* *hc_*", ""},
+    {"flint", "*softmax_offset", ""},
+    {"dots3_note*", "*gate_weight", ""},
+    {"muse_spark*", "*residual_gate*", ""},
+    {"voxtral*", "*embed_positions*", ""},
+    {"videoprism*", "*position_embedding*", ""},
+    {"xlnet", "*rel_attn.* *mask_emb", ""},
+    {"apertus1p5", "*_tokenizer.*", ""},
+    {"kyutai_speech_to_text", "*codec_model*", ""},
+    {"granite_speech5*", "*conv.norm*", ""},
+    {"cohere_asr_v2", "*alignment_head*", ""},
+    {"pocket_tts gradium_phonon_tts", "*latent_mean *latent_std *freqs", ""},
+    {"*Transformer*Model *Transformer CosmosControlNetModel",
+     "*time_embed* *time_proj* *scale_shift_table* *norm* *modulation* *rope* *pos_embed* "
+     "*motion_synthesis_weight *history_key_scale *pooled_bias", ""},
+};
+
+static const char keeps_too_many[] =
+    "deepseek_v4 ergo esmfold2 hy_v4* inkling* nemo_speechlm nemotron3_5_transcribe slanext "
+    "weathernext2 *MiniMaxH3* *PH3* PAN2* RFD4*";
+
+/* Their Conv1D layers hold [in, out]. Quantizers replace them by linear ones. */
+static const char with_conv1d[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*";
+
+/* These read a matrix for each expert. Others read one stack, which quantizers take apart. */
+static const char with_separate_experts[] =
+    "afmoe axk[12] bailing_hybrid beam cohere2_moe deepseek_v[234] deepseek_v32 dots1 dots3_note* "
+    "ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe "
+    "glm5_next* glm_moe_dsa hunyuan_v1_moe hy_v3 jamba kimi_k25 kimi_linear kolibri1* laguna "
+    "lfm2_moe longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 minimax_m3_vl "
+    "mistral_large4* mixtral nemotron_h* nllb-moe olmoe param2moe phimoe qwen2_moe qwen3_5_moe* "
+    "qwen3_moe qwen3_next qwen3_omni_moe_thinker qwen4_moe* sarvam_m* solar_open "
+    "switch_transformers unlimited_ocr";
+
+/* mlx-lm renames, transposes or offsets the tensors of other architectures. */
+static const char same_in_mlx[] =
+    "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 starcoder2 cohere cohere2 olmo2 "
+    "granite smollm3 stablelm helium";
+
+static const char of_a_quantizer[] =
+    "*.scales *.qzeros *.g_idx *.SCB *.absmax *amax *.weight_scale* *.weight_zero_point "
+    "*.weight_global_scale *.weight_shape *.weight_g_idx *.scale_weight *pre_quant_scale *smooth*";
+// clang-format on
+
+static const char *type_of(const json_t *config)
+{
+    return td_quant_text(config, "model_type", td_quant_text(config, "_class_name", NULL));
+}
+
+/* Whether the model or any of its parts, such as text_config, is of one of these types. */
+static bool has_type(const json_t *config, const char *types)
+{
+    if (type_of(config) && td_matches_any(type_of(config), types))
+        return true;
+    for (void *at = json_object_iter((json_t *)config); at;
+         at = json_object_iter_next((json_t *)config, at))
+        if (has_type(json_object_iter_value(at), types))
+            return true;
+    return false;
+}
+
+/* In a checkpoint that was saved in 16 bits or fewer, someone chose each F32 tensor. */
+static bool has_f32_on_purpose(const json_t *config, const td_tensor *tensors, size_t count)
+{
+    const char *stated = td_quant_text(config, "dtype", td_quant_text(config, "torch_dtype", ""));
+    bool says_16_bits = td_ends_with(stated, "float16");
+    double wide = 0, narrow = 0;
+    for (const td_tensor *t = tensors; t < tensors + count; t++) {
+        bool is_wide = (t->dtype == TD_F32 || t->dtype == TD_F64) && !td_tensor_is_decoded(t);
+        if (td_dtype_is_real(t->dtype))
+            *(is_wide ? &wide : &narrow) += (double)td_tensor_elements(t);
+        says_16_bits |= t->dtype == TD_F16 || t->dtype == TD_BF16;
+    }
+    return says_16_bits && narrow > wide;
+}
+
+td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_dtype dtype,
+                               const td_tensor *tensors, size_t count, td_error *err)
+{
+    facts->dtype = dtype;
+    facts->keeps_plain = has_type(config, keeps_too_many);
+    facts->has_conv1d = has_type(config, with_conv1d);
+    facts->turns_stacked_experts = has_type(config, "llama4* gpt_oss");
+    facts->is_same_in_mlx = !type_of(config) || td_matches_any(type_of(config), same_in_mlx);
+    /* Remote code has the very modules that the quantizer found. */
+    facts->reads_separate_experts = !type_of(config) || json_object_get(config, "auto_map") ||
+                                    has_type(config, with_separate_experts);
+    facts->has_f32_on_purpose = has_f32_on_purpose(config, tensors, count);
+    for (const td_tensor *t = tensors; t < tensors + count; t++) {
+        facts->is_quantized |= td_tensor_is_decoded(t);
+        facts->is_mlx |=
+            td_tensor_is_decoded(t) && td_starts_with(td_weight_behind(t)->scheme, "mlx");
+    }
+    td_buffer_puts(&facts->kept, kept_everywhere);
+    for (size_t i = 0; i < TD_COUNT(kept_by_type); i++)
+        if (has_type(config, kept_by_type[i].types))
+            td_buffer_printf(&facts->kept, " %s %s", kept_by_type[i].kept,
+                             dtype == TD_F16 ? kept_by_type[i].kept_in_f16 : "");
+    return td_buffer_check(&facts->kept, err);
+}
+
+void td_loader_facts_free(td_loader_facts *facts)
+{
+    td_buffer_free(&facts->kept);
+}
+
+td_dtype td_loader_dtype(const td_loader_facts *facts, const td_tensor *tensor)
+{
+    if (facts->dtype == TD_F32 || !td_dtype_is_real(tensor->dtype))
+        return facts->dtype;
+    bool is_plain = !td_tensor_is_decoded(tensor) && td_dtypes[tensor->dtype].block_bytes > 1;
+    if (td_matches_any(tensor->name, facts->kept.data))
+        return is_plain ? TD_DTYPE_UNKNOWN : TD_F32;
+    bool stays = facts->keeps_plain || (facts->has_f32_on_purpose && tensor->dtype == TD_F32);
+    return is_plain && stays ? TD_DTYPE_UNKNOWN : facts->dtype;
+}
+
+static const char *find_misfit(const td_loader_facts *facts, const td_tensor *tensor)
+{
+    const char *name = tensor->name;
+    if (facts->is_mlx && !facts->is_same_in_mlx)
+        return "MLX's names and axes are not known to be transformers' for this model_type";
+    if (!td_tensor_is_decoded(tensor))
+        return facts->is_quantized && td_matches_any(name, of_a_quantizer)
+                   ? "it is a quantizer's, and no decoded weight has used it"
+                   : NULL;
+
+    bool is_stacked = tensor->rank > 2 && strstr(name, "expert");
+    bool is_plain_stack = strcmp(td_weight_behind(tensor)->scheme, "fp8") == 0 &&
+                          !td_ends_with(name, ".weight") && !facts->turns_stacked_experts;
+    if (is_stacked ? !is_plain_stack : !td_ends_with(name, "weight") || strstr(name, "switch_mlp"))
+        return "a plain model has it under another name, or with other axes";
+    if (facts->has_conv1d && td_matches_any(name, "*.c_[apf]* *.q_attn.*"))
+        return "a plain model holds its transpose";
+    if (!facts->reads_separate_experts && td_matches_any(name, "*expert*[._][0-9]*"))
+        return "this model_type is not known to read its experts one by one";
+    return NULL;
+}
+
+td_status td_loader_check(const td_loader_facts *facts, const td_tensor *tensor, td_error *err)
+{
+    const char *misfit = find_misfit(facts, tensor);
+    return misfit ? td_fail(err, TD_UNSUPPORTED_CONVERSION, "tensor '%.200s' would not load: %s",
+                            tensor->name, misfit)
+                  : TD_OK;
+}

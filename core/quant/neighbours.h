@@ -1,0 +1,14 @@
+/* The tensors near a quantized weight. One that is neither applied nor known to be harmless may
+ * bear on its values, and so refuses it. */
+#pragma once
+
+#include "core/quant/layer.h"
+
+/* Whether it only serves to quantize activations, or the cache of keys and values. */
+bool td_is_activation_scale(const td_tensor *tensor);
+
+/* Appends a copy of each tensor that is a module's "scales" with no weight beside it. */
+void td_find_loose_scales(td_buffer *found, const td_model *model);
+
+/* For a layer that has its stem, and is described unless it has no scheme. */
+td_status td_check_neighbours(const td_layer *layer, td_error *err);
