@@ -73,8 +73,9 @@ static layer layer_of(const td_tensor *tensor)
     layer found = {0};
     for (td_text word, rest = td_tensor_name(tensor); td_text_next(&word, &rest, '.');) {
         td_text member = rest.data ? rest : td_text_of("");
-        /* In other families, "output" is a block that has layers of its own. */
-        if (td_text_is(word, "output") && memchr(member.data, '.', member.length))
+        /* In other families, "output" is a layer of each block, or has layers of its own. */
+        if (td_text_is(word, "output") &&
+            (memchr(member.data, '.', member.length) || strpbrk(tensor->name, "0123456789")))
             continue;
         for (const layer_kind *kind = kinds; kind < kinds + TD_COUNT(kinds); kind++)
             if (word.length && word.data[0] == kind->word[0] && td_text_is(word, kind->word))

@@ -11,7 +11,7 @@
  * the loader casts it; rounding one that the loader keeps is. */
 static const char kept_everywhere[] =
     "*e_score_correction_bias *expert_bias *router_bias *balancing_biases *gate.weight *gate.bias "
-    "*.A_log *.dt_bias *.sinks *inv_freq *points_scale";
+    "*gate.wg.weight *.A_log *.dt_bias *.sinks *inv_freq *points_scale";
 
 static const struct {
     const char *types, *kept, *kept_in_f16;
@@ -23,6 +23,9 @@ static const struct {
     {"rwkv", "", "*time_decay *time_first"},
     {"blip-2 instructblip*", "", "*query_tokens *qformer*"},
     {"bailing_hybrid glm5_next*", "*conv1d* *hc_*", ""},
+    {"hy_v4*", "*weights_proj* *lm_head*", ""},
+    {"deepseek_v4", "", "*weights_proj* *compressor.w[gk]*"},
+    {"inkling2_loop*", "*_gate_proj*", "*message_gate.*"},
     {"flint", "*softmax_offset", ""},
     {"dots3_note*", "*gate_weight", ""},
     {"muse_spark*", "*residual_gate*", ""},
@@ -53,7 +56,7 @@ static const char with_separate_experts[] =
     "glm5_next* glm_moe_dsa hunyuan_v1_moe hy_v3 jamba kimi_k25 kimi_linear kolibri1* laguna "
     "lfm2_moe longcat_flash mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 minimax_m3_vl "
     "mistral_large4* mixtral nemotron_h* nllb-moe olmoe param2moe phimoe qwen2_moe qwen3_5_moe* "
-    "qwen3_moe qwen3_next qwen3_omni_moe_thinker qwen4_moe* sarvam_m* solar_open "
+    "qwen3_moe qwen3_next qwen3_omni_moe* qwen4_exp* qwen4_moe* sarvam_m* solar_open "
     "switch_transformers unlimited_ocr";
 
 /* mlx-lm renames, transposes or offsets the tensors of other architectures. */

@@ -14,7 +14,13 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    LlamaConfig,
+)
 
 from support import quantized
 
@@ -111,12 +117,17 @@ def gptq(directory):
 
 
 def published(repo, path):
-    def outputs(source):
-        text = AutoTokenizer.from_pretrained(source)("Dull is good.", return_tensors="pt")
-        kind = AutoModelForCausalLM if "gpt2" in repo else AutoModel
-        return text["input_ids"], kind.from_pretrained(source)(**text)[0]
+    def outputs(source, **options):
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=options.get("revision"))
+        text = dict(tokenizer("Dull is good.", return_tensors="pt"))
+        kind = AutoModel if "MiniLM" in repo else AutoModelForCausalLM
+        if "t5" in repo:
+            kind, text["decoder_input_ids"] = AutoModelForSeq2SeqLM, text["input_ids"]
+        return text["input_ids"], kind.from_pretrained(source, **options)(**text)[0]
 
-    torch.testing.assert_close(outputs(repo), outputs(path), rtol=0, atol=0)
+    for revision, dtype in [("main", "auto"), ("bf16", torch.bfloat16)]:
+        got, want = outputs(repo, revision=revision), outputs(path, dtype=dtype)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def main(served, results, *repos):

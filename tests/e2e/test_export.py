@@ -469,3 +469,31 @@ def test_transformers_gives_the_same_logits_from_exports(serve, tmp_path, torch,
         assert torch.equal(loaded(tokens).logits, want)
         shutil.rmtree(copy)
     (tmp_path / "pytorch_model.bin").unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "is_cut"),
+    [
+        ("model.layers.0.self_attn.q_norm.weight", (8,), True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", (4,), True),
+        ("model.layers.0.self_attn.k_norm.weight", (32,), False),
+        ("model.layers.0.self_attn.sinks", (8,), False),
+        ("model.layers.0.self_attn.gate_proj.weight", (64, 64), False),
+        ("model.layers.0.mlp.ffn_sub_norm.weight", (96,), False),
+        ("model.layers.0.mlp.gate.weight", (96, 64), False),
+        ("blk.0.attn_q_norm.weight", (8,), True),
+        ("blk.0.attn_q_norm.weight", (64,), False),
+        ("blk.0.attn_sinks.weight", (8,), False),
+        ("blk.0.ffn_sub_norm.weight", (96,), False),
+    ],
+)
+def test_a_block_is_cut_only_if_all_of_it_is_known(serve, tmp_path, name, shape, is_cut):
+    shapes = {row[name.startswith("blk")]: row[2] for row in LLAMA} | {name: shape}
+    tensors = {key: Raw("F32", size, 4 * int(np.prod(size))) for key, size in shapes.items()}
+    write_safetensors(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_CONFIG))
+    daemon, params = serve(tmp_path), {"shard": "1/2", "plan": "llama"}
+    if not is_cut:
+        daemon.get("/models/model/export", **params).error(422, "cannot_split")
+        params["split"] = f"{name}:none"
+    assert name in export(daemon, "model", **params).tensors

@@ -14,7 +14,12 @@ from support.daemon import ROOT, Daemon
 from support.hub import client_environment
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-PUBLISHED = ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"]
+PUBLISHED = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "google/flan-t5-small",
+    "sentence-transformers/all-MiniLM-L6-v2",
+]
 
 
 def fetch(hub_file, repo):

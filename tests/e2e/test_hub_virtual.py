@@ -197,3 +197,55 @@ def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
         with pytest.raises(errors.RevisionNotFoundError, match=reason):
             api.model_info(repo, revision="bf16")
         assert [branch.name for branch in api.list_repo_refs(repo).branches] == ["main"]
+
+
+def write_layer(folder, layer, prefix, more=None, **config):
+    arrays = {prefix + name: array for name, array in layer.tensors.items()} | (more or {})
+    raws = {k: Raw(q.TYPE_NAMES[a.dtype], a.shape, a.tobytes()) for k, a in arrays.items()}
+    write_safetensors(folder / "model.safetensors", raws)
+    write(folder, {"config.json": json.dumps({layer.config_key: layer.settings} | config).encode()})
+
+
+def test_a_revision_that_would_not_load_as_its_source_does_not_exist(serve, tmp_path):
+    gptq, mlx, mlp = q.gptq((64, 256)), q.mlx((16, 128), 4, 64), "model.layers.0.mlp."
+    write_layer(tmp_path / "conv1d", gptq, "h.0.mlp.c_fc.", model_type="gpt2")
+    write_layer(tmp_path / "blocks", q.gpt_oss((2, 8, 64)), mlp + "experts.", model_type="gpt_oss")
+    write_layer(tmp_path / "unstacked", gptq, mlp + "experts.0.up_proj.", model_type="llama4")
+    write_layer(tmp_path / "mlx", mlx, mlp + "up_proj.", model_type="qwen3_next")
+    write_layer(tmp_path / "leftover", gptq, mlp + "up_proj.", {"norm.smooth": q.floats([4])})
+    write(tmp_path / "foreign", {"config.json": b"{}", "consolidated.safetensors": weights()})
+    naming = {"config.json": b'{"transformers_weights": "b.safetensors"}'}
+    write(tmp_path / "other", PLAIN | naming | {"b.safetensors": weights(1)})
+    write_layer(tmp_path / "experts", gptq, mlp + "experts.0.up_proj.", model_type="qwen3_moe")
+    write_layer(tmp_path / "mlx-llama", mlx, mlp + "up_proj.", model_type="llama")
+    api = client(serve(tmp_path))
+    for repo, reason in {
+        "conv1d": "transpose",
+        "blocks": "up_blocks.*another name",
+        "unstacked": "experts one by one",
+        "mlx": "MLX's names",
+        "leftover": "norm.smooth",
+        "foreign": "no file of that name",
+        "other": "b.safetensors instead",
+    }.items():
+        with pytest.raises(errors.RevisionNotFoundError, match=reason):
+            api.model_info(repo, revision="bf16")
+    assert all(api.revision_exists(repo, "bf16") for repo in ["experts", "mlx-llama"])
+
+
+def test_f32_in_a_16_bit_checkpoint_stays(serve, tmp_path):
+    tensors = {"w": np.ones((8, 8), np.float16), "anything": np.full(3, 1.0001, np.float32)}
+    write(tmp_path / "repo", PLAIN | {"model.safetensors": save(tensors)})
+    got = tensors_of(serve(tmp_path).get("/hf/repo/resolve/bf16/model.safetensors").ok())
+    assert got == {
+        "w": expected(tensors["w"], "bf16"),
+        "anything": expected(tensors["anything"], "f32"),
+    }
+
+
+def test_settings_stay_where_nothing_was_decoded(serve, tmp_path):
+    settings = {"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}
+    files = {"config.json": json.dumps(settings).encode(), "hf_quant_config.json": b"{}"}
+    daemon = serve(write(tmp_path / "repo", PLAIN | files))
+    assert settings.items() <= daemon.get("/hf/repo/resolve/f16/config.json").json().items()
+    assert daemon.get("/hf/repo/resolve/f16/hf_quant_config.json").ok() == b"{}"

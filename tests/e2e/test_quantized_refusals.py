@@ -8,12 +8,14 @@ from safetensors.numpy import load
 
 from support import quantized as q
 from support.daemon import Daemon
+from support.files import Raw, write_gguf, write_safetensors
 
 GPTQ, AWQ = q.gptq((64, 256)), q.awq((64, 256))
 BLOCK, FP8 = q.fp8_block((256, 256)), q.fp8_tensor((8, 8))
 PACKED, MLX = q.compressed_packed((8, 64), 4, 32), q.mlx((8, 128), 4, 64)
 NF4, NVFP4 = q.bitsandbytes_4bit((8, 64), "nf4", True), q.modelopt_nvfp4((128, 64))
 OSS, INT8 = q.gpt_oss((8, 64)), q.compressed_bytes((8, 64), "I8", "channel")
+MODELOPT = replace(NVFP4, settings={"quant_method": "modelopt", "quant_algo": "NVFP4"})
 STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
@@ -48,6 +50,12 @@ def grouped(layer, **weights):
 
 def stating(**state):
     return having(NF4, {STATE: q.as_bytes({"blocksize": 64, "shape": [8, 64]} | state)})
+
+
+def in_parts(layer, vision):
+    parts = {"text_config": layer.settings, "vision_config": vision}
+    config = {name: {"quantization_config": settings} for name, settings in parts.items()}
+    return replace(layer, files={"config.json": config})
 
 
 def widened(layer):
@@ -157,6 +165,43 @@ CASES = [
     (saying(AWQ, backend="llm-awq"), "llm-awq"),
     (saying(AWQ, bits=8), "not 4"),
 ]
+# Settings that are not applied, and neighbours that may bear on the values.
+CASES += [
+    (saying(layer, new_trick=value), "'new_trick'")
+    for layer in [
+        GPTQ,
+        AWQ,
+        BLOCK,
+        PACKED,
+        MLX,
+        MODELOPT,
+        OSS,
+        saying(NF4, quant_method="bitsandbytes"),
+    ]
+    for value in [True, {"a": 1}]
+]
+CASES += [
+    (saying(BLOCK, weight_scale_semantics="inverse"), "'weight_scale_semantics' (inverse)"),
+    (saying(BLOCK, scale_fmt="log2"), "'scale_fmt' (log2)"),
+    (saying(GPTQ, rotation="random"), "'rotation'"),
+    (saying(GPTQ, meta={"rotation": "hadamard"}), "'rotation'"),
+    (saying(GPTQ, adapter={"name": "lora"}), "'adapter'"),
+    (saying(GPTQ, dynamic={"+:l": {"bits": 4, "format": "gptq_v2"}}), "'format'"),
+    (replace(GPTQ, files={"quantize_config.json": {"rotation": "hadamard"}}), "'rotation'"),
+    (grouped(PACKED, sub_block_structure=[1, 8]), "'sub_block_structure'"),
+    (grouped(PACKED, actorder=True), "no weight_g_idx"),
+    (saying(INT8, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+    (saying(MLX, l={"bits": 4, "group_size": 64, "transposed": True}), "'transposed'"),
+    (saying(NF4, quant_method="newer"), "'newer'"),
+    (stating(interleaved=True), "'interleaved'"),
+    (in_parts(BLOCK, vision={"quant_method": "fp8", "swizzled": True}), "'swizzled'"),
+    (in_parts(BLOCK, vision={"quant_method": "gptq"}), "fp8 and gptq"),
+    (in_parts(GPTQ, vision=GPTQ.settings | {"group_size": 64}), "disagree"),
+    (having(GPTQ, {"hadamard": q.floats((4, 4))}), "'l.hadamard' lies beside"),
+    (having(GPTQ, {"lora_A.weight": q.floats((4, 256))}), "'l.lora_A.weight' lies beside"),
+    (having(FP8, {"input_quantizer._pre_quant_scale": q.floats([8])}), "_pre_quant_scale"),
+    (having(AWQ, {"act.scales": q.floats([256])}), "'l.act.scales'"),
+]
 # Every companion of every family, one element short.
 CASES += [
     (having(layer, {name: tensor.ravel()[1:]}), f"'l.{name}'")
@@ -225,3 +270,76 @@ def test_only_a_packed_weight_has_a_logical_name(serve, tmp_path):
     exported = server.get("/models/m/export", dtype="f32", match="*[.e]weight").ok()
     assert list(load(exported)) == ["l.weight"]
     server.tensor("m", "l.freweight", dtype="f32").error(404, "tensor_not_found")
+
+
+ORDINARY = [
+    saying(GPTQ, damp_percent=0.01, dataset=["text"], exllama_config={"version": 1}, rotation=None),
+    saying(GPTQ, lm_head=True, pack_dtype="int32", meta={"quantizer": ["gptqmodel:5.8.0"]}),
+    saying(GPTQ, dynamic={"-:.*gate$": {}, "+:.*mlp.*": {"bits": 8}}),
+    saying(GPTQ, autoround_version="0.4.7", iters=200, data_type="int", amp=True),
+    saying(AWQ, do_fuse=True, fuse_max_seq_len=512, modules_to_not_convert=["gate"]),
+    saying(BLOCK, fmt="e4m3", scale_fmt="ue8m0", activation_scheme="static", off=False, none=[]),
+    saying(INT8, version="0.9", sparsity_config={"format": "dense", "global_sparsity": 0.5}),
+    saying(MODELOPT, kv_cache_quant_algo="FP8", producer={"name": "modelopt"}),
+    saying(MLX, **{"model.norm": False, "model.layers.0.mlp.gate": True, "l": True}),
+    saying(NF4, load_in_8bit=False, load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16"),
+    having(BLOCK, {name: q.floats([1]) for name in ["bias", "input_scale", "k_scale"]}),
+    in_parts(BLOCK, vision=BLOCK.settings),
+]
+
+
+def test_harmless_settings_and_neighbours_refuse_nothing(serve, tmp_path):
+    for number, layer in enumerate(ORDINARY):
+        layer.write(tmp_path / str(number))
+    server = serve(tmp_path)
+    for number, layer in enumerate(ORDINARY):
+        got = server.tensor(str(number), "l.weight", dtype="f32").ok()
+        assert np.array_equal(np.frombuffer(got, "f4"), layer.values.ravel(), True), number
+
+
+def test_an_activations_scales_refuse_only_the_layer_that_they_feed(serve, tmp_path):
+    up, down = q.awq((256, 128)), q.awq((128, 256))
+    tensors = {
+        f"{at}.{k}": t for at, one in [("up", up), ("down", down)] for k, t in one.tensors.items()
+    }
+    layer = replace(up, tensors=tensors | {"gelu_impl.scales": q.floats([256])})
+    server = serve(layer.write(tmp_path / "m"))
+    assert server.tensor("m", "l.up.weight", dtype="f32").ok() == up.values.tobytes()
+    message = server.tensor("m", "l.down.weight", dtype="f32").error(422, "needs_scales")
+    assert "gelu_impl.scales" in message
+
+
+@pytest.mark.parametrize(
+    ("beside", "status"),
+    [
+        ("dit_fp8_map.pt", 422),
+        ("dit.scales.json", 422),
+        ("weight_scales.npz", 422),
+        ("vae_fp8_map.pt", 200),
+        ("dit_fp8_scaled.txt", 200),
+        ("kv_cache_scales.json", 200),
+    ],
+)
+def test_a_file_of_scales_refuses_a_bare_cast(serve, tmp_path, beside, status):
+    tensors = {"l.weight": Raw("F8_E4M3", (1, 2), bytes(2)), "l.bias": Raw("F16", (1,), bytes(2))}
+    write_safetensors(tmp_path / "dit_fp8.safetensors", tensors)
+    (tmp_path / beside).write_bytes(b"{}")
+    server = serve(tmp_path)
+    assert server.tensor("dit_fp8.safetensors", "l.weight", dtype="f32").status == status
+    server.tensor("dit_fp8.safetensors", "l.bias", dtype="f32").ok()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "scales", "status"),
+    [("Q4_0", 36, 1, 422), ("TQ2_0", 0, 1, 422), ("F16", 128, 1, 422), ("F16", 128, 32, 200)],
+)
+def test_a_scale_in_a_gguf_refuses_its_weight(serve, tmp_path, dtype, size, scales, status):
+    """A vector for the input of a plain matrix is a parameter of its own, as in Gemma's router."""
+    weight = Raw(dtype, (2, 32), size) if size else Raw(dtype, (1, 256), 66)
+    scale = Raw("F32", (scales,), np.full(scales, 0.5, "f4").tobytes())
+    write_gguf(tmp_path / "m.gguf", {"a.weight": weight, "a.scale": scale, "b.weight": weight})
+    server = serve(tmp_path)
+    assert server.tensor("m", "a.weight", dtype="f32").status == status
+    assert server.get("/models/m/export", dtype="f32").status == status
+    server.tensor("m", "a.weight").ok()
+    server.tensor("m", "b.weight", dtype="f32").ok()

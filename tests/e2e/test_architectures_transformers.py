@@ -1,0 +1,46 @@
+"""Virtual revisions and ranks of many architectures. The checks are in hub_sweep.py."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import lacking
+
+from support.daemon import Daemon
+from support.hub import client_environment
+
+CUT = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text granite cohere stablelm starcoder2
+    apertus mixtral qwen2_moe qwen3_moe glm4_moe ernie4_5_moe phimoe hunyuan_v1_moe jamba"""
+NOT_CUT = """gpt2 gpt_neox opt phi phi3 falcon bloom bitnet olmo2 olmoe deepseek_v3 gpt_oss
+    llama4_text qwen3_next afmoe mamba t5 bart"""
+ARCHITECTURES = dict.fromkeys(CUT.split(), "served") | dict.fromkeys(NOT_CUT.split(), "refused")
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    if not importlib.util.find_spec("transformers"):
+        lacking("torch", "run with TD_WITH_TORCH=1")
+    scratch, served = tmp_path_factory.mktemp("client"), tmp_path_factory.mktemp("served")
+    script = Path(__file__).with_name("hub_sweep.py")
+    with Daemon(served) as daemon:
+        subprocess.run(
+            [sys.executable, script, served, scratch / "outcomes", *ARCHITECTURES],
+            env=client_environment(daemon, scratch),
+            check=True,
+            timeout=900,
+        )
+    return json.loads((scratch / "outcomes").read_text())
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_revision_and_a_rank_are_right_or_refused(outcomes, model_type):
+    assert outcomes[model_type] == {
+        "rank": ARCHITECTURES[model_type],
+        "f32 as bf16": "served",
+        "f32 as f16": "served",
+        "bf16 as f16": "served",
+        "fp8 as bf16": "refused" if model_type == "gpt2" else "served",
+    }
