@@ -171,7 +171,9 @@ int td_versions_watch(int wake)
 {
     table.wake = wake;
     table.watches_left = share_of_watches();
-    return table.inotify = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    int inotify = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    table.inotify = inotify;
+    return inotify;
 }
 
 void td_versions_close(void)
@@ -384,10 +386,12 @@ td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *
         pthread_mutex_unlock(&table.lock);
         look(r, path, -1);
     }
+    pthread_mutex_lock(&table.lock);
     if (r) {
         r->listed_in = table.scan;
         stamp->has_writer |= r->stamp.has_writer;
     }
+    pthread_mutex_unlock(&table.lock);
     pthread_mutex_unlock(&table.looking);
     return r ? TD_OK : td_fail_memory(err);
 }
