@@ -39,6 +39,7 @@ typedef struct record {
     struct timespec settled_ctime; /* at the last look that found no writer */
     int watch;                     /* or -1 */
     bool is_local;
+    bool is_deleted; /* so a file with its inode number is another */
 
     bool is_written;   /* since the last look */
     bool is_left_open; /* the last write has had no close */
@@ -123,7 +124,8 @@ static bool apply(const struct inotify_event *event)
     bool is_news = !r->is_written;
     r->is_written = true;
     r->is_left_open = event->mask & IN_MODIFY;
-    if (event->mask & IN_IGNORED) /* the inode is gone, and its number may be used again */
+    r->is_deleted = event->mask & IN_IGNORED;
+    if (r->is_deleted)
         drop_watch(r);
     return is_news;
 }
@@ -269,8 +271,9 @@ static bool sight(sighting *s, const record *r, const char *path, int fd)
     return is_found;
 }
 
-/* Brings the record up to date. If that fails, the file counts as written to. */
-static void look(record *r, const char *path, int fd)
+/* Brings the record up to date. If that fails, errno says why, and the file counts as written to.
+ */
+static bool look(record *r, const char *path, int fd)
 {
     lock_current();
     bool was_written = r->is_written, was_watched = r->watch >= 0;
@@ -285,6 +288,7 @@ static void look(record *r, const char *path, int fd)
     pthread_mutex_unlock(&table.lock);
     sighting s;
     bool is_found = sight(&s, r, path, fd);
+    int errnum = errno;
 
     lock_current();
     r->probed_in = table.scan;
@@ -308,6 +312,8 @@ static void look(record *r, const char *path, int fd)
         r->saw_attrib = false;
     }
     pthread_mutex_unlock(&table.lock);
+    errno = errnum;
+    return is_found;
 }
 
 /* ---- Scans ---- */
@@ -338,18 +344,25 @@ static bool needs_look(const record *r, const td_stamp *now)
            ((r->stamp.has_writer || could_be_watched) && r->probed_in != table.scan);
 }
 
-void td_version_correct(td_stamp *stamp, const char *path)
+bool td_version_correct(td_stamp *stamp, const char *path)
 {
     pthread_mutex_lock(&table.looking);
     pthread_mutex_lock(&table.lock);
     record *r = find(stamp);
-    bool looks = r && needs_look(r, stamp);
+    bool looks = r && needs_look(r, stamp), is_deleted = r && r->is_deleted;
     pthread_mutex_unlock(&table.lock);
-    if (looks)
-        look(r, path, -1);
-    if (r) /* only a holder of `looking` writes it */
+
+    errno = 0;
+    bool is_known = r && !is_deleted && (!looks || look(r, path, -1));
+    bool is_short = !is_known && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
+    pthread_mutex_lock(&table.lock);
+    if (is_known)
         *stamp = r->stamp;
+    else if (r && !is_short)
+        drop(r);
+    pthread_mutex_unlock(&table.lock);
     pthread_mutex_unlock(&table.looking);
+    return !is_short;
 }
 
 static record *add(const td_stamp *stamp, const char *path)

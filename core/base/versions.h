@@ -24,8 +24,9 @@ void td_versions_close(void);
 
 /* Also drops the records of files that are no longer served. */
 void td_versions_begin_scan(void);
-/* Corrects a stamp that stat has just given, if the file has a record. */
-void td_version_correct(td_stamp *stamp, const char *path);
+/* Corrects a stamp that stat has just given, if the file has a record. False for want of memory or
+ * descriptors. */
+bool td_version_correct(td_stamp *stamp, const char *path);
 
 /* Whether a write without a close was seen before the file had a record. */
 typedef bool td_saw_writer_fn(void *context, const char *path);

@@ -19,10 +19,17 @@ typedef struct td_directory {
     struct td_directory *children, *next;
 } td_directory;
 
+/* How well a name fits a directory, best first. */
+typedef enum td_claim {
+    TD_CLAIM_WHOLE,
+    TD_CLAIM_SHORTENED, /* it leaves out the start of the directory's path */
+    TD_CLAIM_COPY,      /* a client has downloaded it from tensord into a served cache */
+} td_claim;
+
 /* A directory under a name that the Hub's clients can ask for: "name" or "org/name". A snapshot in
  * a Hugging Face cache is also "org/name@commit". */
 typedef struct td_repo {
     const char *name;
     const td_directory *directory;
-    bool is_shortened; /* the name leaves out the start of the directory's path */
+    td_claim claim;
 } td_repo;

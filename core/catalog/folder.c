@@ -32,15 +32,15 @@ static td_status name_entry(td_entry *entry, td_folder *folder, const char *name
     return failed ? td_fail_memory(err) : TD_OK;
 }
 
-static void classify(td_entry *entry, const struct stat *info)
+static void classify(td_entry *entry, td_folder *folder, const struct stat *info)
 {
     entry->file.stamp = td_stamp_of(info);
     entry->leads_to_directory = S_ISDIR(info->st_mode);
     entry->type = S_ISREG(info->st_mode)   ? TD_ENTRY_FILE
                   : S_ISDIR(info->st_mode) ? TD_ENTRY_DIRECTORY
                                            : TD_ENTRY_ABSENT;
-    if (entry->type == TD_ENTRY_FILE)
-        td_version_correct(&entry->file.stamp, entry->file.path);
+    if (entry->type == TD_ENTRY_FILE && !td_version_correct(&entry->file.stamp, entry->file.path))
+        folder->arena.failed = true; /* the scan fails as for any shortage, and is tried again */
 }
 
 static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)
@@ -82,7 +82,7 @@ static void follow(td_entry *entry, td_folder *folder)
         mark_unreachable(entry, folder, errno);
         return;
     }
-    classify(entry, &info);
+    classify(entry, folder, &info);
     td_link_verdict verdict =
         entry->named ? TD_LINK_ALLOWED : td_link_judge(folder->links, folder->real, target);
     if (verdict != TD_LINK_ALLOWED) {
@@ -107,7 +107,7 @@ static td_status read_entry(td_entry *entry, td_folder *folder, int directory, c
         entry->is_link = true;
         follow(entry, folder);
     } else {
-        classify(entry, &info);
+        classify(entry, folder, &info);
         if (entry->type == TD_ENTRY_DIRECTORY)
             entry->real = join(&folder->arena, folder->real, name);
     }

@@ -1,5 +1,7 @@
 #include "core/catalog/grouping.h"
 
+#include <stdlib.h>
+
 #include "core/base/util.h"
 #include "core/catalog/names.h"
 #include "core/formats/registry.h"
@@ -42,23 +44,43 @@ static void add_side_file(td_draft *draft, const td_entry *entry)
 
 void td_group_add_side_files(const td_grouping *g, td_draft *draft, bool has_weights)
 {
+    bool is_in_run = false;
+    for (const td_place *place = g->place; place->parent; place = place->parent)
+        is_in_run |= td_is_run_folder(place->self.name);
     for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
         const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
-        /* Away from weights, this is what trackers call the settings of a run. */
-        if (has_weights || strcmp(entry->file.name, "config.yaml") != 0)
+        /* This is also what trackers call the settings of a run. */
+        if ((has_weights && !is_in_run) || strcmp(entry->file.name, "config.yaml") != 0)
             add_side_file(draft, entry);
     }
 }
 
+static int owner_order(const void *a, const void *b)
+{
+    return td_text_compare(*(const td_text *)a, *(const td_text *)b);
+}
+
+td_status td_group_find_scale_files(td_grouping *g, td_error *err)
+{
+    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++) {
+        td_scale_file file = {td_scale_file_owner(e->file.name), e->file.name};
+        if (file.owner.data && !e->leads_to_directory)
+            td_buffer_append(&g->scale_files, &file, sizeof file);
+    }
+    td_buffer_sort(&g->scale_files, sizeof(td_scale_file), owner_order);
+    return td_buffer_check(&g->scale_files, err);
+}
+
 static void note_scale_file(const td_grouping *g, td_draft *draft, const char *name)
 {
-    for (size_t i = 0; !draft->scale_file && i < TD_ITEM_COUNT(&g->scale_files, const char *);
-         i++) {
-        const char *other = TD_ITEMS(&g->scale_files, const char *)[i];
-        td_text owner = td_scale_file_owner(other);
-        if (strcmp(other, name) != 0 && strncmp(name, owner.data, owner.length) == 0 &&
-            (!owner.length || strchr("._-", name[owner.length])))
-            draft->scale_file = td_arena_printf(&draft->arena, "%s", other);
+    size_t count = TD_ITEM_COUNT(&g->scale_files, td_scale_file);
+    for (td_text start = {name, 0}; count && name[start.length]; start.length++) {
+        if (start.length && !strchr("._-", name[start.length]))
+            continue;
+        const td_scale_file *found =
+            bsearch(&start, g->scale_files.data, count, sizeof *found, owner_order);
+        if (found && strcmp(found->name, name) != 0)
+            draft->scale_file = td_arena_printf(&draft->arena, "%s", found->name);
     }
 }
 

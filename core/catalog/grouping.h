@@ -11,6 +11,11 @@ typedef struct td_candidate {
     bool has_weights; /* false for an archive, or an index whose shards were never fetched */
 } td_candidate;
 
+typedef struct td_scale_file {
+    td_text owner; /* as td_scale_file_owner gives it; first, as the key */
+    const char *name;
+} td_scale_file;
+
 typedef struct td_grouping {
     td_scan *scan;
     td_place *place;
@@ -18,11 +23,12 @@ typedef struct td_grouping {
     bool *taken;              /* for each entry: some model has dealt with it */
     const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
     td_buffer side_files;     /* const td_entry * */
-    td_buffer scale_files;    /* const char * */
+    td_buffer scale_files;    /* td_scale_file, by owner */
     td_buffer candidates;     /* td_candidate */
     td_directory contents;
 } td_grouping;
 
+td_status td_group_find_scale_files(td_grouping *g, td_error *err);
 /* Whether it may be weights, and is part of no model yet. */
 bool td_group_is_free(const td_grouping *g, const td_entry *entry);
 /* False when the user named only other files of this directory. */

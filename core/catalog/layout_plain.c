@@ -68,9 +68,6 @@ static td_status note_side_file(td_grouping *g, const td_entry *entry, td_error 
     if ((is_template || td_is_side_file(entry->file.name)) &&
         TD_ITEM_COUNT(&g->side_files, const td_entry *) < MOST_SIDE_FILES)
         td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
-    if (!entry->leads_to_directory && td_scale_file_owner(entry->file.name).data)
-        td_buffer_append(&g->scale_files, &entry->file.name, sizeof(const char *));
-    TD_TRY(td_buffer_check(&g->scale_files, err));
     return td_buffer_check(&g->side_files, err);
 }
 
@@ -113,6 +110,8 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     g.taken = td_arena_alloc(&folder->arena, folder->count * sizeof *g.taken);
     g.stale_index = td_arena_alloc(&folder->arena, folder->count * sizeof *g.stale_index);
     td_status status = td_arena_check(&folder->arena, err);
+    if (status == TD_OK)
+        status = td_group_find_scale_files(&g, err);
     for (size_t pass = 0; pass < TD_COUNT(passes); pass++)
         for (size_t i = 0; status == TD_OK && i < folder->count; i++)
             status = passes[pass](&g, &folder->entries[i], err);

@@ -37,6 +37,7 @@ typedef struct td_history {
     uint64_t directory;      /* its inode */
     struct td_model *served; /* in a broken model, a reference to its last sound version; or NULL */
     uint64_t changed_ms;     /* when a shard last changed, if it is held back for that; else 0 */
+    bool is_edited;          /* some scan has seen one of its files change in this directory */
 } td_history;
 
 typedef struct td_model {

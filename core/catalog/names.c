@@ -1,5 +1,6 @@
 #include "core/catalog/names.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -185,6 +186,11 @@ const char *td_snapshot_commit(const char *path)
                : NULL;
 }
 
+bool td_is_own_commit(const char *commit)
+{
+    return td_starts_with(commit + TD_COMMIT_DIGITS - 8, "0000000");
+}
+
 const char *td_blob_name(const char *path)
 {
     const char *name = td_base_name(path);
@@ -279,11 +285,14 @@ td_text td_temporary_file_target(const char *name)
 td_text td_scale_file_owner(const char *name)
 {
     static const char of_scales[] = "map scale scales scaling amax";
-    static const char fillers[] = "fp8 int8 weight weights factors inv";
-    if (!strstr(name, "map") && !strstr(name, "scal") && !strstr(name, "amax"))
+    static const char fillers[] =
+        "fp8 int8 e4m3* e5m2 weight weights factors inv quant dequant dict table";
+    if (!strcasestr(name, "map") && !strcasestr(name, "scal") && !strcasestr(name, "amax"))
         return (td_text){0};
     char stem[NAME_MAX + 1];
     snprintf(stem, sizeof stem, "%.*s", length_before_extension(name), name);
+    for (char *c = stem; *c; c++)
+        *c = (char)tolower((unsigned char)*c);
     bool names_scales = false;
     for (char *word = stem + strlen(stem); word > stem;) {
         while (word > stem && !strchr("._-", word[-1]))

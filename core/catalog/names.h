@@ -37,6 +37,9 @@ enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* for a large file; else as a
 const char *td_snapshot_commit(const char *path);
 const char *td_blob_name(const char *path);
 
+/* Whether tensord made up this commit of a repo: those end in a small number, of 8 digits. */
+bool td_is_own_commit(const char *commit);
+
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
 /* A folder such as runs/, which is no part of the repo that it lies in. */

@@ -8,11 +8,13 @@ static bool is_short_enough(const char *name)
 }
 
 static void add_name(td_snapshot *snapshot, const td_directory *directory, const char *name,
-                     bool is_shortened)
+                     td_claim claim)
 {
     if (!is_short_enough(name))
         return;
-    td_repo repo = {td_arena_text(&snapshot->arena, name, strlen(name)), directory, is_shortened};
+    if (directory->commit && td_is_own_commit(directory->commit))
+        claim = TD_CLAIM_COPY;
+    td_repo repo = {td_arena_text(&snapshot->arena, name, strlen(name)), directory, claim};
     td_buffer_append(&snapshot->repos, &repo, sizeof repo);
 }
 
@@ -23,9 +25,9 @@ td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_direc
     size_t way = place->store_length;
     if (!way && !is_short_enough(name))
         way = strlen(place->root->prefix);
-    add_name(snapshot, directory, name, false);
+    add_name(snapshot, directory, name, TD_CLAIM_WHOLE);
     if (way && way < strlen(name))
-        add_name(snapshot, directory, name + way, true);
+        add_name(snapshot, directory, name + way, TD_CLAIM_SHORTENED);
     TD_TRY(td_arena_check(&snapshot->arena, err));
     return td_buffer_check(&snapshot->repos, err);
 }

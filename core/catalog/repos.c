@@ -15,10 +15,10 @@ td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_te
     for (const td_repo *r = TD_ITEMS(&snapshot->repos, td_repo); r != end_of_repos(snapshot); r++) {
         if (!td_text_is(name, r->name))
             continue;
-        if (!best || (best->is_shortened && !r->is_shortened)) {
+        if (!best || r->claim < best->claim) {
             best = r;
             rival = NULL;
-        } else if (best->is_shortened == r->is_shortened) {
+        } else if (best->claim == r->claim) {
             rival = r;
         }
     }

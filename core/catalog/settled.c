@@ -28,8 +28,7 @@ td_status td_hold_if_written(td_draft *draft, td_watch *watch, td_error *err)
 /* ---- Shards ---- */
 
 typedef struct comparison {
-    size_t changed, unchanged; /* a shard under a new name is neither */
-    const td_file *example;    /* that has changed */
+    size_t changed, unchanged; /* a file under a new name is neither */
     struct timespec latest;    /* of those changes */
 } comparison;
 
@@ -42,26 +41,40 @@ static uint64_t age_ms(struct timespec then)
     return (uint64_t)((now.tv_sec - then.tv_sec) * 1000 + (now.tv_nsec - then.tv_nsec) / 1000000);
 }
 
-static comparison compare_shards(const td_draft *draft, const td_model *model)
+/* Compares runs of members by name. */
+static comparison compare_files(const td_member *files, size_t count, const td_member *old,
+                                size_t old_count)
 {
     comparison c = {0};
-    for (size_t i = 0, at = 0; i < draft->weight_count; i++) {
-        const td_file *now = &TD_ITEMS(&draft->members, td_member)[i].file;
+    for (size_t i = 0, at = 0; i < count; i++) {
+        const td_file *now = &files[i].file;
         /* Each search starts where the last one ended, since the order rarely changes. */
-        for (size_t tries = 0; tries < model->weight_count; tries++) {
-            const td_file *was = &model->members[at++ % model->weight_count].file;
+        for (size_t tries = 0; tries < old_count; tries++) {
+            const td_file *was = &old[at++ % old_count].file;
             if (strcmp(was->name, now->name) != 0)
                 continue;
             if (td_stamp_equal(&was->stamp, &now->stamp)) {
                 c.unchanged++;
             } else if (!c.changed++ || td_is_later(now->stamp.changed, c.latest)) {
-                c.example = now;
                 c.latest = now->stamp.changed;
             }
             break;
         }
     }
     return c;
+}
+
+static comparison compare_shards(const td_draft *draft, const td_model *model)
+{
+    return compare_files(TD_ITEMS(&draft->members, td_member), draft->weight_count, model->members,
+                         model->weight_count);
+}
+
+static comparison compare_members(const td_draft *draft, const td_model *model)
+{
+    return compare_files(TD_ITEMS(&draft->members, td_member),
+                         TD_ITEM_COUNT(&draft->members, td_member), model->members,
+                         model->member_count);
 }
 
 static uint64_t find_last_change(const td_draft *draft, const td_model *previous,
@@ -84,12 +97,12 @@ static bool is_copy_of_a_shard(const char *name, const td_draft *draft)
     return target.data && !target.length;
 }
 
-/* Leaves `name` empty unless a copier's temporary file lies beside the changed shard. */
+/* Leaves `name` empty unless a copier's temporary file lies beside the shards. */
 static td_status find_copier(char name[NAME_MAX + 1], const td_draft *draft, const comparison *c,
                              td_error *err)
 {
     char path[PATH_MAX];
-    const char *shard = c->example->path;
+    const char *shard = TD_ITEMS(&draft->members, td_member)->file.path;
     snprintf(path, sizeof path, "%.*s", (int)(td_base_name(shard) - shard), shard);
     DIR *directory = opendir(path);
     if (!directory)
@@ -111,7 +124,7 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_draft *draft, con
     return errnum ? td_fail_errno(err, errnum, "cannot list %s", path) : TD_OK;
 }
 
-/* External data that changes under the same graph is an edit of the weights, not a new export. */
+/* Without a copier in sight, new data under the same graph is an edit and not a new export. */
 static bool keeps_its_graph(const td_draft *draft, const td_model *served)
 {
     const td_member *first = TD_ITEMS(&draft->members, td_member);
@@ -128,24 +141,31 @@ td_status td_hold_if_mixed(td_draft *draft, td_model *previous, const td_file *d
     if (!previous || previous->history.directory != history->directory)
         return TD_OK;
     history->served = previous->code == TD_OK ? previous : previous->history.served;
-    if (!history->served || draft->fault.code != TD_OK)
+    history->is_edited = previous->history.is_edited;
+    if (!history->served || draft->fault.code != TD_OK || !draft->weight_count)
         return TD_OK;
-    comparison c = compare_shards(draft, history->served);
-    if (!c.changed || !c.unchanged || keeps_its_graph(draft, history->served))
+    comparison all = compare_members(draft, history->served);
+    history->is_edited |= all.changed > 0;
+    if (!all.changed)
         return TD_OK;
 
+    comparison shards = compare_shards(draft, history->served);
     char copier[NAME_MAX + 1] = "";
-    history->changed_ms = td_max(find_last_change(draft, previous, directory, &c), 1);
-    TD_TRY(find_copier(copier, draft, &c, err));
+    if (draft->weight_count > 1 || !shards.changed) /* else the one file of weights is whole */
+        TD_TRY(find_copier(copier, draft, &all, err));
     if (copier[0])
-        td_draft_fail(draft, TD_MODEL_CHANGED,
-                      "%zu of its %zu files of weights have changed, and %s shows that another is "
-                      "being copied; let the copy finish, or delete that file if it was given up",
-                      c.changed, draft->weight_count, copier);
-    else if (td_now_ms() - history->changed_ms < QUIET_MS)
+        td_draft_fail(
+            draft, TD_MODEL_CHANGED,
+            "some of its files have changed, and %s shows that more are being copied; let "
+            "the copy finish, or delete that file if it was given up",
+            copier);
+    if (!shards.changed || !shards.unchanged || keeps_its_graph(draft, history->served))
+        return TD_OK;
+    history->changed_ms = td_max(find_last_change(draft, previous, directory, &shards), 1);
+    if (td_now_ms() - history->changed_ms < QUIET_MS)
         td_draft_fail(draft, TD_MODEL_CHANGED,
                       "%zu of its %zu files of weights have just changed; it is served again once "
                       "the others have too, or after %d quiet seconds",
-                      c.changed, draft->weight_count, QUIET_MS / 1000);
+                      shards.changed, draft->weight_count, QUIET_MS / 1000);
     return TD_OK;
 }

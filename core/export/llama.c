@@ -1,7 +1,9 @@
 #include "core/export/llama.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "core/base/util.h"
 #include "core/formats/limits.h"
@@ -51,10 +53,11 @@ static const char *const other_towers[] = {"vision", "visual", "audio"};
 
 /* What else a block may hold, by what follows its prefix. These are the same for every rank, */
 static const char outside_the_cut[] =
-    "input_layernorm.* post_attention_layernorm.* rotary_emb.* rope.freqs inner_attention.rope.* "
-    "bias masked_bias *ids *mask attn_norm.* attn_norm_2.* attn_post_norm.* attn_output_norm.* "
-    "attn_rot_embd* "
-    "ffn_norm.* ffn_post_norm.* ffn_pre_norm.* ffn_gate_inp*";
+    "input_layernorm.* post_attention_layernorm.* rotary_emb.*inv_freq inner_attention.rope.freqs "
+    "bias masked_bias *_ids ids mask causal_mask attention_mask";
+static const char outside_in_gguf[] =
+    "attn_norm.* attn_norm_2.* attn_post_norm.* attn_output_norm.* attn_rot_embd* ffn_norm.* "
+    "ffn_post_norm.* ffn_pre_norm.* ffn_gate_inp*";
 /* as is a router, unless it is as wide as the block and so is the gate of its activation, */
 static const char routers[] = "gate.* router.* shared_expert_gate.*";
 /* and so are these if they are as wide as one head. */
@@ -97,7 +100,9 @@ static const td_tensor *partner_weight(const td_llama_plan *plan, const layer *l
         return NULL;
     snprintf(name, sizeof name, "%.*s%s.weight", (int)l->prefix.length, l->prefix.data,
              l->kind->partner);
-    const td_tensor *weight = td_model_tensor(plan->model, td_text_of(name));
+    const td_tensor key = {.name = name, .name_length = (uint16_t)strlen(name)};
+    const td_tensor *weight =
+        bsearch(&key, plan->tensors, plan->count, sizeof key, td_tensor_order);
     bool is_plain =
         weight && weight->rank == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
     return is_plain ? weight : NULL;
@@ -207,7 +212,7 @@ static td_status fail_unaccounted(const td_tensor *stranger, td_error *err)
 typedef struct block {
     bool has_input, has_output;
     uint64_t input_width, output_width; /* of the query or up projection, and of the last one */
-    const td_tensor *widest_norm, *router;
+    const td_tensor *norms[2], *router; /* the narrowest norm and the widest */
 } block;
 
 static void note_projection(block *b, const layer *l, const td_tensor *tensor)
@@ -236,15 +241,21 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
     if (td_rank_find_split(plan->rank, other))
         return true;
     if (other->rank == 1 && td_matches_any(rest, head_norms)) {
-        if (!b->widest_norm || other->shape[0] > b->widest_norm->shape[0])
-            b->widest_norm = other;
+        if (!b->norms[0] || other->shape[0] < b->norms[0]->shape[0])
+            b->norms[0] = other;
+        if (!b->norms[1] || other->shape[0] > b->norms[1]->shape[0])
+            b->norms[1] = other;
         return true;
     }
     if (!is_attention(l->kind->role) && td_matches_any(rest, routers)) {
         b->router = other->rank == 2 ? other : b->router;
         return true;
     }
-    return td_tensor_elements(other) <= 1 || td_matches_any(rest, outside_the_cut);
+    if (*block_mark(l))
+        return td_tensor_elements(other) <= 1 || td_matches_any(rest, outside_in_gguf);
+    bool is_per_head = other->rank > 2 && other->shape[0] * other->shape[1] > 1;
+    return td_tensor_elements(other) <= 1 ||
+           (td_matches_any(rest, outside_the_cut) && !is_per_head);
 }
 
 /* The tensors whose names begin so, from the one returned to *end. */
@@ -262,7 +273,9 @@ static td_status check_surroundings(const td_llama_plan *plan, const layer *l, t
 {
     const char *dot = l->prefix.length ? memrchr(l->prefix.data, '.', l->prefix.length - 1) : NULL;
     td_text parent = {l->prefix.data, dot ? (size_t)(dot + 1 - l->prefix.data) : 0};
-    const td_tensor *end, *other = find_run(&end, plan, *block_mark(l) ? l->prefix : parent);
+    /* Above a numbered module lie only its peers. */
+    bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
+    const td_tensor *end, *other = find_run(&end, plan, is_numbered ? l->prefix : parent);
     for (; other < end; other++)
         if (other->rank > 1 && td_dtype_is_real(other->dtype) && !layer_of(other).kind &&
             !td_rank_find_split(plan->rank, other))
@@ -284,8 +297,9 @@ static td_status check_block(const td_llama_plan *plan, const layer *l, td_error
 
     /* The output projection is the surer measure, since q_proj may hold a gate too. */
     uint64_t width = b.output_width ? b.output_width : b.input_width;
-    if (b.widest_norm && b.widest_norm->shape[0] > width / td_max(plan->heads.query, 1))
-        return fail_unaccounted(b.widest_norm, err);
+    for (size_t i = 0; i < TD_COUNT(b.norms); i++)
+        if (b.norms[i] && b.norms[i]->shape[0] != width / td_max(plan->heads.query, 1))
+            return fail_unaccounted(b.norms[i], err);
     if (b.router && b.router->shape[0] == b.input_width)
         return fail_unaccounted(b.router, err);
     return b.has_input && b.has_output ? TD_OK : check_surroundings(plan, l, err);

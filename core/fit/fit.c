@@ -131,14 +131,44 @@ static td_text without_peft_wrapper(td_text name)
     return name;
 }
 
-static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta, td_error *err)
+static bool is_token_table(const td_tensor *tensor)
 {
+    return tensor->rank == 2 &&
+           td_matches_any(tensor->name, "*embed_tokens.* *lm_head.* *shared.weight *wte.* "
+                                        "*word_embeddings.* *tok_embeddings.* *.embeddings.weight "
+                                        "*embed_in.* *embed_out.* token_embd.*");
+}
+
+/* A base stores one of the tables that it ties together, under whichever name. */
+static td_outcome compare_with_token_tables(example *e, const td_model *base)
+{
+    td_outcome outcome = TD_ABSENT;
+    for (const td_tensor *t = base->tensors; t < base->tensors + base->tensor_count; t++) {
+        if (t->rank != 2 || t->shape[1] != e->patch.in || !is_token_table(t))
+            continue;
+        if (t->shape[0] == e->patch.out)
+            return TD_MATCHED;
+        e->weight = (td_module){.out = t->shape[0], .in = t->shape[1]};
+        outcome = TD_WRONG_SHAPE;
+    }
+    return outcome;
+}
+
+static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta,
+                            const td_model *base, td_error *err)
+{
+    enum { MAX_TOKEN_TABLES = 64 }; /* each costs a pass over the base */
+    size_t tables = 0;
     example examples[TD_OUTCOME_COUNT] = {0}, e = {0};
     for (size_t first = 0; first < delta->tensor_count; first += e.patch.tensors) {
         td_module_read(&e.patch, delta->tensors + first, delta->tensors + delta->tensor_count);
         if (!e.patch.form)
             e.patch.name = without_peft_wrapper(e.patch.name);
         td_outcome outcome = td_attach(&e.weight, sites, &e.patch);
+        const td_tensor *last = &delta->tensors[first + e.patch.tensors - 1];
+        if (!e.patch.form && outcome == TD_ABSENT && !strstr(last->name, "_delta") &&
+            is_token_table(last) && tables++ < MAX_TOKEN_TABLES)
+            outcome = compare_with_token_tables(&e, base);
         /* A whole tensor takes the place of the base's, or is a new head. */
         if (!e.patch.form && outcome != TD_WRONG_SHAPE)
             continue;
@@ -160,7 +190,7 @@ td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, 
     const char *family = base->kind.family ? base->kind.family : delta->kind.family;
     td_status status = td_sites_init(&sites, base, family, err);
     if (status == TD_OK)
-        status = attach_all(fit, &sites, delta, err);
+        status = attach_all(fit, &sites, delta, base, err);
     td_sites_free(&sites);
     TD_TRY(status);
 

@@ -41,12 +41,17 @@ typedef struct fit {
     const td_tensor *misfit; /* or NULL */
 } fit;
 
-/* Nothing follows the last tensor, so a shortfall is a truncation unless a known fork explains it:
- * PrismML's Q2_0 has 128 values in 34 bytes. */
-static bool is_forked_q2_0(const td_tensor *last, uint64_t room, uint64_t alignment)
+/* The end of the file bounds the last tensor, and may be due to a truncation or to trailing bytes.
+ * It tells of a fork only if it fits larger blocks exactly, or those of a known fork: PrismML's
+ * Q2_0 has 128 values in 34 bytes. */
+static bool ends_as_a_fork_would(const td_tensor *last, uint64_t room, uint64_t alignment)
 {
-    uint64_t elements = td_tensor_elements(last), bytes = elements / 128 * 34;
-    return last->dtype == TD_Q2_0 && elements % 128 == 0 && room < last->bytes && room >= bytes &&
+    uint64_t elements = td_tensor_elements(last);
+    uint64_t blocks = elements / td_dtypes[last->dtype].block_elements;
+    if (room > last->bytes)
+        return blocks >= 8 * alignment && room % blocks < alignment && room < 2 * last->bytes;
+    uint64_t bytes = elements / 128 * 34;
+    return last->dtype == TD_Q2_0 && elements % 128 == 0 && room >= bytes &&
            room - bytes < alignment;
 }
 
@@ -62,7 +67,7 @@ static void measure_fits(fit *fits, const td_builder *builder, const td_tensor *
         uint64_t room = end - td_min(end, t->offset);
         if (room >= t->bytes && room - t->bytes < alignment)
             fits[t->dtype].exact += t->bytes >= 32 * alignment; /* or padding may hide a misfit */
-        else if (is_last ? is_forked_q2_0(t, room, alignment) : room > 0)
+        else if (is_last ? ends_as_a_fork_would(t, room, alignment) : room > 0)
             fits[t->dtype].misfit = t;
         end = t->offset;
         is_last = false;

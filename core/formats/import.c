@@ -1,7 +1,6 @@
 #include "core/formats/import.h"
 
 #include <errno.h>
-#include <fnmatch.h>
 #include <unistd.h>
 
 #include "core/base/util.h"
@@ -9,9 +8,12 @@
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
 
-/* `cat a b` leaves a's header true of the file. A zip's directory lies at its end instead. */
+/* `cat a b` leaves a's header true of the file. A zip's directory lies at its end instead, and in
+ * ONNX or a plugin's format anything may follow the tensors. */
 static td_status check_nothing_follows(const td_table *table, td_cursor *in, td_error *err)
 {
+    if (!td_matches_any(table->importer->format, "safetensors gguf burnpack npy"))
+        return TD_OK;
     uint64_t end = 0;
     for (const td_tensor *t = table->tensors; t < table->tensors + table->tensor_count; t++)
         if (!t->file)
@@ -20,7 +22,7 @@ static td_status check_nothing_follows(const td_table *table, td_cursor *in, td_
     uint64_t starts[] = {end, td_ceil_div(end, alignment) * alignment};
     for (size_t i = 0; end && i < TD_COUNT(starts) && starts[i] < td_cursor_size(in); i++) {
         td_seek(in, starts[i]);
-        if (td_starts_like(table->importer, td_cursor_peek(in, TD_HEAD_BYTES)))
+        if (td_starts_a_model(td_cursor_peek(in, TD_HEAD_BYTES)))
             return td_fail_concatenated(err);
     }
     return td_cursor_check(in, err);
@@ -29,13 +31,11 @@ static td_status check_nothing_follows(const td_table *table, td_cursor *in, td_
 /* As uploaders and split(1) name them. */
 static bool is_named_as_piece(const char *name)
 {
-    static const char *const globs[] = {"*part[0-9]*of*[0-9]*", "*.*[._-]part[0-9._-]*",
-                                        "*.*-split-[a-z]",      "*.*.[0-9][0-9]",
-                                        "*.*.[0-9][0-9][0-9]",  "*.*[._-]a[a-z]"};
-    for (size_t i = 0; i < TD_COUNT(globs); i++)
-        if (fnmatch(globs[i], td_base_name(name), 0) == 0)
-            return strstr(name, "of") || !td_importer_by_name(name);
-    return false;
+    name = td_base_name(name);
+    return td_matches_any(name, "*part[0-9]*of*[0-9]*") ||
+           (!td_importer_by_name(name) &&
+            td_matches_any(name, "*.*[._-]part* *.*[._-]split* *.*[._-]chunk* *.*[._-]a[a-z] "
+                                 "*.*.a *.*[._-][01] *.*[._-]0[01] *.*[._-]00*[01]"));
 }
 
 static td_status import(td_table *table, td_cursor *in, td_error *err)

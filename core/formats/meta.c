@@ -118,6 +118,8 @@ void td_meta_key(td_meta *out, const char *key, size_t length)
         }                        \
     } while (0)
 
+enum { MAX_SETTING_NAME = 32 };
+
 static void append_text(td_meta *meta, td_text text)
 {
     td_buffer *redacted = &meta->redacted;
@@ -129,11 +131,12 @@ static void append_text(td_meta *meta, td_text text)
     td_json_append(&meta->value, td_json_text(redacted->length ? td_text_in(redacted) : text));
     meta->value.failed |= redacted->failed;
 
-    /* In a saved command line, a flag names the item after it. */
+    /* In a saved command line or a pair, a name comes just before its value. */
     if (meta->depth && !meta->is_verbatim) {
-        bool is_flag = text.length > 2 && memcmp(text.data, "--", 2) == 0;
+        bool is_name = text.length > 2 && text.length <= MAX_SETTING_NAME &&
+                       (memcmp(text.data, "--", 2) == 0 || memchr(text.data, '_', text.length));
         meta->secrecy = (td_secrecy)td_max(meta->levels[meta->depth - 1].secrecy,
-                                           is_flag ? td_secrecy_of(text) : TD_NOT_SECRET);
+                                           is_name ? td_secrecy_of(text) : TD_NOT_SECRET);
     }
 }
 

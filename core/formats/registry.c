@@ -142,13 +142,13 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
                    "(a .nemo file with tar, a .mar file with unzip)");
 }
 
-bool td_starts_like(const td_importer *importer, td_text head)
+bool td_starts_a_model(td_text head)
 {
     enum { SHORTEST_FILE = 16 };
     head.length = td_min(head.length, TD_HEAD_BYTES);
-    /* ONNX has no magic number, and fields follow its tensors. */
-    return head.length >= SHORTEST_FILE && !td_is_zip(head) &&
-           importer != &td_format_onnx.importer && recognise(head) == importer;
+    const td_importer *importer = recognise(head);
+    return head.length >= SHORTEST_FILE &&
+           (td_is_zip(head) || (importer && importer != &td_format_onnx.importer));
 }
 
 td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)

@@ -43,8 +43,8 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
 /* By name alone; NULL if no format claims it. */
 const td_importer *td_importer_by_name(const char *name);
 
-/* Whether these bytes begin another file of the importer's format, other than a zip. */
-bool td_starts_like(const td_importer *importer, td_text head);
+/* Whether these bytes begin a file, in a format that can be told by them for certain. */
+bool td_starts_a_model(td_text head);
 
 /* What an importer's call came to. A failed read outranks whatever it made of the zeros. */
 td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err);

@@ -15,7 +15,7 @@ enum {
     LOCATOR_SIGNATURE = 0x07064B50,
 };
 enum { LOCAL_BYTES = 30, CENTRAL_BYTES = 46, END_BYTES = 22, END64_BYTES = 56, LOCATOR_BYTES = 20 };
-enum { LONGEST_COMMENT = 65535, ZIP64_FIELD = 1, ENCRYPTED = 1 };
+enum { LONGEST_COMMENT = 65535, SHORTEST_MODEL = 72, ZIP64_FIELD = 1, ENCRYPTED = 1 };
 
 /* Deflate's best: two bits for a match of 258 bytes. */
 enum { BEST_DEFLATE_RATIO = 1032 };
@@ -60,6 +60,11 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
     td_seek(in, end + 12);
     *bytes = td_take_u32(in);
     *offset = td_take_u32(in);
+    uint16_t comment_length = td_take_u16(in);
+    td_skip(in, td_min(comment_length, td_remaining(in)));
+    /* Padding is zeros, and a checksum is shorter than any model. */
+    if (td_remaining(in) >= SHORTEST_MODEL && td_take_u32(in) != 0)
+        return td_fail_concatenated(err);
 
     /* Offsets count from the archive's own start. Where that is not the file's, they may still
      * lead to a directory: that of an earlier archive with the same layout. */

@@ -242,7 +242,7 @@ static td_status choose_tensors(planner *p, td_loader_facts *facts, td_error *er
     converted->types = td_arena_alloc(&converted->arena, count * sizeof(td_dtype));
     TD_TRY(td_arena_check(&converted->arena, err));
     for (const td_tensor *t = decoded; t < decoded + count; t++) {
-        if (facts->is_quantized && td_is_activation_scale(t))
+        if (facts->is_quantized && td_is_activation_scale(p->model, t))
             continue;
         converted->types[p->tensor_count] = td_loader_dtype(facts, t);
         converted->tensors[p->tensor_count++] = *t;

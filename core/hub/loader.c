@@ -10,7 +10,7 @@
 /* Routers and recurrences, in any architecture. Leaving a tensor as stored is never wrong, since
  * the loader casts it; rounding one that the loader keeps is. */
 static const char kept_everywhere[] =
-    "*e_score_correction_bias *expert_bias *router_bias *balancing_biases *gate.weight *gate.bias "
+    "*e_score_correction_bias *expert_bias *router_bias *balancing_biases *gate.weight* *gate.bias "
     "*gate.wg.weight *.A_log *.dt_bias *.sinks *inv_freq *points_scale";
 
 static const struct {
@@ -18,7 +18,7 @@ static const struct {
 } kept_by_type[] = {
     {"t5 mt5 umt5 udop pop2piano", "", "*.wo.*"},
     {"afmoe gpt_oss", "", "*norm*"},
-    {"axk2 deepseek_v32 glm_moe_dsa mistral_large4*", "*rope.alpha", "*weights_proj*"},
+    {"axk2 deepseek_v32 glm_moe_dsa mistral_large4*", "*rope.alpha *rotary_emb.alpha", "*weights_proj*"},
     {"longcat_flash", "", "*classifier.weight"},
     {"rwkv", "", "*time_decay *time_first"},
     {"blip-2 instructblip*", "", "*query_tokens *qformer*"},

@@ -42,14 +42,16 @@ static td_status add_entry(td_revision *revision, td_repo_entry *entry, const ch
 
 /* A client that has the blob from the Hub then needs no second copy. The name is a digest, so it
  * holds only if the blob has not changed since it was linked. */
-static void tag_as_blob(td_repo_entry *entry)
+static bool tag_as_blob(td_repo_entry *entry)
 {
     char target[PATH_MAX] = "";
     struct stat link;
     const td_file *file = entry->file;
-    if (readlink(file->path, target, sizeof target - 1) > 0 && td_blob_name(target) &&
-        lstat(file->path, &link) == 0 && !td_is_later(file->stamp.changed, link.st_ctim))
-        snprintf(entry->tag, sizeof entry->tag, "%.64s", td_blob_name(target));
+    if (readlink(file->path, target, sizeof target - 1) <= 0 || !td_blob_name(target) ||
+        lstat(file->path, &link) != 0 || td_is_later(file->stamp.changed, link.st_mtim))
+        return false;
+    snprintf(entry->tag, sizeof entry->tag, "%.64s", td_blob_name(target));
+    return true;
 }
 
 static td_status add_stored(td_revision *revision, const char *folder, td_model *model,
@@ -63,8 +65,8 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
     td_hash_field(&hash, folder, strlen(folder));
     td_member_hash(&hash, member, revision->portable);
     TD_TRY(td_hash_end_tag(entry.tag, &hash, err));
-    if (revision->directory->commit && !revision->portable)
-        tag_as_blob(&entry);
+    bool is_blob = revision->directory->commit && !revision->portable && tag_as_blob(&entry);
+    revision->is_edited |= model->history.is_edited && !is_blob;
     return add_entry(revision, &entry, folder, file->name, err);
 }
 
@@ -90,7 +92,8 @@ static td_status add_model(td_revision *revision, const char *folder, td_model *
     for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
         if (m->file.stamp.mtime.tv_sec > revision->modified)
             revision->modified = m->file.stamp.mtime.tv_sec;
-        if (!by.converted || !is_superseded(m, model, by))
+        bool is_offered = model->code == TD_OK || m < model->members + model->weight_count;
+        if (is_offered && (!by.converted || !is_superseded(m, model, by)))
             TD_TRY(add_stored(revision, folder, model, m, err));
     }
     return TD_OK;
@@ -145,6 +148,15 @@ static td_status check_convertible(const td_directory *directory, td_error *err)
                                                              : (err->code = TD_MODEL_NOT_FOUND);
 }
 
+/* Its weights stay listed and fail to download, so that no copy of the repo just lacks them. */
+static bool is_being_replaced(const td_model *model)
+{
+    bool is_changing = model->code == TD_MODEL_CHANGED;
+    for (size_t i = 0; i < model->weight_count; i++)
+        is_changing |= model->members[i].file.stamp.has_writer;
+    return is_changing && model->history.served;
+}
+
 /* `folder` is "" or ends in '/'. The modules of a pipeline stay as stored: sentence-transformers
  * takes their configs as arguments, and would fail on a dtype. */
 static td_status add_directory(td_revision *revision, const char *folder,
@@ -159,7 +171,7 @@ static td_status add_directory(td_revision *revision, const char *folder,
             return status;
     }
     for (size_t i = 0; i < directory->model_count; i++)
-        if (directory->models[i]->code == TD_OK)
+        if (directory->models[i]->code == TD_OK || is_being_replaced(directory->models[i]))
             TD_TRY(add_model(revision, folder, directory->models[i], converted, err));
     if (directory->side_files)
         TD_TRY(add_model(revision, folder, directory->side_files, (stand_in){0}, err));
@@ -240,8 +252,10 @@ td_status td_revision_read(td_revision *revision, td_error *err)
     size_t files = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
     TD_TRY(tag_files(revision->commit, revision, 0, files, 0, err));
     end_commit(revision->commit + TD_TAG_DIGITS, revision->branch);
-    /* A client that shares the served cache writes the commit into refs/main. */
-    revision->is_snapshot = revision->directory->commit && !converts;
+    /* A client that shares the served cache writes the commit into refs/main. But one that has
+     * some files of an edited snapshot must not take the others for their fellows. */
+    revision->is_snapshot = revision->directory->commit && !converts &&
+                            (revision->is_asked_by_commit || !revision->is_edited);
     if (revision->is_snapshot)
         memcpy(revision->commit, revision->directory->commit, TD_COMMIT_DIGITS);
     TD_TRY(add_folders(revision, files, err));
@@ -272,6 +286,8 @@ const td_repo_entry *td_revision_entry(const td_revision *revision, td_text path
 
 td_status td_repo_entry_plan(td_view *view, const td_repo_entry *entry, td_error *err)
 {
+    if (entry->model->code != TD_OK)
+        return td_fail(err, TD_MODEL_CHANGED, "%s", entry->model->message);
     if (!entry->file)
         return td_converted_plan(view, entry->model, entry->converted, entry->converted_file, err);
     TD_TRY(td_view_open_file(view, entry->file, err));

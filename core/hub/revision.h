@@ -34,9 +34,11 @@ typedef struct td_revision {
     const td_branch *branch;
     bool portable; /* as in td_member_hash */
     const td_engine *engine;
+    bool is_asked_by_commit; /* of a snapshot in a Hugging Face cache */
 
     char commit[TD_COMMIT_DIGITS + 1];
     bool is_snapshot; /* the commit is a Hugging Face cache's, and so says nothing of the disk */
+    bool is_edited;
     time_t modified;
     td_buffer entries; /* td_repo_entry, by path */
     td_arena arena;

@@ -12,7 +12,7 @@
 #define ANY_METHOD                                                                             \
     "quant_method dequantize modules_to_not_convert modules_to_convert ignore ignored_layers " \
     "ignore_patterns exclude_modules activation_scheme activation_scale_ub kv_cache_* "        \
-    "_pre_quantization_dtype transformers_version "
+    "_pre_quantization_dtype transformers_version provider quant_library "
 
 /* These steer the search for codes, or choose a kernel at run time. */
 #define GPTQ_AND_AWQ                                                                            \
@@ -24,7 +24,7 @@
     "cache_block_outputs block_name_to_quantize module_name_preceding_first_block "             \
     "modules_in_block_to_quantize model_name_or_path model_file_base_name use_cuda_fp16 "       \
     "use_exllama disable_exllama disable_exllamav2 exllama_config "                             \
-    "autoround_version provider iters lr minmax_lr nsamples n_samples seqlen amp scale_dtype "  \
+    "autoround_version iters lr minmax_lr nsamples n_samples seqlen amp scale_dtype "           \
     "train_bs gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning "                \
     "enable_quanted_input use_quant_input enable_norm_bias_tuning to_quant_block_names "        \
     "quant_block_list act_bits act_data_type act_dynamic act_group_size act_sym "
@@ -63,8 +63,8 @@ static const key_set awq = {
 static const key_set fp8 = {
     "weight_block_size",
     ANY_METHOD "is_checkpoint_fp8_serialized act_per_tensor weight_per_tensor",
-    SPECIAL({"fmt", "e4m3* e5m2*", NULL, false}, {"scale_fmt", "float* ue8m0", NULL, false},
-            {"expert_dtype", "fp8 fp4", NULL, false})};
+    SPECIAL({"fmt", "*e4m3* *e5m2*", NULL, false}, {"scale_fmt", "float* ue8m0", NULL, false},
+            {"expert_dtype", "fp8 fp4", NULL, false}, {"store_dtype", "fp8", NULL, false})};
 
 /* Its weights describe themselves. */
 static const key_set bitsandbytes = {

@@ -2,12 +2,14 @@
 
 #include "core/base/util.h"
 
-static const char activation_scales[] =
+/* What quantizers add to a layer for its inputs and outputs, and to attention for its cache. */
+static const char of_a_layer[] =
     "input_scale input_scale_ub input_global_scale input_zero_point input_amax scale_input "
-    "output_scale output_zero_point activation_scale qscale_act scaled_fp8 [qkv]_scale kv_scale "
-    "prob_scale [qkv]_zero_point [kv]_bias";
-static const char activation_quantizers[] =
-    "*input_quantizer._amax *output_quantizer._amax *_bmm_quantizer._amax *_quantizer.qscale_act";
+    "output_scale output_zero_point activation_scale qscale_act";
+static const char of_the_cache[] = "[qkv]_scale kv_scale prob_scale [qkv]_zero_point";
+static const char by_whole_name[] =
+    "*input_quantizer._amax *output_quantizer._amax *_bmm_quantizer._amax *_quantizer.qscale_act "
+    "*k_proj.k_bias *v_proj.v_bias *_proj_input_scale *_proj_activation_scale *scaled_fp8";
 
 /* A router has the second and third. */
 static const char own_parameters[] = "bias e_score_correction_bias expert_bias";
@@ -18,15 +20,35 @@ static bool starts_with(const td_tensor *tensor, td_text prefix)
            memcmp(tensor->name, prefix.data, prefix.length) == 0;
 }
 
-bool td_is_activation_scale(const td_tensor *tensor)
+static bool has_weight(const td_model *model, td_text stem)
 {
-    const char *dot = strrchr(tensor->name, '.');
-    return td_matches_any(dot ? dot + 1 : tensor->name, activation_scales) ||
-           td_matches_any(tensor->name, activation_quantizers) ||
-           td_matches_any(tensor->name, "*_input_scale *_activation_scale"); /* stacked experts' */
+    static const char *const endings[] = {"weight", "qweight", "weight_packed", "wq", "blocks"};
+    for (size_t i = 0; i < TD_COUNT(endings); i++)
+        if (td_tensor_named(model, stem, endings[i]))
+            return true;
+    return false;
+}
+
+bool td_is_activation_scale(const td_model *model, const td_tensor *tensor)
+{
+    const char *dot = strrchr(tensor->name, '.'), *last = dot ? dot + 1 : tensor->name;
+    if (td_matches_any(last, of_the_cache)) /* one number, or [heads, 1, 1] */
+        return td_tensor_elements(tensor) <= 1 || tensor->shape[tensor->rank - 1] == 1;
+    if (td_matches_any(last, of_a_layer))
+        return has_weight(model, (td_text){tensor->name, (size_t)(last - tensor->name)});
+    return td_matches_any(tensor->name, by_whole_name);
 }
 
 /* ---- In the weight's own module ---- */
+
+/* By name, since `other` may be a copy. */
+static bool is_applied(const td_layer *layer, const td_tensor *other)
+{
+    bool found = other->name == layer->stored->name;
+    for (size_t c = 0; c < layer->weight.companion_count; c++)
+        found |= other->name == layer->weight.companions[c]->name;
+    return found;
+}
 
 static bool may_bear_on(const td_layer *layer, const td_tensor *other)
 {
@@ -35,13 +57,14 @@ static bool may_bear_on(const td_layer *layer, const td_tensor *other)
     if (!ends_word && *rest != '.' && *rest != '_')
         return false; /* "w10" beside "w1" */
     rest += !ends_word;
-    if (td_matches_any(rest, own_parameters) || td_is_activation_scale(other))
+    if (td_matches_any(rest, own_parameters) || td_is_activation_scale(layer->model, other))
         return false;
-    /* Anything may lie beside a plain cast, or beside a bare result of MLX's quantize(). */
     bool is_other_module = strchr(rest, '.') && !td_matches_any(rest, "weight* *_quantizer.*");
-    if (!layer->weight.scheme || !layer->stem.length || td_ends_with(layer->stored->name, ".wq"))
-        return !is_other_module && td_matches_any(rest, "*scale* *zero* *amax* weight[._]*");
-    return true;
+    /* Anything may lie beside integers, a name without a module, or what MLX's quantize() gave. */
+    bool is_quantized = layer->weight.scheme || td_is_fp8(layer->stored->dtype);
+    if (!is_quantized || !layer->stem.length || td_ends_with(layer->stored->name, ".wq"))
+        return !is_other_module && td_matches_any(rest, "*scale* *zero* *max* weight[._]*");
+    return layer->weight.scheme || !is_other_module;
 }
 
 static td_status check_own_module(const td_layer *layer, td_error *err)
@@ -50,10 +73,7 @@ static td_status check_own_module(const td_layer *layer, td_error *err)
     const td_tensor *end = model->tensors + model->tensor_count;
     for (const td_tensor *other = model->tensors + td_model_seek(model, layer->stem);
          other < end && starts_with(other, layer->stem); other++) {
-        bool is_applied = other == layer->stored;
-        for (size_t c = 0; c < layer->weight.companion_count; c++)
-            is_applied |= other == layer->weight.companions[c];
-        if (!is_applied && may_bear_on(layer, other))
+        if (!is_applied(layer, other) && may_bear_on(layer, other))
             return td_refuse(
                 err, "'%.200s' lies beside it, and is no part of %s as tensord knows it",
                 other->name, layer->weight.scheme ? layer->weight.scheme : "any scheme");
@@ -63,14 +83,21 @@ static td_status check_own_module(const td_layer *layer, td_error *err)
 
 /* ---- In a module beside it ---- */
 
+enum { MAX_LOOSE_SCALES = 64 }; /* in one module */
+
+static const char loose_names[] =
+    "*scales *.act*scale *.act*shift *.gelu*scale *smooth* *rotation* *hadamard*";
+
 void td_find_loose_scales(td_buffer *found, const td_model *model)
 {
     for (const td_tensor *t = model->tensors; t < model->tensors + model->tensor_count; t++) {
-        if (!td_ends_with(t->name, ".scales"))
+        const char *dot = strrchr(t->name, '.');
+        if (!dot || !td_matches_any(t->name, loose_names))
             continue;
-        td_text stem = {t->name, t->name_length - strlen("scales")};
-        if (!td_tensor_named(model, stem, "weight") && !td_tensor_named(model, stem, "qweight") &&
-            !td_tensor_named(model, stem, "wq") && !td_tensor_named(model, stem, "blocks"))
+        bool is_companion = td_ends_with(t->name, ".scales") || td_ends_with(t->name, "_scale")
+                                ? has_weight(model, (td_text){t->name, (size_t)(dot + 1 - t->name)})
+                                : t->rank > 2;
+        if (!is_companion)
             td_buffer_append(found, t, sizeof *t);
     }
 }
@@ -83,10 +110,12 @@ static td_status check_loose_scales(const td_layer *layer, td_error *err)
     td_text parent = {layer->stem.data, dot ? (size_t)(dot + 1 - layer->stem.data) : 0};
     const td_tensor *loose = TD_ITEMS(layer->loose_scales, td_tensor);
     size_t count = TD_ITEM_COUNT(layer->loose_scales, td_tensor);
-    for (size_t i = td_tensors_seek(loose, count, parent);
-         i < count && starts_with(&loose[i], parent); i++)
-        if (td_tensor_elements(&loose[i]) == layer->shape[layer->rank - 1])
-            return td_refuse(err, "its input is scaled by '%.200s', which tensord does not apply",
+    size_t first = td_tensors_seek(loose, count, parent);
+    for (size_t i = first; i < count && starts_with(&loose[i], parent); i++)
+        if (i - first == MAX_LOOSE_SCALES ||
+            (loose[i].rank && loose[i].shape[loose[i].rank - 1] == layer->shape[layer->rank - 1] &&
+             !is_applied(layer, &loose[i])))
+            return td_refuse(err, "'%.200s' may act on its input, and tensord does not apply that",
                              loose[i].name);
     return TD_OK;
 }
@@ -95,4 +124,15 @@ td_status td_check_neighbours(const td_layer *layer, td_error *err)
 {
     TD_TRY(check_own_module(layer, err));
     return layer->weight.scheme ? check_loose_scales(layer, err) : TD_OK;
+}
+
+const char *td_find_scale_map(const td_model *model)
+{
+    static const char *const maps[] = {"scales.", "fp8_map.", "fp8_scales.", "weight_scales."};
+    for (size_t i = 0; i < TD_COUNT(maps); i++) {
+        size_t at = td_model_seek(model, td_text_of(maps[i]));
+        if (at < model->tensor_count && td_starts_with(model->tensors[at].name, maps[i]))
+            return model->tensors[at].name;
+    }
+    return model->scale_file;
 }

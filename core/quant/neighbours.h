@@ -5,10 +5,12 @@
 #include "core/quant/layer.h"
 
 /* Whether it only serves to quantize activations, or the cache of keys and values. */
-bool td_is_activation_scale(const td_tensor *tensor);
+bool td_is_activation_scale(const td_model *model, const td_tensor *tensor);
 
-/* Appends a copy of each tensor that is a module's "scales" with no weight beside it. */
+/* Appends a copy of each tensor that is named as a quantizer's and belongs to no weight. */
 void td_find_loose_scales(td_buffer *found, const td_model *model);
 
 /* For a layer that has its stem, and is described unless it has no scheme. */
 td_status td_check_neighbours(const td_layer *layer, td_error *err);
+/* A file or a tensor that is named as part of a map from layers to scales; or NULL. */
+const char *td_find_scale_map(const td_model *model);

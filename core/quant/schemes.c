@@ -221,9 +221,9 @@ td_status td_recognise(td_layer *layer, td_error *err)
                          "the model is quantized (%.60s), and no scales that tensord knows lie "
                          "beside this tensor",
                          config->method);
-    if (layer->model->scale_file)
-        return td_refuse(err, "its scales may lie in %.200s, which tensord does not apply",
-                         layer->model->scale_file);
+    const char *map = td_find_scale_map(layer->model);
+    if (map)
+        return td_refuse(err, "its scales may lie in '%.200s', which tensord does not apply", map);
     if (!ends_in_word(td_tensor_name(stored), "weight"))
         return TD_OK;
     layer->stem = stem_of(stored, "weight");

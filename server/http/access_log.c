@@ -14,7 +14,7 @@
 #include "core/base/secrets.h"
 #include "core/base/util.h"
 
-enum { PATIENCE_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
+enum { PATIENCE_MS = 200, MIN_TOKEN = 16, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
 
 static bool is_file(const td_access_log *log)
 {
@@ -66,15 +66,18 @@ static void append_url(td_buffer *out, const char *url, const char *const *known
     size_t path_length = strcspn(url, "?#");
     td_append_redacted(out, (td_text){url, path_length});
     for (const char *at = url + path_length; *at;) {
-        td_text name, value = {at + 1, strcspn(at + 1, "?#&")};
+        td_text name, value = {at + 1, strcspn(at + 1, "?#&;")};
         td_buffer_append(out, at, 1);
         at = value.data + value.length;
-        if (memchr(value.data, '=', value.length) && td_text_next(&name, &value, '='))
+        const char *sign = memchr(value.data, '=', value.length);
+        bool is_padding =
+            sign && at - sign <= 2 && at[-1] == '=' && value.length >= MIN_TOKEN; /* of base64 */
+        if (sign && !is_padding && td_text_next(&name, &value, '='))
             td_buffer_append(out, name.data, name.length + 1);
         else
             name = td_text_of("");
         if (may_show(name, value, known))
-            td_buffer_append(out, value.data, value.length);
+            td_append_redacted(out, value);
         else
             td_buffer_puts(out, "...");
     }

@@ -94,10 +94,13 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
 td_status td_hub_read_branch(td_revision *revision, const td_hub_path *path,
                              const td_branch *branch, const td_request *request, td_error *err)
 {
-    *revision = (td_revision){.directory = path->directory,
-                              .branch = branch,
-                              .portable = request->snapshot->portable_revisions,
-                              .engine = &request->service->engine};
+    const char *snapshot = path->directory->commit;
+    *revision =
+        (td_revision){.directory = path->directory,
+                      .is_asked_by_commit = snapshot && td_text_is(path->revision, snapshot),
+                      .branch = branch,
+                      .portable = request->snapshot->portable_revisions,
+                      .engine = &request->service->engine};
     return td_revision_read(revision, err);
 }
 

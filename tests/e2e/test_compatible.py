@@ -194,6 +194,8 @@ def test_gguf_bases(fit):
         ("model.embed_tokens.base_layer.weight", [108, 64], False),
         ("model.embed_tokens.modules_to_save.default.weight", [108, 64], False),
         ("lm_head.weight", [108, 64], False),
+        ("model.decoder.embed_tokens.weight", [100, 64], True),
+        ("model.decoder.embed_tokens.weight", [108, 64], False),
         ("model.norm.weight", [32], False),
         (f"{Q_PROJ}.base_layer.bias", [64], False),
     ],

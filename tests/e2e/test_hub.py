@@ -361,6 +361,26 @@ def test_a_client_that_shares_the_served_cache_leaves_it_unchanged(serve, tmp_pa
     assert tree_of(tmp_path) == before and not list(tmp_path.glob("*/.no_exist"))
 
 
+def test_an_edited_snapshot_gets_a_commit_of_its_own(serve, tmp_path):
+    cache_snapshot(tmp_path / "hub", "org/name", COMMIT, PLAIN)
+    api, cache = client(serve(tmp_path / "hub")), tmp_path / "cache"
+    api.snapshot_download("org/name", cache_dir=cache)
+    time.sleep(0.02)
+    rewrite(tmp_path / "hub/models--org--name/snapshots" / COMMIT / "model.safetensors", weights(1))
+    copy = contents(api.snapshot_download("org/name", cache_dir=cache))
+    assert copy == PLAIN | {"model.safetensors": weights(1)}
+
+
+def test_a_clients_copy_in_a_served_cache_does_not_hide_its_source(serve, tmp_path):
+    (tmp_path / "hub").mkdir()
+    source = write(tmp_path / "models/acme/own", PLAIN)
+    daemon = serve(tmp_path / "hub", tmp_path / "models")
+    client(daemon).snapshot_download("acme/own", cache_dir=tmp_path / "hub")
+    write(source, {"model.safetensors": weights(1)})
+    daemon.rescan()
+    assert daemon.get("/hf/acme/own/resolve/main/model.safetensors").ok() == weights(1)
+
+
 def test_a_blob_goes_by_its_name_until_it_is_edited(serve, tmp_path):
     cache_snapshot(tmp_path, "org/name", COMMIT, PLAIN)
     daemon, url = serve(tmp_path), "/hf/org/name/resolve/main/model.safetensors"

@@ -249,3 +249,15 @@ def test_settings_stay_where_nothing_was_decoded(serve, tmp_path):
     daemon = serve(write(tmp_path / "repo", PLAIN | files))
     assert settings.items() <= daemon.get("/hf/repo/resolve/f16/config.json").json().items()
     assert daemon.get("/hf/repo/resolve/f16/hf_quant_config.json").ok() == b"{}"
+
+
+def test_scales_for_activations_go_and_parameters_of_like_names_stay(serve, tmp_path):
+    own = {
+        "attn.v_bias": q.floats([8]),
+        "attn.q_scale": q.floats([8]),
+        "output_scale": q.floats([1]),
+    }
+    added = {"attn.k_scale": q.floats([1]), "attn.o.input_scale": q.floats([1])}
+    write_layer(tmp_path / "repo", q.fp8_block((256, 256)), "attn.o.", own | added)
+    got = tensors_of(serve(tmp_path).get("/hf/repo/resolve/f32/model.safetensors").ok())
+    assert set(got) == {*own, "attn.o.weight"}

@@ -16,7 +16,7 @@ from support.daemon import BINARY, environment, tensord, wait_until
 from support.files import Raw, write_gguf, write_safetensors
 from support.hub import PLAIN, client, write
 
-SECRET = "Zq7-only-for-the-owner"
+SECRET = "Zq7-0nly-f0r-th3-0wner"
 TOKEN = "0123456789abcdef"
 WEIGHT = {"w": Raw("F32", (1,), bytes(4))}
 
@@ -126,6 +126,10 @@ HIDDEN = [
     {"yaml": f"lr: 0.1\napi_key: {SECRET}\n"},
     {"json": json.dumps({"nested": json.dumps({"access_token": SECRET})})},
     {"header": f"Authorization: Bearer {SECRET}"},
+    {"api_key_prod": SECRET},
+    {"env": [("MY_API_KEY", SECRET)]},
+    {"data": f"https://a.test/x?sig={SECRET}"},
+    {"pem": f"-----BEGIN RSA PRIVATE KEY-----\n{SECRET}\n-----END RSA PRIVATE KEY-----\n"},
     {"note": "log in with hf_" + "aB3" * 11},
 ]
 KEPT = {
@@ -136,6 +140,9 @@ KEPT = {
     "placeholder_token": "my-little-cat",
     "tokenizer": "gpt2",
     "author": "me",
+    "layers.1.key.weight": "layers.0.key.weight",
+    "checkpoint_key": "model_ema_state_dict_v2",
+    "usage": "Trigger token: ohwxperson, (cookie:1.2), git+ssh://git@a.test/b",
     "cond_stage_key": "txt",
     "name": "hf_llama_3_finetune_v2",
     "args": '{"hub_token": null, "api_key": "", "secret": 12, "url": "https://a.test/b@c"}',
@@ -162,7 +169,8 @@ def test_a_checkpoints_secrets_go_no_further(serve, torch, tmp_path):
 
 
 def test_other_formats_lose_secrets_and_keep_their_tokenizers(serve, tmp_path):
-    write_safetensors(tmp_path / "a.safetensors", WEIGHT, {"ss_wandb_api_key": SECRET, "n": "1"})
+    notes = {"ss_wandb_api_key": SECRET, "n": json.dumps({"secrets": {"a": [SECRET]}, "b": 1})}
+    write_safetensors(tmp_path / "a.safetensors", WEIGHT, notes)
     template = "{% set api_key = 'a-sample-for-the-prompt' %}"
     keys = {
         "training.hf_token": (files.STRING, SECRET),
@@ -172,7 +180,7 @@ def test_other_formats_lose_secrets_and_keep_their_tokenizers(serve, tmp_path):
     write_gguf(tmp_path / "b.gguf", WEIGHT, keys)
     daemon = serve(tmp_path)
     raw = {name: daemon.get(f"/models/{name}/metadata").json()["raw"] for name in "ab"}
-    assert raw["a"] == {"ss_wandb_api_key": "[redacted]", "n": "1"}
+    assert raw["a"] == {"ss_wandb_api_key": "[redacted]", "n": '{"secrets": {}, "b": 1}'}
     assert list(raw["b"].values()) == ["[redacted]", template, ["--password", "password=x"]]
 
 
@@ -183,6 +191,7 @@ def test_run_folders_are_no_part_of_a_repo(serve, tmp_path):
         "mlruns/0/1/artifacts/config.json",
         "runs/first/params.json",
         "tracker/7/config.yaml",
+        "runs/second/config.yaml",
     ]
     write(tmp_path / "m", PLAIN | dict.fromkeys(private, SECRET.encode()))
     for folder in ["m/wandb/run-2/files", "m/runs/second", "wandb/llama"]:
@@ -191,6 +200,7 @@ def test_run_folders_are_no_part_of_a_repo(serve, tmp_path):
     assert client(daemon).list_repo_files("m") == list(PLAIN)
     for path in private:
         daemon.get(f"/hf/m/resolve/main/{path}").error(404, "file_not_found")
+    daemon.get("/models/m/runs/second/files/config.yaml").error(404, "file_not_found")
     folders = [id.removesuffix("/model.safetensors") for id in daemon.models()]
     assert folders == ["m", "m/runs/second", "wandb/llama"]
 
@@ -222,7 +232,14 @@ def test_the_log_shows_only_the_values_that_a_route_takes(serve, tmp_path):
     log = tmp_path / "log"
     daemon = serve(write(tmp_path / "m", PLAIN), "--access-log", log)
     queries = [f"{name}={SECRET}" for name in ["api_key", "key", "X-Amz-Signature", "%74oken"]]
-    for query in [*queries, SECRET, "pwd=Zq7", "match=model.layers.*"]:
+    for query in [
+        *queries,
+        SECRET,
+        f"{SECRET}==",
+        f"limit=1;t={SECRET}",
+        "pwd=Zq7",
+        "match=model.layers.*",
+    ]:
         daemon.get(f"/models?{query}", {"Referer": f"https://me:{SECRET}@a.test/#jwt={SECRET}"})
     wait_until(lambda: "match=model.layers.*" in log.read_text())
     assert "Zq7" not in log.read_text() and "?api_key=... " in log.read_text()

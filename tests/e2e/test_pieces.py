@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import json
 import re
 import tarfile
@@ -42,7 +43,12 @@ def test_concatenated_files_are_refused(serve, torch, tmp_path):
         for size in [4, 400]:
             pieces = [saved(writer, np.ones(4)), saved(writer, np.zeros(size))]
             write_pieces(tmp_path / f"{size}/{name}", pieces)
+        for other in writers.keys() - {name}:
+            pieces = [saved(writers[each], np.ones(40)) for each in (name, other)]
+            write_pieces(tmp_path / f"{other}/{name}", pieces)
     daemon = serve(tmp_path)
+    for name, other in itertools.permutations(writers, 2):
+        assert "concatenated" in refusal(daemon, f"{other}/{name}"), (name, other)
     for name in writers:
         daemon.get(f"/models/one/{name}/export").ok()
         assert all("concatenated" in refusal(daemon, f"{size}/{name}") for size in [4, 400])
@@ -112,6 +118,7 @@ def test_a_model_in_an_archive_is_listed_with_the_cure(serve, tmp_path):
         ("Q2_0", 128, 34, "b"),
         ("Q4_0", 32, 20, "ab"),
         ("Q8_0", 32, 33, "a"),
+        ("Q4_0", 32, 20, "b"),
     ],
 )
 def test_a_block_type_of_another_size_is_not_decoded(serve, tmp_path, dtype, elements, size, names):

@@ -200,6 +200,7 @@ CASES += [
     (having(GPTQ, {"hadamard": q.floats((4, 4))}), "'l.hadamard' lies beside"),
     (having(GPTQ, {"lora_A.weight": q.floats((4, 256))}), "'l.lora_A.weight' lies beside"),
     (having(FP8, {"input_quantizer._pre_quant_scale": q.floats([8])}), "_pre_quant_scale"),
+    (q.fp8_tensor((8, 8), "step"), "'l.step' lies beside"),
     (having(AWQ, {"act.scales": q.floats([256])}), "'l.act.scales'"),
 ]
 # Every companion of every family, one element short.
@@ -285,6 +286,8 @@ ORDINARY = [
     saying(NF4, load_in_8bit=False, load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16"),
     having(BLOCK, {name: q.floats([1]) for name in ["bias", "input_scale", "k_scale"]}),
     in_parts(BLOCK, vision=BLOCK.settings),
+    saying(BLOCK, fmt="float8_e4m3fn", store_dtype="fp8"),
+    saying(MODELOPT, quant_library="modelopt"),
 ]
 
 
@@ -297,16 +300,17 @@ def test_harmless_settings_and_neighbours_refuse_nothing(serve, tmp_path):
         assert np.array_equal(np.frombuffer(got, "f4"), layer.values.ravel(), True), number
 
 
-def test_an_activations_scales_refuse_only_the_layer_that_they_feed(serve, tmp_path):
+@pytest.mark.parametrize("name", ["gelu_impl.scales", "act.scale", "act_scales", "act.shift"])
+def test_an_activations_scales_refuse_only_the_layer_that_they_feed(serve, tmp_path, name):
     up, down = q.awq((256, 128)), q.awq((128, 256))
     tensors = {
         f"{at}.{k}": t for at, one in [("up", up), ("down", down)] for k, t in one.tensors.items()
     }
-    layer = replace(up, tensors=tensors | {"gelu_impl.scales": q.floats([256])})
+    layer = replace(up, tensors=tensors | {name: q.floats([256])})
     server = serve(layer.write(tmp_path / "m"))
     assert server.tensor("m", "l.up.weight", dtype="f32").ok() == up.values.tobytes()
     message = server.tensor("m", "l.down.weight", dtype="f32").error(422, "needs_scales")
-    assert "gelu_impl.scales" in message
+    assert name in message
 
 
 @pytest.mark.parametrize(
@@ -315,6 +319,7 @@ def test_an_activations_scales_refuse_only_the_layer_that_they_feed(serve, tmp_p
         ("dit_fp8_map.pt", 422),
         ("dit.scales.json", 422),
         ("weight_scales.npz", 422),
+        ("Quant_Scales.json", 422),
         ("vae_fp8_map.pt", 200),
         ("dit_fp8_scaled.txt", 200),
         ("kv_cache_scales.json", 200),

@@ -251,3 +251,25 @@ def test_a_swapped_directory_is_served_at_once_even_if_it_shares_shards(shards, 
     (tmp_path / "m").rename(tmp_path / ".old")
     (tmp_path / ".next").rename(tmp_path / "m")
     assert means(shards) == [2, 1, 1]
+
+
+def test_a_new_config_waits_for_the_shards_that_are_being_copied(shards, tmp_path):
+    (tmp_path / "m/config.json").write_text("{}")
+    shards.rescan()
+    (tmp_path / "m" / f".{SHARDS[0]}.Ab3xYz").touch()
+    shards.rescan()
+    assert means(shards) == [1, 1, 1]
+    (tmp_path / "m/config.json").write_text('{"new": true}')
+    assert_held(shards, "more are being copied")
+
+
+def test_a_repo_is_not_downloaded_without_weights_that_are_being_replaced(serve, tmp_path):
+    filled(tmp_path / "served/m/model.safetensors", 1)
+    tower = filled(tmp_path / "served/m/vision/model.safetensors", 1)
+    daemon = serve(tmp_path / "served")
+    daemon.models()
+    with tower.open("wb", buffering=0) as writer:
+        writer.write(bytes(100))
+        assert "vision/model.safetensors" in client(daemon).list_repo_files("m")
+        daemon.get("/hf/m/resolve/main/vision/model.safetensors").error(409, "model_changed")
+        daemon.get("/hf/m/resolve/main/model.safetensors").ok()
