@@ -106,13 +106,15 @@ td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_st
             add_side_file(draft, td_folder_entry(g->folder, config));
     }
 
+    /* Any file beside an index that cannot be read may be just one of its shards. */
+    bool hides_shards = draft->index && draft->index->code != TD_OK;
     td_candidate made;
     TD_TRY(td_scan_list(&made.model, g->scan, g->place, draft, err));
     if (!made.model)
         return TD_OK;
     td_scan_alias(g->scan, g->place, made.model, alias);
     made.rank = td_main_weights_rank(name, stem, made.model->format);
-    made.has_weights = td_index_extension(name) ? made.model->weight_count > 0
+    made.has_weights = td_index_extension(name) ? made.model->weight_count > 0 || hides_shards
                                                 : made.model->format || td_importer_by_name(name);
     td_buffer_append(&g->candidates, &made, sizeof made);
     return td_buffer_check(&g->candidates, err);

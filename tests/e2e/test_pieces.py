@@ -86,6 +86,20 @@ def test_a_model_that_lacks_what_its_index_names_is_refused(serve, tmp_path):
     daemon.get("/hf/m/resolve/main/a.safetensors").error(422, "invalid_model")
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("index", ["", '{"weight_map": {"w": "layers-0.safe'])
+def test_no_shard_stands_in_for_an_index_that_cannot_be_read(serve, tmp_path, shards, index):
+    for number in range(shards):
+        write_safetensors(tmp_path / f"m/layers-{number}.safetensors", ONE)
+    write_safetensors(tmp_path / "whole/model.safetensors", ONE)
+    for folder in ["m", "whole"]:
+        (tmp_path / folder / "model.safetensors.index.json").write_text(index)
+    daemon = serve(tmp_path)
+    for path in ["/models/m/export", "/hf/api/models/m"]:
+        assert "model.safetensors.index.json" in daemon.get(path).error(422, "invalid_model")
+    daemon.get("/models/whole/export").ok()
+
+
 @pytest.mark.parametrize(
     "name", ["m.gguf.part1of3", "m-part1of3.gguf", "m.gguf-split-a", "m.gguf.001", "m.gguf.aa"]
 )
