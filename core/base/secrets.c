@@ -136,7 +136,7 @@ static bool is_marked_token(td_text word)
 {
     for (size_t i = 0; i < TD_COUNT(token_prefixes); i++) {
         size_t length = strlen(token_prefixes[i]);
-        if (word.length > length && memcmp(word.data, token_prefixes[i], length) == 0) {
+        if (td_text_starts_with(word, td_text_of(token_prefixes[i]))) {
             size_t run = find(word, length, "_-") - length; /* not "hf_llama_3_finetune_v2" */
             td_text rest = {word.data + length, word.length - length};
             return looks_random(rest) && (run >= MIN_KEY_LENGTH || rest.length >= 48);

@@ -42,6 +42,11 @@ static inline bool td_starts_with(const char *string, const char *prefix)
     return strncmp(string, prefix, strlen(prefix)) == 0;
 }
 
+static inline bool td_text_starts_with(td_text text, td_text prefix)
+{
+    return text.length >= prefix.length && memcmp(text.data, prefix.data, prefix.length) == 0;
+}
+
 bool td_ends_with(const char *string, const char *suffix);
 /* `globs` is a list of shell patterns, with spaces between them. */
 bool td_matches_any(const char *string, const char *globs);

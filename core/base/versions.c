@@ -211,7 +211,8 @@ static void add_watch(record *r, const char *path)
     if (table.inotify < 0)
         return;
     pthread_mutex_lock(&table.lock);
-    bool is_wanted = r->watch<0, may_add = table.watches_left> 0;
+    bool is_wanted = r->watch < 0;
+    bool may_add = table.watches_left > 0;
     pthread_mutex_unlock(&table.lock);
     if (!is_wanted)
         return;

@@ -42,15 +42,18 @@ static void add_side_file(td_draft *draft, const td_entry *entry)
         td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
 }
 
+static bool is_in_run_folder(const td_place *place)
+{
+    return place->parent && (td_is_run_folder(place->self.name) || is_in_run_folder(place->parent));
+}
+
 void td_group_add_side_files(const td_grouping *g, td_draft *draft, bool has_weights)
 {
-    bool is_in_run = false;
-    for (const td_place *place = g->place; place->parent; place = place->parent)
-        is_in_run |= td_is_run_folder(place->self.name);
     for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
         const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
         /* This is also what trackers call the settings of a run. */
-        if ((has_weights && !is_in_run) || strcmp(entry->file.name, "config.yaml") != 0)
+        if (strcmp(entry->file.name, "config.yaml") != 0 ||
+            (has_weights && !is_in_run_folder(g->place)))
             add_side_file(draft, entry);
     }
 }

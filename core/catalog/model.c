@@ -62,10 +62,7 @@ size_t td_model_seek(const td_model *model, td_text name)
 
 const td_tensor *td_model_tensor(const td_model *model, td_text name)
 {
-    size_t at = td_model_seek(model, name);
-    if (at == model->tensor_count || td_text_compare(td_tensor_name(&model->tensors[at]), name))
-        return NULL;
-    return &model->tensors[at];
+    return td_tensors_find(model->tensors, model->tensor_count, name);
 }
 
 const td_file *td_model_file(const td_model *model, td_text name)

@@ -152,7 +152,7 @@ static void take_events(td_watch *watch)
     }
     pthread_mutex_unlock(&watch->lock);
     if (changed)
-        eventfd_write(watch->changed, 1);
+        td_watch_wake(watch);
 }
 
 bool td_watch_saw_writer(void *context, const char *path)

@@ -106,9 +106,7 @@ static bool is_wanted(const planner *p, const td_tensor *tensor)
 /* This comes first, or a plan would blame the companions that such a weight leaves behind. */
 static td_status check_decodable(planner *p, const td_tensor *tensor, td_error *err)
 {
-    const td_weight *weight;
-    TD_TRY(td_weight_of(&weight, p->model, tensor, err));
-    return weight ? td_weight_check(weight, p->model, err) : TD_OK;
+    return td_check_decodable(p->model, tensor, err);
 }
 
 static td_status

@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "core/base/util.h"
 #include "core/formats/limits.h"
@@ -100,9 +99,7 @@ static const td_tensor *partner_weight(const td_llama_plan *plan, const layer *l
         return NULL;
     snprintf(name, sizeof name, "%.*s%s.weight", (int)l->prefix.length, l->prefix.data,
              l->kind->partner);
-    const td_tensor key = {.name = name, .name_length = (uint16_t)strlen(name)};
-    const td_tensor *weight =
-        bsearch(&key, plan->tensors, plan->count, sizeof key, td_tensor_order);
+    const td_tensor *weight = td_tensors_find(plan->tensors, plan->count, td_text_of(name));
     bool is_plain =
         weight && weight->rank == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
     return is_plain ? weight : NULL;
@@ -131,7 +128,7 @@ static td_status check_companions(const td_llama_plan *plan, const td_tensor *we
     td_text stem = {weight->name, (size_t)(l->member.data - weight->name)};
     for (size_t i = td_model_seek(model, stem); i < model->tensor_count; i++) {
         const td_tensor *other = &model->tensors[i];
-        if (other->name_length < stem.length || memcmp(other->name, stem.data, stem.length) != 0)
+        if (!td_text_starts_with(td_tensor_name(other), stem))
             break;
         if (other != weight && strcmp(other->name + stem.length, "bias") != 0 &&
             td_tensor_elements(other) > 1 && !td_rank_find_split(plan->rank, other))
@@ -262,8 +259,8 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
 static const td_tensor *find_run(const td_tensor **end, const td_llama_plan *plan, td_text start)
 {
     const td_tensor *first = plan->tensors + td_tensors_seek(plan->tensors, plan->count, start);
-    for (*end = first; *end < plan->tensors + plan->count && (*end)->name_length >= start.length &&
-                       memcmp((*end)->name, start.data, start.length) == 0;)
+    *end = first;
+    while (*end < plan->tensors + plan->count && td_text_starts_with(td_tensor_name(*end), start))
         ++*end;
     return first;
 }
@@ -271,8 +268,7 @@ static const td_tensor *find_run(const td_tensor **end, const td_llama_plan *pla
 /* A block that lacks its first or last projection may have it one level up, under any name. */
 static td_status check_surroundings(const td_llama_plan *plan, const layer *l, td_error *err)
 {
-    const char *dot = l->prefix.length ? memrchr(l->prefix.data, '.', l->prefix.length - 1) : NULL;
-    td_text parent = {l->prefix.data, dot ? (size_t)(dot + 1 - l->prefix.data) : 0};
+    td_text parent = td_parent_module(l->prefix);
     /* Above a numbered module lie only its peers. */
     bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
     const td_tensor *end, *other = find_run(&end, plan, is_numbered ? l->prefix : parent);

@@ -1,6 +1,4 @@
 /* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
-#include <fnmatch.h>
-
 #include "core/base/util.h"
 #include "core/formats/builder.h"
 #include "core/formats/json_reader.h"
@@ -113,8 +111,7 @@ static bool holds_whole_tensors(td_text places, const char *file_name)
             return false;
         list = open;
     }
-    return fnmatch("model-[0-9]*-of-[0-9]*.safetensors", file_name, 0) == 0 ||
-           strcmp(file_name, "model.safetensors") == 0;
+    return td_matches_any(file_name, "model.safetensors model-[0-9]*-of-[0-9]*.safetensors");
 }
 
 static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *err)

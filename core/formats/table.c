@@ -54,6 +54,18 @@ size_t td_tensors_seek(const td_tensor *tensors, size_t count, td_text name)
     return low;
 }
 
+const td_tensor *td_tensors_find(const td_tensor *tensors, size_t count, td_text name)
+{
+    size_t at = td_tensors_seek(tensors, count, name);
+    return at < count && !td_text_compare(td_tensor_name(&tensors[at]), name) ? &tensors[at] : NULL;
+}
+
+td_text td_parent_module(td_text module)
+{
+    const char *dot = module.length ? memrchr(module.data, '.', module.length - 1) : NULL;
+    return (td_text){module.data, dot ? (size_t)(dot + 1 - module.data) : 0};
+}
+
 uint64_t td_tensor_elements(const td_tensor *tensor)
 {
     uint64_t elements = 1;

@@ -91,6 +91,11 @@ int td_placement_order(const void *left, const void *right);
 
 /* Among tensors in order, the position of the first whose name is not before `name`. */
 size_t td_tensors_seek(const td_tensor *tensors, size_t count, td_text name);
+/* The one of that name; or NULL. */
+const td_tensor *td_tensors_find(const td_tensor *tensors, size_t count, td_text name);
+
+/* "a.b." for "a.b.c.", and "" for "a.". */
+td_text td_parent_module(td_text module);
 
 uint64_t td_tensor_elements(const td_tensor *tensor);
 const char *td_tensor_dtype_name(const td_tensor *tensor);

@@ -218,12 +218,9 @@ static td_status check_file_name(const planner *p, td_error *err)
 static td_status check_tensors(const planner *p, const td_loader_facts *facts, td_error *err)
 {
     const td_tensor *tensors = p->converted->tensors;
-    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++) {
-        const td_weight *weight;
-        TD_TRY(td_weight_of(&weight, p->model, t, err));
-        if (weight && td_weight_check(weight, p->model, err) != TD_OK)
+    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++)
+        if (td_check_decodable(p->model, t, err) != TD_OK)
             return td_error_context(err, "tensor '%.200s'", t->name);
-    }
     for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++)
         TD_TRY(td_loader_check(facts, t, err));
     return TD_OK;

@@ -227,6 +227,13 @@ td_status td_weight_check(const td_weight *weight, const td_model *model, td_err
                      "without dtype=, its stored tensors are served as they are");
 }
 
+td_status td_check_decodable(const td_model *model, const td_tensor *tensor, td_error *err)
+{
+    const td_weight *weight;
+    TD_TRY(td_weight_of(&weight, model, tensor, err));
+    return weight ? td_weight_check(weight, model, err) : TD_OK;
+}
+
 td_status td_weight_verify(const td_weight *weight, const td_model *model, td_error *err)
 {
     for (size_t i = 0; i < weight->companion_count; i++)

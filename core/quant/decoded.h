@@ -38,5 +38,7 @@ td_status td_weight_of(const td_weight **weight, const td_model *model, const td
                        td_error *err);
 /* TD_NEEDS_SCALES, with the reason, unless it can be decoded. Reads a g_idx the first time. */
 td_status td_weight_check(const td_weight *weight, const td_model *model, td_error *err);
+/* Both steps, for any tensor. */
+td_status td_check_decodable(const td_model *model, const td_tensor *tensor, td_error *err);
 /* TD_STALE_FILE if a companion's file or the configuration has changed since it was indexed. */
 td_status td_weight_verify(const td_weight *weight, const td_model *model, td_error *err);

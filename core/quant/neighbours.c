@@ -14,12 +14,6 @@ static const char by_whole_name[] =
 /* A router has the second and third. */
 static const char own_parameters[] = "bias e_score_correction_bias expert_bias";
 
-static bool starts_with(const td_tensor *tensor, td_text prefix)
-{
-    return tensor->name_length >= prefix.length &&
-           memcmp(tensor->name, prefix.data, prefix.length) == 0;
-}
-
 static bool has_weight(const td_model *model, td_text stem)
 {
     static const char *const endings[] = {"weight", "qweight", "weight_packed", "wq", "blocks"};
@@ -72,7 +66,7 @@ static td_status check_own_module(const td_layer *layer, td_error *err)
     const td_model *model = layer->model;
     const td_tensor *end = model->tensors + model->tensor_count;
     for (const td_tensor *other = model->tensors + td_model_seek(model, layer->stem);
-         other < end && starts_with(other, layer->stem); other++) {
+         other < end && td_text_starts_with(td_tensor_name(other), layer->stem); other++) {
         if (!is_applied(layer, other) && may_bear_on(layer, other))
             return td_refuse(
                 err, "'%.200s' lies beside it, and is no part of %s as tensord knows it",
@@ -105,13 +99,11 @@ void td_find_loose_scales(td_buffer *found, const td_model *model)
 /* AWQ divides an activation's output by such scales, and multiplies the next weight by them. */
 static td_status check_loose_scales(const td_layer *layer, td_error *err)
 {
-    const char *dot =
-        layer->stem.length ? memrchr(layer->stem.data, '.', layer->stem.length - 1) : NULL;
-    td_text parent = {layer->stem.data, dot ? (size_t)(dot + 1 - layer->stem.data) : 0};
+    td_text parent = td_parent_module(layer->stem);
     const td_tensor *loose = TD_ITEMS(layer->loose_scales, td_tensor);
     size_t count = TD_ITEM_COUNT(layer->loose_scales, td_tensor);
     size_t first = td_tensors_seek(loose, count, parent);
-    for (size_t i = first; i < count && starts_with(&loose[i], parent); i++)
+    for (size_t i = first; i < count && td_text_starts_with(td_tensor_name(&loose[i]), parent); i++)
         if (i - first == MAX_LOOSE_SCALES ||
             (loose[i].rank && loose[i].shape[loose[i].rank - 1] == layer->shape[layer->rank - 1] &&
              !is_applied(layer, &loose[i])))

@@ -8,8 +8,6 @@
 #include "core/base/hash.h"
 #include "core/base/text.h"
 
-enum { MIN_TOKEN_LENGTH = 16 };
-
 static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_error *err)
 {
     td_hash hash = td_hash_begin();
@@ -30,7 +28,7 @@ static bool is_token(td_text line)
     }
     while (at < line.length && line.data[at] == '=')
         at++;
-    return at == line.length && at >= MIN_TOKEN_LENGTH && has_alphanumeric;
+    return at == line.length && at >= TD_MIN_TOKEN_LENGTH && has_alphanumeric;
 }
 
 static td_status add_tokens(td_buffer *digests, td_text lines, const char *path, td_error *err)
@@ -46,7 +44,7 @@ static td_status add_tokens(td_buffer *digests, td_text lines, const char *path,
                            "%.400s:%u: this line is not a token, a # comment or blank. A token has "
                            "%d or more letters, digits and -._~+/, and may end in =; make one with "
                            "`openssl rand -hex 32`",
-                           path, number, MIN_TOKEN_LENGTH);
+                           path, number, TD_MIN_TOKEN_LENGTH);
         uint8_t digest[TD_HASH_BYTES];
         TD_TRY(digest_token(digest, line, err));
         td_buffer_append(digests, digest, sizeof digest);

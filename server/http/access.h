@@ -7,6 +7,8 @@
 #include "core/base/buffer.h"
 #include "server/http/listener.h"
 
+enum { TD_MIN_TOKEN_LENGTH = 16 };
+
 typedef struct td_access {
     const td_address *address;
     atomic_bool needs_token;

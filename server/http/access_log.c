@@ -13,8 +13,9 @@
 #include "core/base/log.h"
 #include "core/base/secrets.h"
 #include "core/base/util.h"
+#include "server/http/access.h"
 
-enum { PATIENCE_MS = 200, MIN_TOKEN = 16, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
+enum { PATIENCE_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
 
 static bool is_file(const td_access_log *log)
 {
@@ -70,8 +71,8 @@ static void append_url(td_buffer *out, const char *url, const char *const *known
         td_buffer_append(out, at, 1);
         at = value.data + value.length;
         const char *sign = memchr(value.data, '=', value.length);
-        bool is_padding =
-            sign && at - sign <= 2 && at[-1] == '=' && value.length >= MIN_TOKEN; /* of base64 */
+        bool is_padding = /* of base64 */
+            sign && at - sign <= 2 && at[-1] == '=' && value.length >= TD_MIN_TOKEN_LENGTH;
         if (sign && !is_padding && td_text_next(&name, &value, '='))
             td_buffer_append(out, name.data, name.length + 1);
         else

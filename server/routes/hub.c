@@ -91,16 +91,19 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
 
 /* ---- The revision ---- */
 
+static bool names_snapshot(const td_hub_path *path)
+{
+    return path->directory->commit && td_text_is(path->revision, path->directory->commit);
+}
+
 td_status td_hub_read_branch(td_revision *revision, const td_hub_path *path,
                              const td_branch *branch, const td_request *request, td_error *err)
 {
-    const char *snapshot = path->directory->commit;
-    *revision =
-        (td_revision){.directory = path->directory,
-                      .is_asked_by_commit = snapshot && td_text_is(path->revision, snapshot),
-                      .branch = branch,
-                      .portable = request->snapshot->portable_revisions,
-                      .engine = &request->service->engine};
+    *revision = (td_revision){.directory = path->directory,
+                              .is_asked_by_commit = names_snapshot(path),
+                              .branch = branch,
+                              .portable = request->snapshot->portable_revisions,
+                              .engine = &request->service->engine};
     return td_revision_read(revision, err);
 }
 
@@ -108,8 +111,7 @@ static td_status read_named(td_revision *revision, const td_hub_path *path,
                             const td_request *request, td_error *err)
 {
     td_text name = path->revision;
-    const char *snapshot = path->directory->commit;
-    bool is_main = !name.length || (snapshot && td_text_is(name, snapshot));
+    bool is_main = !name.length || names_snapshot(path);
     const td_branch *branch = is_main ? td_branches : td_branch_find(name);
     if (!branch)
         return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");

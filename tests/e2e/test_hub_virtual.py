@@ -174,6 +174,13 @@ def test_etags_and_commits_follow_what_changed(serve, tmp_path):
     assert changed_by(lambda: write(repo, config)) == {"model.safetensors"}
 
 
+def assert_only_main(api, reasons):
+    for repo, reason in reasons.items():
+        with pytest.raises(errors.RevisionNotFoundError, match=reason):
+            api.model_info(repo, revision="bf16")
+        assert [branch.name for branch in api.list_repo_refs(repo).branches] == ["main"]
+
+
 def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
     write(tmp_path / "bare", {"model.safetensors": weights()})
     write(tmp_path / "garbled", PLAIN | {"config.json": b"{"})
@@ -185,7 +192,7 @@ def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
     write_gguf(tmp_path / "gguf/model.gguf", {"w": Raw("F32", (1,), bytes(4))})
     replace(q.gptq((64, 256)), settings={"quant_method": "hqq"}).write(tmp_path / "hqq")
     api = client(serve(tmp_path))
-    for repo, reason in {
+    reasons = {
         "bare": "no config.json",
         "garbled": "not valid JSON",
         "listed": "not a JSON object",
@@ -193,10 +200,8 @@ def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
         "several": "no main weights",
         "gguf": "are gguf",
         "hqq": "l.qweight.*cannot be decoded",
-    }.items():
-        with pytest.raises(errors.RevisionNotFoundError, match=reason):
-            api.model_info(repo, revision="bf16")
-        assert [branch.name for branch in api.list_repo_refs(repo).branches] == ["main"]
+    }
+    assert_only_main(api, reasons)
 
 
 def write_layer(folder, layer, prefix, more=None, **config):
@@ -219,7 +224,7 @@ def test_a_revision_that_would_not_load_as_its_source_does_not_exist(serve, tmp_
     write_layer(tmp_path / "experts", gptq, mlp + "experts.0.up_proj.", model_type="qwen3_moe")
     write_layer(tmp_path / "mlx-llama", mlx, mlp + "up_proj.", model_type="llama")
     api = client(serve(tmp_path))
-    for repo, reason in {
+    reasons = {
         "conv1d": "transpose",
         "blocks": "up_blocks.*another name",
         "unstacked": "experts one by one",
@@ -227,9 +232,8 @@ def test_a_revision_that_would_not_load_as_its_source_does_not_exist(serve, tmp_
         "leftover": "norm.smooth",
         "foreign": "no file of that name",
         "other": "b.safetensors instead",
-    }.items():
-        with pytest.raises(errors.RevisionNotFoundError, match=reason):
-            api.model_info(repo, revision="bf16")
+    }
+    assert_only_main(api, reasons)
     assert all(api.revision_exists(repo, "bf16") for repo in ["experts", "mlx-llama"])
 
 
