@@ -1,7 +1,7 @@
 #include "config/settings.h"
 
 #include "config/values.h"
-#include "core/pool/lanes.h"
+#include "core/gpu/lanes.h"
 
 #define FIELD(member) .field = offsetof(td_config, member)
 

@@ -3,7 +3,7 @@ include(GNUInstallDirs)
 set(root ${PROJECT_SOURCE_DIR})
 
 install(TARGETS tensord)
-install(FILES ${root}/core/formats/tensord_plugin.h TYPE INCLUDE)
+install(FILES ${root}/core/include/tensord_plugin.h TYPE INCLUDE)
 install(FILES ${root}/README.md ${root}/CONTRIBUTING.md TYPE DOC)
 install(DIRECTORY ${root}/docs TYPE DOC)
 install(FILES haproxy.cfg kubernetes.yaml kubernetes-gpu.yaml

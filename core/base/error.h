@@ -1,7 +1,7 @@
 /* Errors are values: a code and a sentence, made where the cause is known. The caller owns them. */
 #pragma once
 
-#include "core/formats/tensord_plugin.h"
+#include "core/include/tensord_plugin.h"
 
 /* The codes that importers never return; theirs are in tensord_plugin.h. */
 enum {

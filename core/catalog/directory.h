@@ -2,7 +2,7 @@
  * has none of these is not recorded. It lives as long as its snapshot. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 typedef struct td_directory {
     td_file self; /* named as in its parent */

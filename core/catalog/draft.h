@@ -2,7 +2,7 @@
  * becomes an error entry; only a shortage of memory fails a call. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 typedef struct td_draft {
     const char *id, *format;

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "core/base/text.h"
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 static const char *join(td_arena *arena, const char *directory, const char *name)
 {

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "core/base/util.h"
-#include "core/catalog/names.h"
 #include "core/formats/registry.h"
+#include "core/model/names.h"
 
 bool td_group_is_free(const td_grouping *g, const td_entry *entry)
 {

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "core/catalog/grouping.h"
-#include "core/catalog/names.h"
 #include "core/formats/registry.h"
+#include "core/model/names.h"
 
 /* ---- Numbered shards ---- */
 

@@ -2,8 +2,8 @@
  * claims its external data, and each file that is left is a model if its content says so. */
 #include "core/base/util.h"
 #include "core/catalog/grouping.h"
-#include "core/catalog/names.h"
 #include "core/catalog/record.h"
+#include "core/model/names.h"
 
 enum { MOST_SIDE_FILES = 64 };
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "core/base/file.h"
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 static void allow(td_link_rule *rule, const char *directory)
 {

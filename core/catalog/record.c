@@ -1,6 +1,6 @@
 #include "core/catalog/record.h"
 
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 static bool is_short_enough(const char *name)
 {

@@ -8,7 +8,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/util.h"
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 enum { QUIET_MS = 5000, ABANDONED_MS = 60 * 60 * 1000 };
 

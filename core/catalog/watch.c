@@ -14,7 +14,7 @@
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 /* While a burst of changes passes, events are taken this often, so that no queue overflows. */
 enum { TAKE_EVERY_MS = 20 };

@@ -2,10 +2,10 @@
 
 #include <stdio.h>
 
-#include "core/base/json_parse.h"
 #include "core/base/util.h"
-#include "core/catalog/side_json.h"
 #include "core/formats/meta.h"
+#include "core/json/parse.h"
+#include "core/model/side_json.h"
 
 enum { MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
 

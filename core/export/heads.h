@@ -1,7 +1,7 @@
 /* How many attention heads a model has, which no tensor's shape tells. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 /* 0 is unknown. Where layers differ, each is the greatest common divisor of their counts. */
 typedef struct td_heads {

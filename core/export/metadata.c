@@ -2,9 +2,9 @@
 
 #include <fnmatch.h>
 
-#include "core/base/json.h"
-#include "core/base/json_parse.h"
 #include "core/base/util.h"
+#include "core/json/json.h"
+#include "core/json/parse.h"
 
 /* Of the header's 100 MB, as JSON text. The rest is for the tensors. */
 enum { MOST_METADATA_BYTES = 64 * 1000 * 1000 };

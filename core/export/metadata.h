@@ -1,8 +1,8 @@
 /* The metadata of an export: the model's own as strings, less what would be false of the result. */
 #pragma once
 
-#include "core/catalog/model.h"
 #include "core/formats/meta.h"
+#include "core/model/model.h"
 
 enum {
     TD_CHANGED_FILE = 1 << 0,  /* true of every export */

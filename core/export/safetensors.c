@@ -2,9 +2,9 @@
  * allows no gaps, so it is their order that aligns them. */
 #include <inttypes.h>
 
-#include "core/base/json.h"
 #include "core/export/container.h"
 #include "core/export/writers.h"
+#include "core/json/json.h"
 
 static bool holds(const td_output *output)
 {

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/export/container.h"
+#include "core/json/json.h"
 #include "kernels/number.h"
 
 td_status td_fail_format(const char *format, const td_output *output, td_error *err)

@@ -1,7 +1,7 @@
 /* Whether a delta fits a base. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 typedef enum td_verdict { TD_UNSURE, TD_FITS, TD_DOES_NOT_FIT } td_verdict;
 

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/formats/registry.h"
+#include "core/json/json.h"
 
 /* For each common field, the keys that may hold it, best first: GGUF's, the Stability model
  * specification's, kohya's, ONNX's, then plain words. */

@@ -10,9 +10,9 @@
 #include <strings.h>
 
 #include "core/base/arena.h"
-#include "core/base/json_parse.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
+#include "core/json/parse.h"
 
 enum { LONGEST_SIGNATURE = 64, LARGEST_MANIFEST = 64 * 1024, LONGEST_FORMAT = 32 };
 

@@ -1,7 +1,7 @@
 #include "core/hub/config.h"
 
 #include "core/base/util.h"
-#include "core/catalog/side_json.h"
+#include "core/model/side_json.h"
 
 /* transformers read the second before version 4.56. */
 static const char *const dtype_keys[] = {"dtype", "torch_dtype"};

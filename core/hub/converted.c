@@ -2,14 +2,14 @@
 
 #include <stdlib.h>
 
-#include "core/base/json.h"
 #include "core/base/util.h"
-#include "core/catalog/names.h"
-#include "core/catalog/side_json.h"
 #include "core/export/export.h"
 #include "core/export/metadata.h"
 #include "core/hub/config.h"
 #include "core/hub/loader.h"
+#include "core/json/json.h"
+#include "core/model/names.h"
+#include "core/model/side_json.h"
 #include "core/quant/config.h"
 #include "core/quant/neighbours.h"
 

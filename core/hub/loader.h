@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 typedef struct td_loader_facts {
     td_dtype dtype;   /* that is asked for */

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/catalog/directory.h"
-#include "core/catalog/names.h"
 #include "core/hub/converted.h"
+#include "core/model/names.h"
 
 enum { TD_BRANCH_COUNT = 4 };
 

@@ -1,6 +1,6 @@
 #include "core/pool/describe.h"
 
-#include "core/base/json.h"
+#include "core/json/json.h"
 
 static json_t *describe_cpu(const td_pool *pool)
 {

@@ -3,8 +3,8 @@
 #include <strings.h>
 
 #include "core/base/util.h"
-#include "core/catalog/side_json.h"
 #include "core/formats/meta.h"
+#include "core/model/side_json.h"
 
 static const char comfy_key[] = "_quantization_metadata";
 

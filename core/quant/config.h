@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 /* Zeroed means that nothing is said. */
 typedef struct td_quant_config {

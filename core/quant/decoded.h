@@ -7,7 +7,7 @@
  * that changed, and then remember nothing. */
 #pragma once
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 #include "core/quant/weight.h"
 
 /* In name order, without the companions that decoding applies. A weight that cannot be decoded

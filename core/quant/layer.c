@@ -3,9 +3,9 @@
 #include <assert.h>
 #include <strings.h>
 
-#include "core/base/json_parse.h"
 #include "core/base/util.h"
 #include "core/formats/limits.h"
+#include "core/json/parse.h"
 #include "kernels/scaled/scaled.h"
 
 enum { LONGEST_ENDING = 64, LARGEST_JSON = 4096 };

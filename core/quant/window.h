@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/base/scratch.h"
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 #include "core/quant/weight.h"
 #include "core/source/source.h"
 #include "kernels/scaled/scaled.h"

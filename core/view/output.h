@@ -2,11 +2,11 @@
  * length. */
 #pragma once
 
+#include "core/array/selection.h"
 #include "core/base/hash.h"
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 #include "core/pool/pool.h"
 #include "core/quant/decoded.h"
-#include "core/view/selection.h"
 
 typedef struct td_ask {
     td_selector selector;

@@ -6,10 +6,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
 #include "core/formats/zip.h"
+#include "core/json/json.h"
 #include "core/quant/decoded.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "config/settings.h"
-#include "core/catalog/model.h"
 #include "core/catalog/roots.h"
+#include "core/model/model.h"
 #include "core/view/view.h"
 
 enum { TD_EXIT_DONE, TD_EXIT_FAILED, TD_EXIT_USAGE };

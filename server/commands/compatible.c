@@ -1,5 +1,5 @@
 /* tensord compatible: the route's answer, for paths. */
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "server/commands/commands.h"
 #include "server/routes/describe.h"
 

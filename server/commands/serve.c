@@ -8,7 +8,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/log.h"
-#include "core/pool/cuda.h"
+#include "core/gpu/cuda.h"
 #include "server/commands/commands.h"
 #include "server/commands/demo.h"
 #include "server/daemon/daemon.h"

@@ -9,10 +9,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "core/base/json.h"
 #include "core/base/log.h"
 #include "core/base/secrets.h"
 #include "core/base/util.h"
+#include "core/json/json.h"
 #include "server/http/access.h"
 
 enum { PATIENCE_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };

@@ -1,6 +1,6 @@
 #include "server/http/reply.h"
 
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "server/http/admit.h"
 #include "server/http/cors.h"
 #include "server/http/router.h"

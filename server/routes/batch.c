@@ -1,11 +1,11 @@
 /* The route that sends many selections as one file. Each entry of the body is turned into the query
  * that would fetch it alone, and so means exactly the same. */
-#include "core/base/json.h"
-#include "core/base/json_parse.h"
 #include "core/base/nearest.h"
 #include "core/base/util.h"
 #include "core/export/container.h"
 #include "core/formats/limits.h"
+#include "core/json/json.h"
+#include "core/json/parse.h"
 #include "server/http/send.h"
 #include "server/routes/ask.h"
 #include "server/routes/routes.h"

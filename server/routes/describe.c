@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "core/view/output.h"
 #include "server/http/reply.h"
 

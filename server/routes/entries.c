@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "server/http/reply.h"
 
 void td_begin_entry(td_buffer *text, const td_tensor *tensor)

@@ -2,8 +2,8 @@
 #include <strings.h>
 #include <time.h>
 
-#include "core/base/json.h"
 #include "core/base/util.h"
+#include "core/json/json.h"
 #include "server/http/reply.h"
 #include "server/routes/hub.h"
 #include "server/routes/routes.h"

@@ -1,6 +1,6 @@
 /* The routes about the daemon itself. */
-#include "core/base/json.h"
 #include "core/formats/plugins.h"
+#include "core/json/json.h"
 #include "core/pool/describe.h"
 #include "server/http/reply.h"
 #include "server/routes/ask.h"

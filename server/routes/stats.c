@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "core/quant/decoded.h"
 #include "server/routes/ask.h"
 #include "server/routes/entries.h"

@@ -1,5 +1,5 @@
 /* The routes that describe tensors. */
-#include "core/base/json.h"
+#include "core/json/json.h"
 #include "core/quant/decoded.h"
 #include "server/http/reply.h"
 #include "server/routes/ask.h"

@@ -8,8 +8,8 @@
 #include "core/base/clock.h"
 #include "core/base/text.h"
 #include "core/base/util.h"
-#include "core/pool/cuda.h"
-#include "core/pool/trial.h"
+#include "core/gpu/cuda.h"
+#include "core/gpu/selftest.h"
 
 enum {
     CALLERS = 4,

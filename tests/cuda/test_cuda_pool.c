@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "core/base/util.h"
-#include "core/pool/cuda.h"
-#include "core/pool/trial.h"
+#include "core/gpu/cuda.h"
+#include "core/gpu/selftest.h"
 #include "tests/cuda/double.h"
 #include "tests/unit/unit.h"
 

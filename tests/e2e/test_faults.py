@@ -25,7 +25,7 @@ CLEAN_ERRORS = {(500, "io_error"), (503, "overloaded")}
 def plugins(tmp_path_factory):
     directory = tmp_path_factory.mktemp("plugins")
     shutil.copytree(ROOT / "docs/example-plugin", directory, dirs_exist_ok=True)
-    command = ["cc", "-shared", "-fPIC", f"-I{ROOT}/core/formats", "whisper.c", "-o", "whisper.so"]
+    command = ["cc", "-shared", "-fPIC", f"-I{ROOT}/core/include", "whisper.c", "-o", "whisper.so"]
     subprocess.run(command, cwd=directory, check=True)
     return directory
 

@@ -10,12 +10,12 @@ import pytest
 
 from support.daemon import ROOT
 
-PUBLIC_HEADER = Path("core/formats/tensord_plugin.h")
+PUBLIC_HEADER = Path("core/include/tensord_plugin.h")
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def includes():
-    """Each (file, header) of the product, but for the one header that stands alone."""
+    """Each (file, header) of the product."""
     for top in ("kernels", "core", "config", "server"):
         for path in (ROOT / top).rglob("*"):
             if path.suffix not in (".c", ".h", ".cu"):
@@ -23,8 +23,7 @@ def includes():
             file = path.relative_to(ROOT)
             for name in re.findall(r'^# *include "(.+)"', path.read_text(), re.M):
                 assert file != PUBLIC_HEADER and (ROOT / name).exists(), (file, name)
-                if Path(name) != PUBLIC_HEADER:
-                    yield file, Path(name)
+                yield file, Path(name)
 
 
 def test_directories_include_each_other_without_a_cycle():

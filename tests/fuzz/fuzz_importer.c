@@ -1,11 +1,11 @@
 /* Gives the input to one importer as a file, and then does with the result what clients can: reads
  * its metadata, and both ends of its first tensors, as stored and converted. */
-#include "core/base/json.h"
 #include "core/base/util.h"
 #include "core/catalog/draft.h"
 #include "core/formats/import.h"
 #include "core/formats/meta.h"
 #include "core/formats/registry.h"
+#include "core/json/json.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MOST_TENSORS = 8, READ_BYTES = 4096, LARGEST_STREAM = 1 << 22 };

@@ -1,9 +1,9 @@
 /* Runs a route's own handler on one model, without a connection. The input is "word[/name][?query]"
  * or, with FUZZ_BATCH, the body of a batch. The linker's --wrap gives this file the two calls that
  * would need a connection: reading the query, and sending the planned view. */
-#include "core/base/json_parse.h"
 #include "core/base/util.h"
 #include "core/formats/import.h"
+#include "core/json/parse.h"
 #include "server/http/send.h"
 #include "server/routes/routes.h"
 #include "tests/fuzz/fuzz.h"

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/array/selection.h"
 #include "core/base/util.h"
-#include "core/view/selection.h"
 #include "tests/unit/unit.h"
 
 enum { MOST_AXES = 4, GUARD = 0xA5 };

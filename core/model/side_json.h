@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 /* What is wrong with the file itself is TD_INVALID_MODEL. */
 

@@ -1,4 +1,4 @@
-#include "core/pool/lanes.h"
+#include "core/gpu/lanes.h"
 
 #include <assert.h>
 #include <pthread.h>

@@ -1,4 +1,4 @@
-#include "core/view/walk.h"
+#include "core/array/walk.h"
 
 #include <stdlib.h>
 #include <string.h>

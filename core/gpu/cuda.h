@@ -1,7 +1,7 @@
 /* The CUDA accelerator. */
 #pragma once
 
-#include "core/pool/lanes.h"
+#include "core/gpu/lanes.h"
 #include "core/pool/pool.h"
 
 typedef struct td_cuda_options {

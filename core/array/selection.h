@@ -1,8 +1,8 @@
 /* Which elements of a tensor a client wants. */
 #pragma once
 
+#include "core/array/walk.h"
 #include "core/formats/table.h"
-#include "core/view/walk.h"
 
 /* The parameters as text; `data` is NULL for one that is absent. */
 typedef struct td_selector {

@@ -1,4 +1,4 @@
-#include "core/pool/cuda.h"
+#include "core/gpu/cuda.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -8,7 +8,7 @@
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
-#include "core/pool/trial.h"
+#include "core/gpu/selftest.h"
 
 enum {
     /* One piece each can be uploading, converting, downloading, and being copied by the host. */

@@ -1,11 +1,11 @@
-#include "core/catalog/side_json.h"
+#include "core/model/side_json.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/base/json.h"
-#include "core/base/json_parse.h"
 #include "core/base/util.h"
+#include "core/json/json.h"
+#include "core/json/parse.h"
 
 enum { LARGEST_FILE = 16 << 20, MOST_SAFE_DIGITS = 18, DEEPEST_INDENT = 8 };
 

@@ -1,4 +1,4 @@
-#include "core/view/selection.h"
+#include "core/array/selection.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
  * it drops a character and goes on, to a wrong value, an overrun or a failed assertion. So a parse
  * sets aside a block that could hold any token. The first allocation that fails gets that block,
  * and the input ends there. */
-#include "core/base/json_parse.h"
+#include "core/json/parse.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "core/pool/trial.h"
+#include "core/gpu/selftest.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "core/catalog/model.h"
+#include "core/model/model.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "core/catalog/names.h"
+#include "core/model/names.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
