@@ -10,17 +10,24 @@
 #include "core/base/file.h"
 #include "core/base/nearest.h"
 
-enum { MOST_SETTINGS = 128 };
+enum { MAX_SETTINGS = 128 };
 
 /* Sources are applied from the last of these to the first. */
-typedef enum rank { UNSET, BY_PRESET, BY_CREDENTIAL, BY_FILE, BY_VARIABLE, BY_FLAG } rank;
+typedef enum precedence {
+    UNSET,
+    BY_PRESET,
+    BY_CREDENTIAL,
+    BY_FILE,
+    BY_VARIABLE,
+    BY_FLAG
+} precedence;
 
 typedef struct loader {
     td_config *config;
-    td_config outranked; /* values that lose are still checked, and end up here */
+    td_config overridden; /* values that lose are still checked, and end up here */
     td_command command;
-    rank ranks[MOST_SETTINGS];
-    unsigned lines[MOST_SETTINGS]; /* where the file set each */
+    precedence precedences[MAX_SETTINGS];
+    unsigned lines[MAX_SETTINGS]; /* where the file set each */
 } loader;
 
 void td_setting_variable(char variable[TD_VARIABLE_BYTES], const td_setting *setting)
@@ -35,11 +42,11 @@ static void *field_of(td_config *config, const td_setting *setting)
     return (char *)config + setting->field;
 }
 
-static td_status apply(loader *l, const td_setting *setting, td_text value, rank by,
+static td_status apply(loader *l, const td_setting *setting, td_text value, precedence by,
                        const char *source, td_error *err)
 {
-    rank *best = &l->ranks[setting - td_settings];
-    td_config *config = by < *best ? &l->outranked : l->config;
+    precedence *best = &l->precedences[setting - td_settings];
+    td_config *config = by < *best ? &l->overridden : l->config;
     *best = by < *best ? *best : by;
 
     td_choice choice = {setting, td_arena_text(&config->arena, value.data, value.length),
@@ -54,7 +61,7 @@ static td_status apply(loader *l, const td_setting *setting, td_text value, rank
     return TD_OK;
 }
 
-static const td_setting *find(const loader *l, td_text name, rank by, td_error *err)
+static const td_setting *find(const loader *l, td_text name, precedence by, td_error *err)
 {
     td_nearest nearest = {.wanted = name, .most = 1};
     for (const td_setting *setting = td_settings; setting->name; setting++) {
@@ -205,7 +212,7 @@ td_status td_config_load(td_config *config, td_command command, int argc, char *
     *config = (td_config){.argc = argc, .argv = argv};
     loader l = {.config = config, .command = command};
     td_status status = apply_sources(&l, file, err);
-    td_config_free(&l.outranked);
+    td_config_free(&l.overridden);
     return status;
 }
 

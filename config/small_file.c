@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-enum { LARGEST_TEXT = 1024 * 1024 };
+enum { MAX_TEXT_BYTES = 1024 * 1024 };
 
 /* Returns -1 and leaves errno on failure. */
 static ssize_t read_up_to(char *dst, size_t room, const char *path)
@@ -23,15 +23,15 @@ static ssize_t read_up_to(char *dst, size_t room, const char *path)
 td_status td_read_small_text(td_buffer *text, const char *path, td_error *err)
 {
     /* In one piece, since growing would leave copies of a secret behind. */
-    char *room = td_buffer_extend(text, LARGEST_TEXT);
-    ssize_t length = room ? read_up_to(room, LARGEST_TEXT, path) : -1;
+    char *room = td_buffer_extend(text, MAX_TEXT_BYTES);
+    ssize_t length = room ? read_up_to(room, MAX_TEXT_BYTES, path) : -1;
     if (length < 0) {
         td_fail_errno(err, errno, "cannot read '%.400s'", path);
         td_buffer_free(text);
         return td_fail(err, TD_BAD_SETTING, "%s; check the path and its permissions", err->message);
     }
     td_buffer_truncate(text, (size_t)length);
-    if (length < LARGEST_TEXT && strlen(room) == text->length)
+    if (length < MAX_TEXT_BYTES && strlen(room) == text->length)
         return TD_OK;
     td_wipe_text(text);
     return td_fail(err, TD_BAD_SETTING,

@@ -3,12 +3,12 @@
 
 #include "kernels/kernels.h"
 
-enum { TD_SMALLEST_GROUP = 16, TD_MOST_GROUPS = TD_MAX_BLOCK_ELEMENTS / TD_SMALLEST_GROUP };
+enum { TD_SMALLEST_GROUP = 16, TD_MAX_GROUPS = TD_MAX_BLOCK_ELEMENTS / TD_SMALLEST_GROUP };
 
 /* What an unpacker makes of one block. */
 typedef struct td_unpacked {
     _Alignas(64) int8_t codes[TD_MAX_BLOCK_ELEMENTS];
-    float scales[TD_MOST_GROUPS], offsets[TD_MOST_GROUPS];
+    float scales[TD_MAX_GROUPS], offsets[TD_MAX_GROUPS];
 } td_unpacked;
 
 void td_kernels_use_scalar(td_kernels *kernels);

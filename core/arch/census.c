@@ -9,7 +9,7 @@
 /* Letters of the trie, besides those of names. */
 enum { SEPARATOR = '.', NUMBER = '#', END = '$' };
 enum { LOOK_AHEAD = 12 }; /* tensors */
-enum { MOST_WORDS = 32 }; /* more than any pattern has */
+enum { MAX_WORDS = 32 };  /* more than any pattern has */
 
 /* A node's value starts a list of the clues that end there. */
 typedef struct link {
@@ -39,7 +39,7 @@ static void add_link(td_trie_node *node, size_t row)
     if (++link_count == TD_COUNT(links))
         abort(); /* the rules are constants, so the first test that runs finds this */
     links[link_count] =
-        (link){node->value, (uint8_t)(row / TD_MOST_CLUES), (uint8_t)(row % TD_MOST_CLUES)};
+        (link){node->value, (uint8_t)(row / TD_MAX_CLUES), (uint8_t)(row % TD_MAX_CLUES)};
     node->value = (uint16_t)link_count;
 }
 
@@ -47,20 +47,20 @@ static void fill_trie(void)
 {
     td_trie trie = {nodes, TD_COUNT(nodes), 0};
     for (size_t rule = 0; rule < td_rule_count; rule++)
-        for (size_t clue = 0; clue < TD_MOST_CLUES && td_rules[rule].clues[clue].pattern; clue++)
+        for (size_t clue = 0; clue < TD_MAX_CLUES && td_rules[rule].clues[clue].pattern; clue++)
             td_trie_add(&trie, td_rules[rule].clues[clue].pattern, respell, add_link,
-                        rule * TD_MOST_CLUES + clue);
+                        rule * TD_MAX_CLUES + clue);
 }
 
 typedef enum agreement { DIFFERS, UNTOLD, AGREES } agreement;
 
-static agreement compare_size(const uint32_t allowed[TD_MOST_SIZES], uint64_t size)
+static agreement compare_size(const uint32_t allowed[TD_MAX_SIZES], uint64_t size)
 {
     if (!allowed[0])
         return AGREES;
     if (!size)
         return UNTOLD;
-    for (size_t i = 0; i < TD_MOST_SIZES; i++)
+    for (size_t i = 0; i < TD_MAX_SIZES; i++)
         if (allowed[i] == size)
             return AGREES;
     return DIFFERS;
@@ -96,10 +96,10 @@ static bool is_separator(char letter)
 /* The length of the word at the start of the text if it is a block's number, else 0. */
 static size_t read_number(uint32_t *number, const char *text, size_t length)
 {
-    enum { MOST_DIGITS = 6 };
+    enum { MAX_DIGITS = 6 };
     uint32_t value = 0;
     size_t digits = 0;
-    for (; digits < td_min(length, MOST_DIGITS) && text[digits] >= '0' && text[digits] <= '9';
+    for (; digits < td_min(length, MAX_DIGITS) && text[digits] >= '0' && text[digits] <= '9';
          digits++)
         value = value * 10 + (uint32_t)(text[digits] - '0');
     if (!digits || (digits < length && !is_separator(text[digits])))
@@ -117,7 +117,7 @@ typedef struct step {
 /* Sorted names share most of their words, so each walk starts where it parts from the last. */
 typedef struct walk {
     td_text name;
-    step steps[MOST_WORDS]; /* the first is the root */
+    step steps[MAX_WORDS]; /* the first is the root */
     size_t count;
 } walk;
 
@@ -161,7 +161,7 @@ static void match(td_census *census, walk *w, const td_module *module, size_t fi
     w->name = name;
 
     step at = w->steps[w->count - 1];
-    while (at.offset <= name.length && w->count < MOST_WORDS) {
+    while (at.offset <= name.length && w->count < MAX_WORDS) {
         at = follow_word(at, name);
         if (!at.node)
             break;
@@ -214,7 +214,7 @@ static bool holds(td_test test, const td_sighting *seen, size_t tensor_count)
 bool td_census_upholds(const td_census *census, size_t rule)
 {
     const td_clue *clues = td_rules[rule].clues;
-    for (size_t i = 0; i < TD_MOST_CLUES && clues[i].pattern; i++)
+    for (size_t i = 0; i < TD_MAX_CLUES && clues[i].pattern; i++)
         if (!holds(clues[i].test, &census->sightings[rule][i], census->tensor_count))
             return false;
     return true;

@@ -18,7 +18,7 @@ typedef struct td_census {
     size_t tensor_count;
     size_t deltas, matrices; /* modules that patch a weight, and that hold one */
     const char *delta_form;
-    td_sighting sightings[TD_MOST_RULES][TD_MOST_CLUES];
+    td_sighting sightings[TD_MAX_RULES][TD_MAX_CLUES];
 } td_census;
 
 void td_census_take(td_census *census, const td_tensor *tensors, size_t count);

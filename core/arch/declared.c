@@ -4,7 +4,7 @@
 
 #include "core/base/util.h"
 
-enum { LONGEST_VALUE = 120 };
+enum { MAX_VALUE_BYTES = 120 };
 
 /* Sought in the value's letters and digits, in lower case. The first that is found decides. */
 // clang-format off
@@ -25,9 +25,9 @@ static const struct {
 
 static const char *family_named_by(const char *value)
 {
-    char letters[LONGEST_VALUE + 1];
+    char letters[MAX_VALUE_BYTES + 1];
     size_t length = 0;
-    for (; *value && length < LONGEST_VALUE; value++)
+    for (; *value && length < MAX_VALUE_BYTES; value++)
         if (isalnum((unsigned char)*value))
             letters[length++] = (char)tolower((unsigned char)*value);
     letters[length] = '\0';
@@ -42,6 +42,6 @@ const char *td_declared_family(const char *declared, td_buffer *why)
     const char *family = family_named_by(declared);
     td_buffer_printf(why, "; %s modelspec.architecture%s \"%.*s\"",
                      family ? "going by the metadata, whose" : "nor does its", family ? " is" : ",",
-                     LONGEST_VALUE, declared);
+                     MAX_VALUE_BYTES, declared);
     return family;
 }

@@ -36,7 +36,7 @@ static size_t find_rule(const td_census *census, size_t from, bool to_delta)
 static void append_markers(td_buffer *why, const td_census *census, size_t rule)
 {
     const char *separator = "; has ";
-    for (size_t i = 0; i < TD_MOST_CLUES && td_rules[rule].clues[i].pattern; i++) {
+    for (size_t i = 0; i < TD_MAX_CLUES && td_rules[rule].clues[i].pattern; i++) {
         const td_clue *clue = &td_rules[rule].clues[i];
         const td_sighting *seen = &census->sightings[rule][i];
         td_module module;

@@ -143,15 +143,15 @@ static uint64_t times(uint64_t a, uint64_t b)
 
 static uint64_t axes_from(const td_tensor *tensor, size_t first)
 {
-    uint64_t product = tensor && tensor->rank >= 2;
-    for (size_t axis = first; product && axis < tensor->rank; axis++)
+    uint64_t product = tensor && tensor->ndim >= 2;
+    for (size_t axis = first; product && axis < tensor->ndim; axis++)
         product = times(product, tensor->shape[axis]);
     return product;
 }
 
 static uint64_t rows(const td_tensor *tensor)
 {
-    return tensor && tensor->rank >= 2 ? tensor->shape[0] : 0;
+    return tensor && tensor->ndim >= 2 ? tensor->shape[0] : 0;
 }
 
 static uint64_t columns(const td_tensor *tensor)
@@ -161,7 +161,7 @@ static uint64_t columns(const td_tensor *tensor)
 
 static uint64_t vector_length(const td_tensor *tensor)
 {
-    return tensor && tensor->rank == 1 && tensor->shape[0] > 1 ? tensor->shape[0] : 0;
+    return tensor && tensor->ndim == 1 && tensor->shape[0] > 1 ? tensor->shape[0] : 0;
 }
 
 static void set_delta(td_module *module, const char *form, uint64_t out, uint64_t in)
@@ -210,7 +210,7 @@ static void measure_weight(td_module *module, const td_tensor *const *p)
     } else if (p[PACKED_WEIGHT]) {
         module->out = rows(p[PACKED_WEIGHT]);
     } else if (weight && p[ABSMAX]) {
-        module->elements = weight->rank >= 2 ? times(weight->bytes, 2) : 0;
+        module->elements = weight->ndim >= 2 ? times(weight->bytes, 2) : 0;
     } else if (weight) {
         bool packed = p[SCALES] && (p[BIASES] || weight->dtype == TD_U8 || weight->dtype == TD_U32);
         module->out = rows(weight);

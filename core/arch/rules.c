@@ -243,4 +243,4 @@ const td_rule td_rules[] = {
 // clang-format on
 
 const size_t td_rule_count = TD_COUNT(td_rules);
-_Static_assert(TD_COUNT(td_rules) <= TD_MOST_RULES, "raise TD_MOST_RULES");
+_Static_assert(TD_COUNT(td_rules) <= TD_MAX_RULES, "raise TD_MAX_RULES");

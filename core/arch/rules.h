@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TD_MOST_CLUES = 4, TD_MOST_SIZES = 3, TD_MOST_RULES = 160 };
+enum { TD_MAX_CLUES = 4, TD_MAX_SIZES = 3, TD_MAX_RULES = 160 };
 
 typedef enum td_test {
     TD_HAS,    /* some module matches; its shape is as given, or cannot be told */
@@ -21,10 +21,10 @@ typedef enum td_test {
 typedef struct td_clue {
     td_test test;
     const char *pattern;
-    uint32_t out[TD_MOST_SIZES], in[TD_MOST_SIZES]; /* the sizes allowed; none allows any */
-    uint32_t from_block;                            /* the least that the pattern's last '#' is */
-    bool in_first_block;                            /* that '#' is 0 */
-    const char *spelling;                           /* text that the name must hold as it is */
+    uint32_t out[TD_MAX_SIZES], in[TD_MAX_SIZES]; /* the sizes allowed; none allows any */
+    uint32_t from_block;                          /* the least that the pattern's last '#' is */
+    bool in_first_block;                          /* that '#' is 0 */
+    const char *spelling;                         /* text that the name must hold as it is */
 } td_clue;
 
 typedef enum td_role {
@@ -40,7 +40,7 @@ typedef enum td_role {
 typedef struct td_rule {
     td_role role;
     const char *name;
-    td_clue clues[TD_MOST_CLUES];
+    td_clue clues[TD_MAX_CLUES];
 } td_rule;
 
 extern const td_rule td_rules[];

@@ -3,14 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_SPELLING = 160 };
+enum { MAX_SPELLING_BYTES = 160 };
 
 typedef struct adder {
     td_trie *trie;
     size_t (*respell)(char *text, size_t length);
     td_trie_end_fn *end;
     size_t row;
-    char text[LONGEST_SPELLING];
+    char text[MAX_SPELLING_BYTES];
 } adder;
 
 /* Patterns are constants, so one that does not fit stops the first test that runs. */
@@ -22,7 +22,7 @@ static void require(bool fits)
 
 static void insert(const adder *a, size_t length)
 {
-    char text[LONGEST_SPELLING + 2];
+    char text[MAX_SPELLING_BYTES + 2];
     memcpy(text, a->text, length);
     if (a->respell)
         length = a->respell(text, length);
@@ -59,7 +59,7 @@ static void expand(adder *a, const char *at, size_t length)
         while (*at == ',')
             at = end_of_choice(at + 1);
         if (*at != '}') {
-            require(length < LONGEST_SPELLING);
+            require(length < MAX_SPELLING_BYTES);
             a->text[length++] = *at;
         }
     }

@@ -13,18 +13,18 @@ typedef struct subscript {
 static td_status select_all(td_selection *s, const td_tensor *tensor, td_arena *arena,
                             td_error *err)
 {
-    size_t rank = tensor->rank;
-    *s = (td_selection){.shape = td_arena_copy(arena, tensor->shape, rank * sizeof *s->shape),
-                        .rank = rank,
+    size_t ndim = tensor->ndim;
+    *s = (td_selection){.shape = td_arena_copy(arena, tensor->shape, ndim * sizeof *s->shape),
+                        .ndim = ndim,
                         .walk = {.starts = td_arena_alloc(arena, sizeof(uint64_t)),
                                  .start_count = 1,
-                                 .axes = td_arena_alloc(arena, rank * sizeof(td_axis)),
-                                 .rank = rank}};
+                                 .axes = td_arena_alloc(arena, ndim * sizeof(td_axis)),
+                                 .ndim = ndim}};
     if (!s->shape || !s->walk.starts || !s->walk.axes)
         return td_fail_memory(err);
     const uint64_t *strides = tensor->extra ? tensor->extra->strides : NULL;
-    for (uint64_t dense = 1; rank-- > 0; dense *= tensor->shape[rank])
-        s->walk.axes[rank] = (td_axis){tensor->shape[rank], strides ? strides[rank] : dense};
+    for (uint64_t dense = 1; ndim-- > 0; dense *= tensor->shape[ndim])
+        s->walk.axes[ndim] = (td_axis){tensor->shape[ndim], strides ? strides[ndim] : dense};
     return TD_OK;
 }
 
@@ -102,16 +102,16 @@ static td_status check_slice(size_t *named, td_text slice, td_error *err)
 
 static td_status apply_slice(td_selection *s, td_text slice, td_error *err)
 {
-    size_t named, axis = 0, kept = 0, rank = s->rank;
+    size_t named, axis = 0, kept = 0, ndim = s->ndim;
     TD_TRY(check_slice(&named, slice, err));
-    if (named > rank)
+    if (named > ndim)
         return td_fail(err, TD_OUT_OF_BOUNDS, "slice has %zu indices, but the tensor has %zu %s",
-                       named, rank, rank == 1 ? "axis" : "axes");
+                       named, ndim, ndim == 1 ? "axis" : "axes");
 
     for (td_text text; td_text_next(&text, &slice, ',');) {
         subscript item;
         if (!parse_subscript(&item, text)) { /* the ellipsis */
-            for (size_t i = named; i < rank; i++)
+            for (size_t i = named; i < ndim; i++)
                 s->shape[kept++] = s->walk.axes[axis++].count;
             continue;
         }
@@ -125,9 +125,9 @@ static td_status apply_slice(td_selection *s, td_text slice, td_error *err)
         }
         narrow(&s->walk, axis++, start, count, (uint64_t)item.step);
     }
-    while (axis < rank)
+    while (axis < ndim)
         s->shape[kept++] = s->walk.axes[axis++].count;
-    s->rank = kept;
+    s->ndim = kept;
     return TD_OK;
 }
 
@@ -143,7 +143,7 @@ static td_status apply_rows(td_selection *s, td_text list, td_arena *arena, td_e
                            "rows: '%.*s' is not a 64-bit index; list them as rows=5,9,2, or use "
                            "slice= for a run",
                            TD_SHOW(text));
-    if (!s->rank)
+    if (!s->ndim)
         return td_fail(err, TD_OUT_OF_BOUNDS, "a scalar has no rows; leave rows= out");
     uint64_t *rows = td_arena_alloc(arena, count * sizeof *rows), *row = rows;
     if (!rows)
@@ -189,10 +189,10 @@ static td_status apply_shard(td_selection *s, const td_selector *selector, td_er
         return td_fail(err, TD_OUT_OF_BOUNDS,
                        "shard %" PRIu64 " is out of bounds; parts count from 0 to %" PRIu64, part,
                        parts - 1);
-    if (!find_index(&axis, given, s->rank))
+    if (!find_index(&axis, given, s->ndim))
         return td_fail(err, TD_OUT_OF_BOUNDS,
                        "axis %" PRId64 " is out of bounds for a tensor of rank %zu", given,
-                       s->rank);
+                       s->ndim);
     if (s->shape[axis] % parts != 0)
         return td_fail(err, TD_UNEVEN_SHARD,
                        "axis %" PRIu64 " has size %" PRIu64 ", which does not divide into %" PRIu64
@@ -220,7 +220,7 @@ td_status td_select(td_selection *selection, const td_tensor *tensor, const td_s
         TD_TRY(apply_shard(selection, selector, err));
 
     selection->elements = 1;
-    for (size_t axis = 0; axis < selection->rank; axis++)
+    for (size_t axis = 0; axis < selection->ndim; axis++)
         if (!td_mul_size(&selection->elements, selection->elements, selection->shape[axis]) ||
             selection->elements > TD_MAX_ELEMENTS)
             return td_fail(err, TD_RESULT_TOO_LARGE,

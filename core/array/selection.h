@@ -11,7 +11,7 @@ typedef struct td_selector {
 
 typedef struct td_selection {
     uint64_t *shape;
-    size_t rank;
+    size_t ndim;
     uint64_t elements;
     td_walk walk; /* simplified, in elements of the tensor's storage */
 } td_selection;

@@ -15,7 +15,7 @@ typedef struct td_walk {
     uint64_t *starts;
     size_t start_count;
     td_axis *axes;
-    size_t rank;
+    size_t ndim;
 } td_walk;
 
 /* Drops axes of one item and joins neighbours that run on, so that equal walks look equal. */

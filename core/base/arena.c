@@ -10,9 +10,11 @@
 /* Chunks stay small because a catalog holds thousands of arenas, each with one chunk half used. */
 enum { SMALLEST_CHUNK = 512, ALIGNMENT = 8 };
 #ifdef __SANITIZE_ADDRESS__
-enum { LARGEST_CHUNK = 0 }; /* a chunk for each piece, so that any can be seen to overrun or fail */
+enum {
+    MAX_CHUNK_BYTES = 0
+}; /* a chunk for each piece, so that any can be seen to overrun or fail */
 #else
-enum { LARGEST_CHUNK = 8192 };
+enum { MAX_CHUNK_BYTES = 8192 };
 #endif
 
 struct td_arena_chunk {
@@ -28,7 +30,8 @@ static void *take(td_arena *arena, size_t size)
     }
     size = td_ceil_div(size, ALIGNMENT) * ALIGNMENT;
     if (!arena->chunks || size > arena->size - arena->used) {
-        size_t room = td_max(size, td_min(td_max(2 * arena->size, SMALLEST_CHUNK), LARGEST_CHUNK));
+        size_t room =
+            td_max(size, td_min(td_max(2 * arena->size, SMALLEST_CHUNK), MAX_CHUNK_BYTES));
         struct td_arena_chunk *chunk = malloc(sizeof *chunk + room);
         if (!chunk) {
             arena->failed = true;

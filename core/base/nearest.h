@@ -3,13 +3,13 @@
 
 #include "core/base/text.h"
 
-enum { TD_NEAREST_MOST = 3 };
+enum { TD_MAX_NEAREST = 3 };
 
 typedef struct td_nearest {
     td_text wanted;
-    size_t most, count; /* most: how many to keep, up to TD_NEAREST_MOST */
-    td_text names[TD_NEAREST_MOST];
-    size_t distances[TD_NEAREST_MOST];
+    size_t most, count; /* most: how many to keep, up to TD_MAX_NEAREST */
+    td_text names[TD_MAX_NEAREST];
+    size_t distances[TD_MAX_NEAREST];
     char sentence[512];
 } td_nearest;
 

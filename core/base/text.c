@@ -181,10 +181,10 @@ void td_append_printable(td_buffer *out, td_text text)
     }
 }
 
-void td_append_shape(td_buffer *out, const uint64_t *shape, size_t rank)
+void td_append_shape(td_buffer *out, const uint64_t *shape, size_t ndim)
 {
     td_buffer_puts(out, "[");
-    for (size_t axis = 0; axis < rank; axis++) {
+    for (size_t axis = 0; axis < ndim; axis++) {
         td_buffer_append(out, ",", axis > 0);
         td_buffer_put_u64(out, shape[axis]);
     }

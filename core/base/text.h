@@ -74,4 +74,4 @@ void td_append_code_point(td_buffer *out, uint32_t code_point);
 /* Appends text for a terminal or a log line, with control characters as \xNN. */
 void td_append_printable(td_buffer *out, td_text text);
 /* Appends "[2,3]". */
-void td_append_shape(td_buffer *out, const uint64_t *shape, size_t rank);
+void td_append_shape(td_buffer *out, const uint64_t *shape, size_t ndim);

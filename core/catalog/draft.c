@@ -7,7 +7,7 @@
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 
-enum { MOST_WARNINGS = 32, MOST_DTYPE_NAMES = TD_DTYPE_COUNT + 32 };
+enum { MAX_WARNINGS = 32, MAX_DTYPE_NAMES = TD_DTYPE_COUNT + 32 };
 
 void td_draft_init(td_draft *draft, const char *prefix, const char *name)
 {
@@ -25,7 +25,7 @@ void td_draft_free(td_draft *draft)
 
 void td_draft_warn(td_draft *draft, const char *format, ...)
 {
-    if (TD_ITEM_COUNT(&draft->warnings, const char *) == MOST_WARNINGS)
+    if (TD_ITEM_COUNT(&draft->warnings, const char *) == MAX_WARNINGS)
         return;
     char text[sizeof draft->fault.message];
     va_list args;
@@ -142,7 +142,7 @@ static int dtype_order(const void *a, const void *b)
 
 static void count_tensors(td_model *model, td_arena *arena)
 {
-    td_dtype_count counts[MOST_DTYPE_NAMES];
+    td_dtype_count counts[MAX_DTYPE_NAMES];
     size_t used = 0;
     for (size_t i = 0; i < model->tensor_count; i++) {
         const td_tensor *tensor = &model->tensors[i];
@@ -155,7 +155,7 @@ static void count_tensors(td_model *model, td_arena *arena)
         size_t at = 0;
         while (at < used && counts[at].name != name && strcmp(counts[at].name, name) != 0)
             at++;
-        if (at == MOST_DTYPE_NAMES)
+        if (at == MAX_DTYPE_NAMES)
             counts[--at].name = td_dtypes[TD_DTYPE_UNKNOWN].name;
         else if (at == used)
             counts[used++] = (td_dtype_count){name, 0};

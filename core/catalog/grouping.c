@@ -116,7 +116,7 @@ td_status td_group_list(td_grouping *g, td_draft *draft, const char *name, td_st
     if (!made.model)
         return TD_OK;
     td_scan_alias(g->scan, g->place, made.model, alias);
-    made.rank = td_main_weights_rank(name, stem, made.model->format);
+    made.preference = td_main_weights_preference(name, stem, made.model->format);
     made.has_weights = td_index_extension(name) ? made.model->weight_count > 0 || hides_shards
                                                 : made.model->format || td_importer_by_name(name);
     td_buffer_append(&g->candidates, &made, sizeof made);

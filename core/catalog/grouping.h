@@ -7,7 +7,7 @@
 /* For the directory's own alias. */
 typedef struct td_candidate {
     td_model *model;
-    unsigned rank;
+    unsigned preference;
     bool has_weights; /* false for an archive, or an index whose shards were never fetched */
 } td_candidate;
 

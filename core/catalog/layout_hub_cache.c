@@ -5,7 +5,7 @@
 
 static const char repo_mark[] = "models--";
 
-enum { LONGEST_REF = 128 };
+enum { MAX_REF_BYTES = 128 };
 
 static const td_entry *subdirectory(const td_place *place, const char *name)
 {
@@ -41,7 +41,7 @@ static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *re
     if (ref->type != TD_ENTRY_FILE)
         return TD_OK;
 
-    char text[LONGEST_REF];
+    char text[MAX_REF_BYTES];
     size_t length = td_min(ref->file.stamp.size, sizeof text);
     td_status status = td_file_read_start(text, &ref->file, length, err);
     if (status != TD_OK)

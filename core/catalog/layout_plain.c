@@ -5,7 +5,7 @@
 #include "core/catalog/record.h"
 #include "core/model/names.h"
 
-enum { MOST_SIDE_FILES = 64 };
+enum { MAX_SIDE_FILES = 64 };
 
 /* A candidate without weights counts only where there is nothing else. */
 static void choose_main_weights(td_grouping *g)
@@ -18,10 +18,10 @@ static void choose_main_weights(td_grouping *g)
 
     unsigned best = TD_NOT_MAIN;
     for (size_t i = 0; i < count; i++)
-        if (candidates[i].has_weights == counted && candidates[i].rank < best)
-            best = candidates[i].rank;
+        if (candidates[i].has_weights == counted && candidates[i].preference < best)
+            best = candidates[i].preference;
     for (size_t i = 0; i < count; i++) {
-        if (candidates[i].has_weights != counted || candidates[i].rank != best ||
+        if (candidates[i].has_weights != counted || candidates[i].preference != best ||
             (!alone && best == TD_NOT_MAIN))
             continue;
         if (!g->place->root->only)
@@ -66,7 +66,7 @@ static td_status note_side_file(td_grouping *g, const td_entry *entry, td_error 
     bool is_template = td_ends_with(entry->file.name, ".jinja") &&
                        strcmp(g->place->self.name, "additional_chat_templates") == 0;
     if ((is_template || td_is_side_file(entry->file.name)) &&
-        TD_ITEM_COUNT(&g->side_files, const td_entry *) < MOST_SIDE_FILES)
+        TD_ITEM_COUNT(&g->side_files, const td_entry *) < MAX_SIDE_FILES)
         td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
     return td_buffer_check(&g->side_files, err);
 }

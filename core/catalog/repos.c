@@ -33,7 +33,7 @@ td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_te
 
 td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_error *err)
 {
-    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
     for (const td_repo *r = TD_ITEMS(&snapshot->repos, td_repo); r != end_of_repos(snapshot); r++) {
         const char *at = strrchr(r->name, '@');
         if (!at)

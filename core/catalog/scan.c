@@ -9,7 +9,7 @@
 #include "core/formats/registry.h"
 
 /* Directories that all link to each other have no loop on any one path, but a great many paths. */
-enum { MOST_DEPTH = 64, MOST_LINKS_FOLLOWED = 3 };
+enum { MAX_DEPTH = 64, MAX_LINKS_FOLLOWED = 3 };
 enum { FEW_FILES = 16 };
 
 /* The last takes what the others leave. */
@@ -196,12 +196,12 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
         if (above->self.stamp.inode == place.self.stamp.inode &&
             above->self.stamp.device == place.self.stamp.device)
             return TD_OK;
-    if (place.links_followed > MOST_LINKS_FOLLOWED)
+    if (place.links_followed > MAX_LINKS_FOLLOWED)
         return td_scan_list_unusable(scan, parent, directory->file.name,
                                      "lies past the limit of 3 linked directories in a path; serve "
                                      "its target as a directory of its own",
                                      err);
-    if (place.depth > MOST_DEPTH)
+    if (place.depth > MAX_DEPTH)
         return td_scan_list_unusable(scan, parent, directory->file.name,
                                      "lies past the limit of 64 nested directories; move it up",
                                      err);

@@ -6,7 +6,7 @@
 #include "core/base/log.h"
 #include "core/base/nearest.h"
 
-enum { MOST_CANDIDATES_SHOWN = 8 };
+enum { MAX_CANDIDATES_SHOWN = 8 };
 
 typedef struct added_model {
     td_model *model;
@@ -112,11 +112,11 @@ size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snaps
 static td_status fail_ambiguous(const td_alias *aliases, size_t count, td_error *err)
 {
     td_buffer ids = {0};
-    for (size_t i = 0; i < count && i < MOST_CANDIDATES_SHOWN; i++)
+    for (size_t i = 0; i < count && i < MAX_CANDIDATES_SHOWN; i++)
         td_buffer_printf(&ids, "%s'%s'", i ? ", " : "", aliases[i].model->id);
     td_status status = td_fail(
         err, TD_AMBIGUOUS_ALIAS, "'%.200s' fits %zu models; use one of their ids: %s%s",
-        aliases->name, count, td_buffer_text(&ids), count > MOST_CANDIDATES_SHOWN ? ", ..." : "");
+        aliases->name, count, td_buffer_text(&ids), count > MAX_CANDIDATES_SHOWN ? ", ..." : "");
     td_buffer_free(&ids);
     return status;
 }
@@ -135,7 +135,7 @@ td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_
         return TD_OK;
     }
 
-    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
     for (size_t i = 0; i < snapshot->model_count; i++)
         td_nearest_offer(&nearest, td_text_of(model_id(snapshot, i)));
     for (size_t i = 0; i < snapshot->alias_count; i++)

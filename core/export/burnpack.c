@@ -6,18 +6,18 @@
 #include "core/export/container.h"
 #include "core/export/writers.h"
 
-enum { PREAMBLE_BYTES = 10, LENGTH_AT = 6, ALIGNMENT = 256, LONGEST_HEAD = 9 };
+enum { PREAMBLE_BYTES = 10, LENGTH_AT = 6, ALIGNMENT = 256, MAX_HEAD_BYTES = 9 };
 
 /* The map is encoded as a stream: a tree of 100,000 descriptors would be many times its size. */
 static void put_head(td_buffer *out, size_t encode(size_t, unsigned char *, size_t), size_t count)
 {
-    unsigned char head[LONGEST_HEAD];
+    unsigned char head[MAX_HEAD_BYTES];
     td_buffer_append(out, head, encode(count, head, sizeof head));
 }
 
 static void put_uint(td_buffer *out, uint64_t value)
 {
-    unsigned char head[LONGEST_HEAD];
+    unsigned char head[MAX_HEAD_BYTES];
     td_buffer_append(out, head, cbor_encode_uint(value, head, sizeof head));
 }
 
@@ -61,7 +61,7 @@ static void put_descriptor(td_buffer *out, const td_output *output, uint64_t sta
     }
     put_word(out, output->dtype == TD_BOOL ? "Native" : output->dtype_name);
     put_word(out, "shape");
-    put_uints(out, output->selection.shape, output->selection.rank);
+    put_uints(out, output->selection.shape, output->selection.ndim);
     put_word(out, "data_offsets");
     put_uints(out, (uint64_t[]){start, start + output->bytes}, 2);
     if (has_id) {

@@ -7,7 +7,7 @@
 #include "core/json/parse.h"
 #include "core/model/side_json.h"
 
-enum { MOST_HEADS = 1 << 20, LONGEST_KEY = 256 };
+enum { MAX_HEADS = 1 << 20, MAX_KEY_BYTES = 256 };
 
 /* As reals, so that one huge integer in a list does not spoil it. */
 static const size_t json_flags = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
@@ -21,7 +21,7 @@ static uint64_t common_divisor(uint64_t a, uint64_t b)
 static uint64_t count_of(const json_t *value)
 {
     double number = json_number_value(value);
-    uint64_t count = number >= 1 && number <= MOST_HEADS ? (uint64_t)number : 0;
+    uint64_t count = number >= 1 && number <= MAX_HEADS ? (uint64_t)number : 0;
     for (size_t i = 0; i < json_array_size(value); i++)
         if (json_is_number(json_array_get(value, i)))
             count = common_divisor(count, count_of(json_array_get(value, i)));
@@ -50,7 +50,7 @@ static td_status read_key(json_t **value, const td_model *model, const char *key
 static td_status read_gguf_count(json_t **count, const td_model *model, const json_t *architecture,
                                  const char *name, td_error *err)
 {
-    char key[LONGEST_KEY];
+    char key[MAX_KEY_BYTES];
     snprintf(key, sizeof key, "%.200s.attention.%s", json_string_value(architecture), name);
     TD_TRY(read_key(count, model, key, err));
     if (!json_is_string(*count))

@@ -101,7 +101,7 @@ static const td_tensor *partner_weight(const td_llama_plan *plan, const layer *l
              l->kind->partner);
     const td_tensor *weight = td_tensors_find(plan->tensors, plan->count, td_text_of(name));
     bool is_plain =
-        weight && weight->rank == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
+        weight && weight->ndim == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
     return is_plain ? weight : NULL;
 }
 
@@ -143,7 +143,7 @@ static td_status check_weight(const td_llama_plan *plan, const td_tensor *weight
     td_class type_class = td_dtypes[weight->dtype].type_class;
     if (type_class == TD_CLASS_UNSIGNED || weight->dtype == TD_I32)
         return fail_quantized(plan, weight, err);
-    if (weight->rank != 2)
+    if (weight->ndim != 2)
         return td_fail(err, TD_CANNOT_SPLIT,
                        "plan=llama expects a matrix here; name it in a split=");
     return plan->decodes ? TD_OK : check_companions(plan, weight, l, err);
@@ -215,7 +215,7 @@ typedef struct block {
 static void note_projection(block *b, const layer *l, const td_tensor *tensor)
 {
     *(cuts_columns(l) ? &b->has_output : &b->has_input) = true;
-    if (!td_text_is(l->member, "weight") || tensor->rank != 2)
+    if (!td_text_is(l->member, "weight") || tensor->ndim != 2)
         return;
     if (cuts_columns(l))
         b->output_width = tensor->shape[1];
@@ -237,7 +237,7 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
     }
     if (td_rank_find_split(plan->rank, other))
         return true;
-    if (other->rank == 1 && td_matches_any(rest, head_norms)) {
+    if (other->ndim == 1 && td_matches_any(rest, head_norms)) {
         if (!b->norms[0] || other->shape[0] < b->norms[0]->shape[0])
             b->norms[0] = other;
         if (!b->norms[1] || other->shape[0] > b->norms[1]->shape[0])
@@ -245,12 +245,12 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
         return true;
     }
     if (!is_attention(l->kind->role) && td_matches_any(rest, routers)) {
-        b->router = other->rank == 2 ? other : b->router;
+        b->router = other->ndim == 2 ? other : b->router;
         return true;
     }
     if (*block_mark(l))
         return td_tensor_elements(other) <= 1 || td_matches_any(rest, outside_in_gguf);
-    bool is_per_head = other->rank > 2 && other->shape[0] * other->shape[1] > 1;
+    bool is_per_head = other->ndim > 2 && other->shape[0] * other->shape[1] > 1;
     return td_tensor_elements(other) <= 1 ||
            (td_matches_any(rest, outside_the_cut) && !is_per_head);
 }
@@ -273,7 +273,7 @@ static td_status check_surroundings(const td_llama_plan *plan, const layer *l, t
     bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
     const td_tensor *end, *other = find_run(&end, plan, is_numbered ? l->prefix : parent);
     for (; other < end; other++)
-        if (other->rank > 1 && td_dtype_is_real(other->dtype) && !layer_of(other).kind &&
+        if (other->ndim > 1 && td_dtype_is_real(other->dtype) && !layer_of(other).kind &&
             !td_rank_find_split(plan->rank, other))
             return fail_unaccounted(other, err);
     return TD_OK;
@@ -322,7 +322,7 @@ td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const
 
     if (td_text_is(l.member, "weight"))
         TD_TRY(check_weight(plan, tensor, &l, err));
-    else if (!td_text_is(l.member, "bias") || tensor->rank != 1)
+    else if (!td_text_is(l.member, "bias") || tensor->ndim != 1)
         return td_tensor_elements(tensor) > 1 ? fail_quantized(plan, tensor, err) : TD_OK;
     else if (cuts_columns(&l)) /* this bias is added once, to the sum over the ranks */
         return TD_OK;

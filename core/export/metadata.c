@@ -7,7 +7,7 @@
 #include "core/json/parse.h"
 
 /* Of the header's 100 MB, as JSON text. The rest is for the tensors. */
-enum { MOST_METADATA_BYTES = 64 * 1000 * 1000 };
+enum { MAX_METADATA_BYTES = 64 * 1000 * 1000 };
 
 static const struct {
     const char *glob;
@@ -53,7 +53,7 @@ static json_t *keep_values(json_t *values, unsigned changes)
 {
     json_t *kept = json_object();
     td_buffer omitted = {0};
-    size_t room = MOST_METADATA_BYTES;
+    size_t room = MAX_METADATA_BYTES;
     for (void *at = json_object_iter(values); at; at = json_object_iter_next(values, at)) {
         const char *key = json_object_iter_key(at);
         json_t *value = json_object_iter_value(at);

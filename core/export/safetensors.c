@@ -47,7 +47,7 @@ static void append_tensor(td_buffer *header, const td_named_output *tensor, uint
     const td_output *output = tensor->output;
     td_json_append(header, td_json_text(tensor->name));
     td_buffer_printf(header, ":{\"dtype\":\"%s\",\"shape\":", output->dtype_name);
-    td_append_shape(header, output->selection.shape, output->selection.rank);
+    td_append_shape(header, output->selection.shape, output->selection.ndim);
     td_buffer_printf(header, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", start,
                      start + output->bytes);
 }

@@ -31,9 +31,9 @@ static td_status write_npy(td_view *view, const td_output *output, td_error *err
     td_buffer header = {0};
     td_buffer_append(&header, preamble, sizeof preamble);
     td_buffer_printf(&header, "{'descr': '%s', 'fortran_order': False, 'shape': (", descr);
-    for (size_t axis = 0; axis < selection->rank; axis++)
+    for (size_t axis = 0; axis < selection->ndim; axis++)
         td_buffer_printf(&header, "%s%" PRIu64, axis ? ", " : "", selection->shape[axis]);
-    td_buffer_puts(&header, selection->rank == 1 ? ",), }" : "), }");
+    td_buffer_puts(&header, selection->ndim == 1 ? ",), }" : "), }");
     td_buffer_printf(&header, "%*s\n", (int)(-(header.length + 1) % 64), "");
     if (!header.failed)
         memcpy(header.data + 8, &(uint16_t){(uint16_t)(header.length - sizeof preamble)}, 2);
@@ -98,7 +98,7 @@ static td_status write_json(td_view *view, const td_output *output, td_error *er
     td_buffer text = {0};
     if (status == TD_OK) {
         td_buffer_printf(&text, "{\"dtype\":\"%s\",\"shape\":", output->dtype_name);
-        td_append_shape(&text, selection->shape, selection->rank);
+        td_append_shape(&text, selection->shape, selection->ndim);
         td_buffer_puts(&text, ",\"data\":[");
         append_values(&text, values, values + output->bytes, output);
         td_buffer_puts(&text, "]}\n");

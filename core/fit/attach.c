@@ -3,7 +3,7 @@
 #include "core/base/util.h"
 
 /* A real key has at most four sites: q, k, v and the MLP of a fused projection. */
-enum { MOST_SITES_OF_A_KEY = 8 };
+enum { MAX_SITES_OF_A_KEY = 8 };
 
 typedef struct site {
     td_text key; /* translated */
@@ -78,7 +78,7 @@ static size_t find_sites(const site **first, const td_sites *sites, const site *
         else
             high = middle;
     }
-    while (count < td_min(total - low, MOST_SITES_OF_A_KEY) &&
+    while (count < td_min(total - low, MAX_SITES_OF_A_KEY) &&
            site_order(&all[low + count], wanted) == 0)
         count++;
     *first = count ? all + low : NULL;

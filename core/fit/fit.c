@@ -133,7 +133,7 @@ static td_text without_peft_wrapper(td_text name)
 
 static bool is_token_table(const td_tensor *tensor)
 {
-    return tensor->rank == 2 &&
+    return tensor->ndim == 2 &&
            td_matches_any(tensor->name, "*embed_tokens.* *lm_head.* *shared.weight *wte.* "
                                         "*word_embeddings.* *tok_embeddings.* *.embeddings.weight "
                                         "*embed_in.* *embed_out.* token_embd.*");
@@ -144,7 +144,7 @@ static td_outcome compare_with_token_tables(example *e, const td_model *base)
 {
     td_outcome outcome = TD_ABSENT;
     for (const td_tensor *t = base->tensors; t < base->tensors + base->tensor_count; t++) {
-        if (t->rank != 2 || t->shape[1] != e->patch.in || !is_token_table(t))
+        if (t->ndim != 2 || t->shape[1] != e->patch.in || !is_token_table(t))
             continue;
         if (t->shape[0] == e->patch.out)
             return TD_MATCHED;

@@ -7,7 +7,7 @@
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 
-enum { MOST_WARNINGS = 16, LONGEST_DTYPE_NAME = 64 };
+enum { MAX_WARNINGS = 16, MAX_DTYPE_NAME_BYTES = 64 };
 
 #define KNOWN_FLAGS                                                                   \
     (TD_TENSOR_UNSIZED | TD_TENSOR_BIG_ENDIAN | TD_TENSOR_STAGED | TD_TENSOR_PACKED | \
@@ -161,7 +161,7 @@ static void choose_dtype(td_tensor *tensor, td_tensor_extra *extra, td_builder *
 
     /* The name goes into a response header. */
     char *name = td_arena_text(&builder->table->arena, spec->dtype,
-                               strnlen(spec->dtype, LONGEST_DTYPE_NAME));
+                               strnlen(spec->dtype, MAX_DTYPE_NAME_BYTES));
     for (char *c = name; c && *c; c++)
         if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\')
             *c = '?';
@@ -194,7 +194,7 @@ static td_status describe(td_tensor *tensor, td_builder *builder, const td_tenso
                              .detail_size = spec->detail_size,
                              .param_id = spec->param_id};
     TD_TRY(check_spec(spec, extra.importer, err));
-    tensor->rank = (uint8_t)spec->rank;
+    tensor->ndim = (uint8_t)spec->rank;
     tensor->flags = (uint8_t)spec->flags;
     tensor->offset = spec->offset;
     choose_dtype(tensor, &extra, builder, spec);
@@ -289,7 +289,7 @@ void td_builder_set_split(td_builder *table, uint32_t index, uint32_t count, uin
 
 void td_builder_warn(td_builder *table, const char *format, ...)
 {
-    if (TD_ITEM_COUNT(&table->warnings, const char *) == MOST_WARNINGS)
+    if (TD_ITEM_COUNT(&table->warnings, const char *) == MAX_WARNINGS)
         return;
     char text[512];
     va_list args;

@@ -9,7 +9,7 @@
 
 /* Read-ahead doubles while the reading is sequential and starts over after a jump. So a long header
  * takes few reads, and hopping over tensor data reads little of it. */
-enum { LEAST_READ_AHEAD = 1024, MOST_READ_AHEAD = 64 * 1024 };
+enum { LEAST_READ_AHEAD = 1024, MAX_READ_AHEAD = 64 * 1024 };
 
 void td_cursor_init(td_cursor *in, const td_file *file, int fd)
 {
@@ -55,7 +55,7 @@ static bool read_file(td_cursor *in, void *dst, uint64_t offset, size_t length)
 static bool refill(td_cursor *in, size_t length)
 {
     bool sequential = in->position - in->window_start <= in->window_length;
-    in->read_ahead = sequential ? td_min(2 * in->read_ahead, MOST_READ_AHEAD) : LEAST_READ_AHEAD;
+    in->read_ahead = sequential ? td_min(2 * in->read_ahead, MAX_READ_AHEAD) : LEAST_READ_AHEAD;
     length = td_min(td_max(length, in->read_ahead), td_remaining(in));
 
     size_t kept = buffered(in);

@@ -13,7 +13,7 @@ enum value_type { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64
 /* For strings and arrays, the least that one takes. */
 static const uint8_t value_bytes[TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 4, 8, 8, 8, 8};
 
-enum { DEFAULT_ALIGNMENT = 32, LONGEST_KEY = 65535, SMALLEST_KEY = 9, SMALLEST_TENSOR = 20 };
+enum { DEFAULT_ALIGNMENT = 32, MAX_KEY_BYTES = 65535, SMALLEST_KEY = 9, SMALLEST_TENSOR = 20 };
 
 typedef struct header {
     td_cursor *in;
@@ -177,8 +177,8 @@ static td_status read_keys(td_meta *out, header *h, td_error *err)
 {
     for (uint64_t i = 0; i < h->key_count; i++) {
         td_text key = {.length = take_count(h)};
-        if (key.length > LONGEST_KEY)
-            return td_fail_limit(err, "bytes in a key", LONGEST_KEY);
+        if (key.length > MAX_KEY_BYTES)
+            return td_fail_limit(err, "bytes in a key", MAX_KEY_BYTES);
         key.data = td_take_bytes(h->in, key.length);
         if (!key.data)
             return td_cursor_check(h->in, err);

@@ -6,7 +6,7 @@
 #include "core/formats/limits.h"
 #include "kernels/number.h"
 
-enum { END = -1, LONGEST_WORD = 400, MOST_SAFE_DIGITS = 19 };
+enum { END = -1, MAX_WORD_BYTES = 400, MAX_SAFE_DIGITS = 19 };
 
 void td_json_reader_init(td_json_reader *json, td_cursor *in, uint64_t length)
 {
@@ -235,10 +235,10 @@ td_text td_json_read_string(td_json_reader *json)
 }
 
 /* Reads a number or a literal, unchecked. */
-static td_text read_word(char word[LONGEST_WORD + 1], td_json_reader *json)
+static td_text read_word(char word[MAX_WORD_BYTES + 1], td_json_reader *json)
 {
     size_t length = 0;
-    for (int c = td_json_peek(json); length < LONGEST_WORD; c = peek_byte(json)) {
+    for (int c = td_json_peek(json); length < MAX_WORD_BYTES; c = peek_byte(json)) {
         bool letter = (c | 0x20) >= 'a' && (c | 0x20) <= 'z';
         if (!(c >= '0' && c <= '9') && !letter && c != '-' && c != '+' && c != '.')
             break;
@@ -251,12 +251,12 @@ static td_text read_word(char word[LONGEST_WORD + 1], td_json_reader *json)
 /* Reads a size that cannot overflow, if ',' or ']' follows it within the window. */
 static bool read_plain_size(uint64_t *size, td_json_reader *json)
 {
-    if (peek_token(json) == END || json->end - json->next <= MOST_SAFE_DIGITS)
+    if (peek_token(json) == END || json->end - json->next <= MAX_SAFE_DIGITS)
         return false;
     const char *at = json->next;
     uint64_t value = 0;
     size_t digits = 0;
-    for (; digits < MOST_SAFE_DIGITS && at[digits] >= '0' && at[digits] <= '9'; digits++)
+    for (; digits < MAX_SAFE_DIGITS && at[digits] >= '0' && at[digits] <= '9'; digits++)
         value = value * 10 + (uint64_t)(at[digits] - '0');
     if (!digits || (digits > 1 && *at == '0') || (at[digits] != ',' && at[digits] != ']'))
         return false;
@@ -267,7 +267,7 @@ static bool read_plain_size(uint64_t *size, td_json_reader *json)
 
 static uint64_t read_any_size(td_json_reader *json)
 {
-    char word[LONGEST_WORD + 1];
+    char word[MAX_WORD_BYTES + 1];
     td_text digits = read_word(word, json);
     uint64_t value;
     if (td_parse_u64(&value, digits) && (word[0] != '0' || digits.length == 1))
@@ -321,7 +321,7 @@ static bool is_python_float(td_text word)
 
 static void read_scalar(td_json_reader *json, td_meta *out)
 {
-    char word[LONGEST_WORD + 1];
+    char word[MAX_WORD_BYTES + 1];
     td_text text = read_word(word, json);
     int64_t integer;
     uint64_t natural;

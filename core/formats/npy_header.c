@@ -5,7 +5,7 @@
 #include "core/formats/limits.h"
 #include "kernels/number.h"
 
-enum { MAGIC_BYTES = 6, LONGEST_HEADER = 1 << 20 };
+enum { MAGIC_BYTES = 6, MAX_HEADER_BYTES = 1 << 20 };
 
 typedef struct scanner {
     const char *at, *end;
@@ -33,8 +33,8 @@ td_status td_npy_read_prefix(td_npy_header *header, td_text prefix, td_error *er
                        "the file again",
                        version);
     size_t length = version == 1 ? td_load_u16(prefix.data + 8) : td_load_u32(prefix.data + 8);
-    if (length > LONGEST_HEADER)
-        return td_fail_limit(err, "bytes in an npy header", LONGEST_HEADER);
+    if (length > MAX_HEADER_BYTES)
+        return td_fail_limit(err, "bytes in an npy header", MAX_HEADER_BYTES);
     *header = (td_npy_header){.version = version, .text_start = version == 1 ? 10 : 12};
     header->data_start = header->text_start + length;
     return TD_OK;
@@ -108,7 +108,7 @@ static bool take_shape(td_npy_header *header, scanner *s)
 {
     if (!take(s, "("))
         return false;
-    for (header->rank = 0; !take(s, ")"); header->rank++) {
+    for (header->ndim = 0; !take(s, ")"); header->ndim++) {
         td_text digits = {s->at, 0};
         for (; s->at < s->end && *s->at >= '0' && *s->at <= '9'; s->at++)
             digits.length++;
@@ -116,8 +116,8 @@ static bool take_shape(td_npy_header *header, scanner *s)
         take(s, "L"); /* Python 2 */
         if (!td_parse_u64(&size, digits) || (!take(s, ",") && peek(s) != ')'))
             return false;
-        if (header->rank < TD_MAX_RANK)
-            header->shape[header->rank] = size;
+        if (header->ndim < TD_MAX_RANK)
+            header->shape[header->ndim] = size;
     }
     return true;
 }
@@ -146,7 +146,7 @@ td_status td_npy_read_dict(td_npy_header *header, const char *bytes, td_error *e
     if (!take_dict(header, &(scanner){bytes + header->text_start, bytes + header->data_start}))
         return td_fail(err, TD_INVALID_MODEL,
                        "its npy header is not a dict of descr, fortran_order and shape" TD_CORRUPT);
-    if (header->rank > TD_MAX_RANK)
+    if (header->ndim > TD_MAX_RANK)
         return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
     return TD_OK;
 }

@@ -11,7 +11,7 @@ typedef struct td_npy_header {
     size_t text_start, data_start;
     char descr[64]; /* such as "<f4"; "structured" for a list of fields */
     bool fortran_order;
-    size_t rank;
+    size_t ndim;
     uint64_t shape[TD_MAX_RANK];
 } td_npy_header;
 

@@ -36,8 +36,8 @@ static td_status describe(array *a, td_text name, const char *header_bytes, td_e
     const td_npy_header *header = &a->header;
     TD_TRY(td_npy_read_dict(&a->header, header_bytes, err));
     uint64_t elements = 1;
-    for (size_t i = 0; i < header->rank; i++) {
-        size_t axis = header->fortran_order ? i : header->rank - 1 - i;
+    for (size_t i = 0; i < header->ndim; i++) {
+        size_t axis = header->fortran_order ? i : header->ndim - 1 - i;
         a->strides[axis] = elements;
         elements *= header->shape[axis];
     }
@@ -51,7 +51,7 @@ static td_status describe(array *a, td_text name, const char *header_bytes, td_e
                                .name = name.data,
                                .name_length = name.length,
                                .dtype = known ? td_dtypes[a->dtype].name : header->descr,
-                               .rank = header->rank,
+                               .rank = header->ndim,
                                .shape = header->shape,
                                .strides = a->strides};
     return TD_OK;

@@ -14,12 +14,12 @@
 #include "core/base/util.h"
 #include "core/json/parse.h"
 
-enum { LONGEST_SIGNATURE = 64, LARGEST_MANIFEST = 64 * 1024, LONGEST_FORMAT = 32 };
+enum { MAX_SIGNATURE_BYTES = 64, MAX_MANIFEST_BYTES = 64 * 1024, MAX_FORMAT_BYTES = 32 };
 
 typedef struct signature {
     uint64_t offset;
     size_t length;
-    uint8_t bytes[LONGEST_SIGNATURE];
+    uint8_t bytes[MAX_SIGNATURE_BYTES];
 } signature;
 
 typedef struct plugin {
@@ -72,7 +72,7 @@ static td_status read_matchers(plugin *p, json_t *extensions, json_t *signatures
             return td_fail(err, TD_BAD_SETTING,
                            "write each signature as {\"offset\": 0, \"hex\": \"44454d4f\"}, of up "
                            "to %d bytes",
-                           LONGEST_SIGNATURE);
+                           MAX_SIGNATURE_BYTES);
         td_buffer_append(&p->signatures, &s, sizeof s);
     }
     if (p->extensions.failed || p->signatures.failed)
@@ -92,9 +92,9 @@ static td_status read_fields(plugin *p, json_t *json, const char *directory, td_
         return td_fail(err, TD_BAD_SETTING, "%s; it needs abi, format and library", problem.text);
     size_t length =
         strspn(format, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-");
-    if (!length || length > LONGEST_FORMAT || format[length])
+    if (!length || length > MAX_FORMAT_BYTES || format[length])
         return td_fail(err, TD_BAD_SETTING, "its format must be a word of up to %d letters",
-                       LONGEST_FORMAT);
+                       MAX_FORMAT_BYTES);
     TD_TRY(read_matchers(p, extensions, signatures, err));
 
     /* Always a path, so that dlopen never searches. */
@@ -107,12 +107,14 @@ static td_status read_fields(plugin *p, json_t *json, const char *directory, td_
 static td_status read_manifest(plugin *p, const char *directory, td_error *err)
 {
     struct stat info;
-    if (stat(p->manifest, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size > LARGEST_MANIFEST)
-        return td_fail(err, TD_BAD_SETTING, "it is not a file of up to %d bytes", LARGEST_MANIFEST);
+    if (stat(p->manifest, &info) != 0 || !S_ISREG(info.st_mode) ||
+        info.st_size > MAX_MANIFEST_BYTES)
+        return td_fail(err, TD_BAD_SETTING, "it is not a file of up to %d bytes",
+                       MAX_MANIFEST_BYTES);
     FILE *file = fopen(p->manifest, "re");
     if (!file)
         return td_fail_errno(err, errno, "cannot read it");
-    char bytes[LARGEST_MANIFEST];
+    char bytes[MAX_MANIFEST_BYTES];
     td_text text = td_text_skip_bom((td_text){bytes, fread(bytes, 1, sizeof bytes, file)});
     fclose(file);
 
@@ -216,7 +218,7 @@ static td_status has_signature(bool *has, const plugin *p, const td_cursor *in, 
     *has = false;
     for (size_t i = 0; i < TD_ITEM_COUNT(&p->signatures, signature) && !*has; i++) {
         const signature *s = &TD_ITEMS(&p->signatures, signature)[i];
-        uint8_t found[LONGEST_SIGNATURE];
+        uint8_t found[MAX_SIGNATURE_BYTES];
         if (s->offset + s->length > td_cursor_size(in))
             continue;
         TD_TRY(td_file_read(found, in->file, in->fd, s->offset, s->length, err));

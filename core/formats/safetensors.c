@@ -6,14 +6,14 @@
 #include "core/formats/registry.h"
 #include "kernels/number.h"
 
-enum { LENGTH_BYTES = 8, LONGEST_DECLARATION = 256 };
+enum { LENGTH_BYTES = 8, MAX_DECLARATION_BYTES = 256 };
 
 static const char metadata_key[] = "__metadata__";
 
 typedef struct entry {
     char name[TD_MAX_NAME_BYTES], dtype[64];
     uint64_t shape[TD_MAX_RANK], offsets[2];
-    size_t rank;
+    size_t ndim;
 } entry;
 
 static bool opens_object(td_text head)
@@ -63,7 +63,7 @@ static td_status read_fields(entry *e, td_json_reader *json, td_error *err)
             e->dtype[length] = '\0';
             dtypes += length && strlen(dtype.data) == dtype.length;
         } else if (td_text_is(key, "shape")) {
-            e->rank = td_json_read_sizes(e->shape, TD_MAX_RANK, json);
+            e->ndim = td_json_read_sizes(e->shape, TD_MAX_RANK, json);
             shapes++;
         } else if (td_text_is(key, "data_offsets")) {
             ends = td_json_read_sizes(e->offsets, 2, json);
@@ -86,7 +86,7 @@ static td_status add_entry(td_builder *table, const entry *e, size_t name_length
                            .name = e->name,
                            .name_length = name_length,
                            .dtype = e->dtype,
-                           .rank = e->rank,
+                           .rank = e->ndim,
                            .shape = e->shape,
                            .offset = e->offsets[0],
                            .bytes = e->offsets[1] - e->offsets[0]};
@@ -130,7 +130,7 @@ static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *
         } else if (is_string && !table->declared_architecture &&
                    td_text_is(key, "modelspec.architecture")) {
             table->declared_architecture = td_arena_printf(
-                &table->arena, "%.*s", LONGEST_DECLARATION, td_json_read_string(json).data);
+                &table->arena, "%.*s", MAX_DECLARATION_BYTES, td_json_read_string(json).data);
         } else {
             td_json_read_value(json, NULL);
         }

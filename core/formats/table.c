@@ -69,7 +69,7 @@ td_text td_parent_module(td_text module)
 uint64_t td_tensor_elements(const td_tensor *tensor)
 {
     uint64_t elements = 1;
-    for (size_t axis = 0; axis < tensor->rank; axis++)
+    for (size_t axis = 0; axis < tensor->ndim; axis++)
         elements *= tensor->shape[axis];
     return elements;
 }
@@ -87,7 +87,7 @@ td_tensor_spec td_tensor_spec_of(const td_tensor *tensor)
                             .name = tensor->name,
                             .name_length = tensor->name_length,
                             .dtype = td_tensor_dtype_name(tensor),
-                            .rank = tensor->rank,
+                            .rank = tensor->ndim,
                             .shape = tensor->shape,
                             .strides = tensor->extra->strides,
                             .offset = tensor->offset,

@@ -35,7 +35,7 @@ typedef struct td_tensor {
     uint16_t name_length;
     uint16_t file; /* in a table, 0 or 1 + an index into externals; in a model, one into files */
     uint8_t dtype; /* td_dtype */
-    uint8_t rank;
+    uint8_t ndim;
     uint8_t flags; /* TD_TENSOR_* */
 } td_tensor;
 

@@ -15,7 +15,7 @@ enum {
     LOCATOR_SIGNATURE = 0x07064B50,
 };
 enum { LOCAL_BYTES = 30, CENTRAL_BYTES = 46, END_BYTES = 22, END64_BYTES = 56, LOCATOR_BYTES = 20 };
-enum { LONGEST_COMMENT = 65535, SHORTEST_MODEL = 72, ZIP64_FIELD = 1, ENCRYPTED = 1 };
+enum { MAX_COMMENT_BYTES = 65535, SHORTEST_MODEL = 72, ZIP64_FIELD = 1, ENCRYPTED = 1 };
 
 /* Deflate's best: two bits for a match of 258 bytes. */
 enum { BEST_DEFLATE_RATIO = 1032 };
@@ -50,7 +50,7 @@ static bool find_end(uint64_t *end, td_cursor *in, uint64_t reach)
 static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in, td_error *err)
 {
     uint64_t end;
-    if (!find_end(&end, in, END_BYTES) && !find_end(&end, in, END_BYTES + LONGEST_COMMENT)) {
+    if (!find_end(&end, in, END_BYTES) && !find_end(&end, in, END_BYTES + MAX_COMMENT_BYTES)) {
         TD_TRY(td_cursor_check(in, err));
         return td_fail(err, TD_INVALID_MODEL,
                        "the file is truncated: its %" PRIu64 " bytes end before the zip directory; "

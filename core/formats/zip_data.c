@@ -9,7 +9,7 @@
 #include "kernels/dtype.h"
 
 /* Reads start small and double, so that a look at a member's header reads little of it. */
-enum { FIRST_READ = 512, INPUT_BYTES = 64 * 1024, DISCARD_BYTES = 32 * 1024, MOST_STEP = 1 << 30 };
+enum { FIRST_READ = 512, INPUT_BYTES = 64 * 1024, DISCARD_BYTES = 32 * 1024, MAX_STEP = 1 << 30 };
 
 #define DAMAGED "; the file is damaged, so download it again"
 
@@ -81,7 +81,7 @@ static td_status inflate_exactly(inflater *f, uint8_t *dst, uint64_t length, td_
 {
     for (uint64_t done = 0; done < length;) {
         uint8_t *to = dst ? dst + done : f->discarded;
-        uInt step = (uInt)td_min(length - done, dst ? MOST_STEP : DISCARD_BYTES);
+        uInt step = (uInt)td_min(length - done, dst ? MAX_STEP : DISCARD_BYTES);
         TD_TRY(fill(f, to, step, err));
         if (f->z.avail_out || step > f->owed)
             return td_fail(err, TD_INVALID_MODEL,

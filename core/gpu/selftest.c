@@ -10,7 +10,7 @@
 enum {
     CHECKED_ELEMENTS = 67 * TD_MAX_BLOCK_ELEMENTS, /* several thread blocks, the last one partial */
     TIMED_ELEMENTS = 64 * TD_MAX_BLOCK_ELEMENTS,
-    WIDEST_ELEMENT = 8,
+    MAX_ELEMENT_BYTES = 8,
     TIMINGS = 3,
 };
 
@@ -44,8 +44,8 @@ static td_status convert(td_accelerator *gpu, uint8_t *dst, const uint8_t *src, 
 
 typedef struct check {
     td_kernels plain_c;
-    uint8_t src[CHECKED_ELEMENTS * WIDEST_ELEMENT];
-    uint8_t want[CHECKED_ELEMENTS * WIDEST_ELEMENT], got[CHECKED_ELEMENTS * WIDEST_ELEMENT];
+    uint8_t src[CHECKED_ELEMENTS * MAX_ELEMENT_BYTES];
+    uint8_t want[CHECKED_ELEMENTS * MAX_ELEMENT_BYTES], got[CHECKED_ELEMENTS * MAX_ELEMENT_BYTES];
 } check;
 
 static td_status check_one(check *c, td_accelerator *gpu, td_dtype from, td_target to,
@@ -143,7 +143,7 @@ static td_status measure(td_calibration *c, td_accelerator *gpu, const td_kernel
 td_status td_calibrate(td_calibration *calibration, td_accelerator *gpu, const td_kernels *cpu,
                        td_error *err)
 {
-    size_t bytes = td_max(gpu->chunk_bytes, TIMED_ELEMENTS * WIDEST_ELEMENT);
+    size_t bytes = td_max(gpu->chunk_bytes, TIMED_ELEMENTS * MAX_ELEMENT_BYTES);
     uint8_t *buffers = aligned_alloc(64, 2 * bytes);
     if (!buffers)
         return td_fail_memory(err);

@@ -152,7 +152,7 @@ static const char *find_misfit(const td_loader_facts *facts, const td_tensor *te
                    ? "it is a quantizer's, and no decoded weight has used it"
                    : NULL;
 
-    bool is_stacked = tensor->rank > 2 && strstr(name, "expert");
+    bool is_stacked = tensor->ndim > 2 && strstr(name, "expert");
     bool is_plain_stack = strcmp(td_weight_behind(tensor)->scheme, "fp8") == 0 &&
                           !td_ends_with(name, ".weight") && !facts->turns_stacked_experts;
     if (is_stacked ? !is_plain_stack : !td_ends_with(name, "weight") || strstr(name, "switch_mlp"))

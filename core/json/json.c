@@ -36,10 +36,10 @@ json_t *td_json_push(json_t *list, json_t *value)
     return NULL;
 }
 
-json_t *td_json_shape(const uint64_t *shape, size_t rank)
+json_t *td_json_shape(const uint64_t *shape, size_t ndim)
 {
     json_t *list = json_array();
-    for (size_t axis = 0; axis < rank; axis++)
+    for (size_t axis = 0; axis < ndim; axis++)
         list = td_json_push(list, json_integer((json_int_t)shape[axis]));
     return list;
 }

@@ -10,7 +10,7 @@
 json_t *td_json_text(td_text text);
 /* The same for a C string; NULL gives JSON's null. */
 json_t *td_json_string(const char *string);
-json_t *td_json_shape(const uint64_t *shape, size_t rank);
+json_t *td_json_shape(const uint64_t *shape, size_t ndim);
 
 /* These add the value and return the container. Given NULL for either, or without memory, they
  * release the other and return NULL, so that a chain of them is checked once. */

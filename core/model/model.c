@@ -79,7 +79,7 @@ td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, 
     *tensor = td_model_tensor(model, name);
     if (*tensor)
         return TD_OK;
-    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
     for (size_t i = 0; i < model->tensor_count; i++)
         td_nearest_offer(&nearest, td_tensor_name(&model->tensors[i]));
     return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
@@ -92,7 +92,7 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
     *file = td_model_file(model, name);
     if (*file)
         return TD_OK;
-    td_nearest nearest = {.wanted = name, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
     for (size_t i = 0; i < model->member_count; i++)
         td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
     return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),

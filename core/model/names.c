@@ -159,7 +159,7 @@ bool td_is_main_weights_name(const char *name)
     return find_main_stem((td_text){name, length}) < TD_COUNT(main_stems);
 }
 
-unsigned td_main_weights_rank(const char *name, const char *stem, const char *format)
+unsigned td_main_weights_preference(const char *name, const char *stem, const char *format)
 {
     size_t length = strcspn(stem, ".");
     unsigned which = find_main_stem((td_text){stem, length});

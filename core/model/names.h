@@ -28,7 +28,7 @@ char *td_model_stem(td_arena *arena, const char *name);
 
 /* Orders the candidates for a directory's main weights, lowest first; TD_NOT_MAIN for others. */
 enum { TD_NOT_MAIN = 1 << 20 };
-unsigned td_main_weights_rank(const char *name, const char *stem, const char *format);
+unsigned td_main_weights_preference(const char *name, const char *stem, const char *format);
 bool td_is_main_weights_name(const char *name);
 
 enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* for a large file; else as a commit */ };

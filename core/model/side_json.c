@@ -7,7 +7,7 @@
 #include "core/json/json.h"
 #include "core/json/parse.h"
 
-enum { LARGEST_FILE = 16 << 20, MOST_SAFE_DIGITS = 18, DEEPEST_INDENT = 8 };
+enum { MAX_FILE_BYTES = 16 << 20, MAX_SAFE_DIGITS = 18, DEEPEST_INDENT = 8 };
 
 static const char number_letters[] = "0123456789+-.eEInfityNa";
 
@@ -16,8 +16,8 @@ td_status td_side_text_read(td_buffer *text, const td_model *model, const char *
     const td_file *file = td_model_file(model, td_text_of(name));
     if (!file || !file->stamp.size)
         return TD_OK;
-    if (file->stamp.size > LARGEST_FILE)
-        return td_fail(err, TD_INVALID_MODEL, "%s is larger than %d bytes", name, LARGEST_FILE);
+    if (file->stamp.size > MAX_FILE_BYTES)
+        return td_fail(err, TD_INVALID_MODEL, "%s is larger than %d bytes", name, MAX_FILE_BYTES);
     if (!td_buffer_extend(text, file->stamp.size))
         return td_fail_memory(err);
     return td_file_read_start(text->data, file, text->length, err);
@@ -33,7 +33,7 @@ static bool is_python_number(td_text word)
     text[word.length] = '\0';
     size_t digits = strspn(text + (*text == '-'), "0123456789");
     if (digits + (*text == '-') == word.length)
-        return digits > MOST_SAFE_DIGITS;
+        return digits > MAX_SAFE_DIGITS;
     return !isfinite(strtod(text, &end)) && !*end;
 }
 

@@ -16,9 +16,9 @@ static td_status need_map(const td_tensor **map, td_layer *layer, const char *en
 static td_status read_shape(td_layer *layer, const json_t *shape, td_error *err)
 {
     uint64_t elements = 1;
-    layer->rank = json_array_size(shape);
-    bool is_sound = layer->rank && layer->rank <= TD_MAX_RANK;
-    for (size_t axis = 0; is_sound && axis < layer->rank; axis++) {
+    layer->ndim = json_array_size(shape);
+    bool is_sound = layer->ndim && layer->ndim <= TD_MAX_RANK;
+    for (size_t axis = 0; is_sound && axis < layer->ndim; axis++) {
         json_int_t size = json_integer_value(json_array_get(shape, axis));
         layer->shape[axis] = (uint64_t)size;
         is_sound = size > 0 && td_mul_size(&elements, elements, (uint64_t)size);
@@ -61,7 +61,7 @@ static td_status describe_by_state(td_layer *layer, json_t *state, td_error *err
     TD_TRY(read_shape(layer, json_object_get(state, "shape"), err));
     /* Repacked for a CPU or a Gaudi, it has the same bytes in another order and shape. */
     const td_tensor *stored = layer->stored, *scales;
-    if (!stored->rank || stored->shape[0] != td_tensor_elements(stored) ||
+    if (!stored->ndim || stored->shape[0] != td_tensor_elements(stored) ||
         td_dtypes[stored->dtype].block_elements != 1)
         return td_refuse(err, "it is not the single column that bitsandbytes saves");
 
@@ -102,5 +102,5 @@ td_status td_describe_bitsandbytes_8bit(td_layer *layer, td_error *err)
     weight->scales = td_plane_of(td_layer_apply(layer, layer->clue), 1, TD_WHOLE);
     weight->finish = TD_FINISH_DIVIDE;
     weight->constant = 127;
-    return td_layer_shape(layer, stored->rank - 1u, stored->shape[stored->rank - 1], err);
+    return td_layer_shape(layer, stored->ndim - 1u, stored->shape[stored->ndim - 1], err);
 }

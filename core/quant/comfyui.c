@@ -26,7 +26,7 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
         weight->scheme = "comfyui-nvfp4";
         weight->codes.packing = TD_PACK_HIGH_FIRST;
         weight->scales.packing = TD_PACK_TILES;
-        return layer->rank == 2 ? TD_OK : td_refuse(err, "it has more than two axes");
+        return layer->ndim == 2 ? TD_OK : td_refuse(err, "it has more than two axes");
     }
 
     td_dtype codes = strcmp(format, "float8_e4m3fn") == 0 ? TD_F8_E4M3
@@ -46,8 +46,8 @@ static td_status describe_by_settings(td_layer *layer, json_t *settings, td_erro
 {
     TD_TRY(describe_format(layer, settings, err));
     const json_t *shape = json_object_get(settings, "orig_shape");
-    bool equal = json_array_size(shape) == layer->rank;
-    for (size_t axis = 0; equal && axis < layer->rank; axis++)
+    bool equal = json_array_size(shape) == layer->ndim;
+    for (size_t axis = 0; equal && axis < layer->ndim; axis++)
         equal = json_integer_value(json_array_get(shape, axis)) == (json_int_t)layer->shape[axis];
     if (td_quant_is_set(shape) && !equal)
         return td_refuse(err, "its orig_shape is not the shape of its codes, which are padded");

@@ -50,7 +50,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     weight->zeros = td_plane_of(zeros, weight->scales.row_span, weight->scales.column_span);
     if (zeros->dtype == TD_I8 || td_is_fp8(zeros->dtype))
         return TD_OK;
-    if (zeros->dtype != TD_I32 || weight->codes.dtype || is_symmetric || layer->rank != 2)
+    if (zeros->dtype != TD_I32 || weight->codes.dtype || is_symmetric || layer->ndim != 2)
         return td_refuse(err, "'%.200s' is in a layout that tensord does not know", zeros->name);
     weight->zeros.dtype = TD_DTYPE_UNKNOWN;
     weight->zeros.bits = weight->codes.bits;
@@ -81,16 +81,16 @@ static td_status read_shape(td_layer *layer, td_error *err)
     TD_TRY(td_layer_need(&shape, layer, "weight_shape", err));
     TD_TRY(td_expect(shape, shape->dtype == TD_I32 ? TD_I32 : TD_I64, 1, err));
     TD_TRY(td_layer_read(sizes, sizeof sizes, layer, shape, err));
-    bool agrees = td_tensor_elements(shape) == stored->rank;
+    bool agrees = td_tensor_elements(shape) == stored->ndim;
     uint64_t size = 0;
-    for (size_t axis = 0; agrees && axis < stored->rank; axis++) {
+    for (size_t axis = 0; agrees && axis < stored->ndim; axis++) {
         size =
             shape->dtype == TD_I32 ? td_load_u32(sizes + 4 * axis) : td_load_u64(sizes + 8 * axis);
-        agrees = axis + 1 == stored->rank || size == stored->shape[axis];
+        agrees = axis + 1 == stored->ndim || size == stored->shape[axis];
     }
     if (!agrees || !size)
         return td_refuse(err, "'%.200s' does not agree with its shape", shape->name);
-    return td_layer_shape(layer, stored->rank - 1u, size, err);
+    return td_layer_shape(layer, stored->ndim - 1u, size, err);
 }
 
 static td_status describe_packed(td_layer *layer, const json_t *settings, td_error *err)
@@ -110,7 +110,7 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
     weight->zero_offset = (float)(1 << (bits - 1));
 
     /* Before version 0.18, codes did not straddle words. Only the width tells. */
-    uint64_t words = stored->shape[stored->rank - 1];
+    uint64_t words = stored->shape[stored->ndim - 1];
     if (32 % bits && words == td_ceil_div(weight->columns, (uint64_t)(32 / bits))) {
         if (words == td_ceil_div(weight->columns * (uint64_t)bits, 32))
             return td_refuse(err, "its width fits both ways of packing %d-bit codes", (int)bits);

@@ -38,8 +38,8 @@ static void make_tensor(td_weight *weight, const td_layer *layer, td_arena *aren
     td_tensor *tensor = &weight->tensor;
     *tensor = *stored;
     tensor->dtype = TD_F32;
-    tensor->shape = td_arena_copy(arena, layer->shape, layer->rank * sizeof *layer->shape);
-    tensor->rank = (uint8_t)layer->rank;
+    tensor->shape = td_arena_copy(arena, layer->shape, layer->ndim * sizeof *layer->shape);
+    tensor->ndim = (uint8_t)layer->ndim;
     tensor->bytes = weight->rows * weight->columns * sizeof(float);
     tensor->flags = TD_TENSOR_DECODED;
     tensor->extra = &weight->extra;
@@ -212,7 +212,7 @@ td_status td_find_named(td_tensor *named, const td_tensor **stored, td_model *mo
     named->name = name.data;
     named->name_length = (uint16_t)name.length;
     named->shape = found->shape;
-    named->rank = found->rank;
+    named->ndim = found->ndim;
     return TD_OK;
 }
 

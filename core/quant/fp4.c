@@ -17,7 +17,7 @@ td_status td_describe_fp4(td_layer *layer, const td_tensor *scales, td_dtype sca
 {
     const td_tensor *stored = layer->stored;
     TD_TRY(td_expect(stored, TD_U8, 2, err));
-    TD_TRY(td_layer_shape(layer, stored->rank - 1u, 2 * stored->shape[stored->rank - 1], err));
+    TD_TRY(td_layer_shape(layer, stored->ndim - 1u, 2 * stored->shape[stored->ndim - 1], err));
     return describe_planes(layer, scales, scale_type, group, err);
 }
 
@@ -52,9 +52,9 @@ td_status td_describe_gpt_oss(td_layer *layer, td_error *err)
     if (layer->config->method && !td_method_is(layer, "mxfp4"))
         return td_refuse_method(layer, "mxfp4", err);
     TD_TRY(td_expect(stored, TD_U8, 2, err));
-    if (stored->shape[stored->rank - 1] != 16)
+    if (stored->shape[stored->ndim - 1] != 16)
         return td_refuse(err, "its last axis is not the 16 bytes of an MXFP4 block");
     layer->weight.scheme = "mxfp4";
-    TD_TRY(td_layer_shape(layer, stored->rank - 2u, 32 * stored->shape[stored->rank - 2], err));
+    TD_TRY(td_layer_shape(layer, stored->ndim - 2u, 32 * stored->shape[stored->ndim - 2], err));
     return describe_planes(layer, layer->clue, TD_F8_E8M0, 32, err);
 }

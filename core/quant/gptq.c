@@ -35,7 +35,7 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
         return td_refuse(err, "its shape is empty or impossibly large");
     layer->shape[0] = weight->rows = weight->matrix_rows = outputs;
     layer->shape[1] = weight->columns = inputs;
-    layer->rank = 2;
+    layer->ndim = 2;
     layer->is_renamed = true;
     return TD_OK;
 }
@@ -141,7 +141,7 @@ td_status td_describe_gptq_or_awq(td_layer *layer, td_error *err)
     if (!is_gptq && !td_method_is(layer, "awq"))
         return td_refuse_method(layer, "gptq or awq", err);
     TD_TRY(td_expect(layer->stored, TD_I32, 2, err));
-    if (layer->stored->rank > 2)
+    if (layer->stored->ndim > 2)
         return td_refuse(err, "it has more than two axes");
     return is_gptq ? describe_gptq(layer, err) : describe_awq(layer, err);
 }

@@ -8,11 +8,11 @@
 #include "core/json/parse.h"
 #include "kernels/scaled/scaled.h"
 
-enum { LONGEST_ENDING = 64, LARGEST_JSON = 4096 };
+enum { MAX_ENDING_BYTES = 64, MAX_JSON_BYTES = 4096 };
 
 const td_tensor *td_tensor_named(const td_model *model, td_text stem, const char *ending)
 {
-    char name[TD_MAX_NAME_BYTES + LONGEST_ENDING];
+    char name[TD_MAX_NAME_BYTES + MAX_ENDING_BYTES];
     size_t length = strlen(ending);
     if (stem.length + length > sizeof name)
         return NULL;
@@ -68,7 +68,7 @@ td_status td_layer_read(void *dst, size_t room, td_layer *layer, const td_tensor
 td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *tensor,
                              td_error *err)
 {
-    char text[LARGEST_JSON];
+    char text[MAX_JSON_BYTES];
     TD_TRY(td_layer_read(text, sizeof text, layer, tensor, err));
     TD_TRY(td_json_parse(object, NULL, (td_text){text, tensor->bytes}, 0, err));
     return *object ? TD_OK : td_refuse(err, "'%.200s' does not hold JSON", tensor->name);
@@ -98,13 +98,13 @@ json_t *td_layer_entry(const json_t *object, td_text stem)
     return json_object_get(object, key);
 }
 
-td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t least_rank, td_error *err)
+td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t min_ndim, td_error *err)
 {
     if (tensor->dtype != dtype)
         return td_refuse(err, "'%.200s' is %s, where %s belongs", tensor->name,
                          td_tensor_dtype_name(tensor), td_dtypes[dtype].name);
-    if (tensor->rank < least_rank)
-        return td_refuse(err, "'%.200s' has fewer than %zu axes", tensor->name, least_rank);
+    if (tensor->ndim < min_ndim)
+        return td_refuse(err, "'%.200s' has fewer than %zu axes", tensor->name, min_ndim);
     return TD_OK;
 }
 
@@ -121,7 +121,7 @@ td_status td_layer_shape(td_layer *layer, size_t axes, uint64_t columns, td_erro
     td_weight *weight = &layer->weight;
     memcpy(layer->shape, layer->stored->shape, axes * sizeof *layer->shape);
     layer->shape[axes] = weight->columns = columns;
-    layer->rank = axes + 1;
+    layer->ndim = axes + 1;
     weight->matrix_rows = axes ? td_max(layer->shape[axes - 1], 1) : 1;
     weight->rows = 1;
     uint64_t reach = td_max(columns, 1);
@@ -152,18 +152,18 @@ td_plane td_fields_of(const td_tensor *tensor, unsigned bits, uint64_t column_sp
 static bool has_lines_of(const td_tensor *tensor, uint64_t length, bool is_codes)
 {
     uint64_t elements = 1;
-    for (size_t axis = tensor->rank; axis-- > 0 && (is_codes || axis + 1 == tensor->rank);)
+    for (size_t axis = tensor->ndim; axis-- > 0 && (is_codes || axis + 1 == tensor->ndim);)
         if ((elements *= tensor->shape[axis]) == length)
             return true;
-    return tensor->rank < 2 && length == 1;
+    return tensor->ndim < 2 && length == 1;
 }
 
 static td_status refuse_shape(const td_layer *layer, const td_tensor *tensor, uint64_t lines,
                               uint64_t length, td_error *err)
 {
     td_buffer found = {0}, weight = {0};
-    td_append_shape(&found, tensor->shape, tensor->rank);
-    td_append_shape(&weight, layer->shape, layer->rank);
+    td_append_shape(&found, tensor->shape, tensor->ndim);
+    td_append_shape(&weight, layer->shape, layer->ndim);
     td_status status = found.failed || weight.failed
                            ? td_fail_memory(err)
                            : td_refuse(err,

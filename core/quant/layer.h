@@ -21,7 +21,7 @@ typedef struct td_layer {
     const td_tensor *clue; /* the companion that it was recognised by */
     td_weight weight;
     uint64_t shape[TD_MAX_RANK];
-    size_t rank;
+    size_t ndim;
     bool is_renamed; /* to the stem and "weight" */
 } td_layer;
 
@@ -56,7 +56,7 @@ json_t *td_layer_entry(const json_t *object, td_text stem);
 
 /* ---- Geometry ---- */
 
-td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t least_rank, td_error *err);
+td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t min_ndim, td_error *err);
 /* Scales that are F32, F16 or BF16. */
 td_status td_expect_float(const td_tensor *tensor, td_error *err);
 /* The weight has the first `axes` axes of the stored tensor, and then one of this size. */

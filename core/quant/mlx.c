@@ -72,11 +72,11 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
         TD_TRY(check_strays(layer, bits, group, err));
 
     TD_TRY(td_expect(stored, TD_U32, 2, err));
-    uint64_t row_bits = 32 * stored->shape[stored->rank - 1];
+    uint64_t row_bits = 32 * stored->shape[stored->ndim - 1];
     if (row_bits % (uint64_t)(bits * group))
         return td_refuse(err, "its rows are not whole groups of %d %d-bit codes", (int)group,
                          (int)bits);
-    TD_TRY(td_layer_shape(layer, stored->rank - 1u, row_bits / (uint64_t)bits, err));
+    TD_TRY(td_layer_shape(layer, stored->ndim - 1u, row_bits / (uint64_t)bits, err));
     td_weight *weight = &layer->weight;
     weight->codes = td_fields_of(stored, (unsigned)bits, 1);
     weight->scales = td_plane_of(td_layer_apply(layer, layer->clue), 1, (uint64_t)group);

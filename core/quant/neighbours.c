@@ -27,7 +27,7 @@ bool td_is_activation_scale(const td_model *model, const td_tensor *tensor)
 {
     const char *dot = strrchr(tensor->name, '.'), *last = dot ? dot + 1 : tensor->name;
     if (td_matches_any(last, of_the_cache)) /* one number, or [heads, 1, 1] */
-        return td_tensor_elements(tensor) <= 1 || tensor->shape[tensor->rank - 1] == 1;
+        return td_tensor_elements(tensor) <= 1 || tensor->shape[tensor->ndim - 1] == 1;
     if (td_matches_any(last, of_a_layer))
         return has_weight(model, (td_text){tensor->name, (size_t)(last - tensor->name)});
     return td_matches_any(tensor->name, by_whole_name);
@@ -90,7 +90,7 @@ void td_find_loose_scales(td_buffer *found, const td_model *model)
             continue;
         bool is_companion = td_ends_with(t->name, ".scales") || td_ends_with(t->name, "_scale")
                                 ? has_weight(model, (td_text){t->name, (size_t)(dot + 1 - t->name)})
-                                : t->rank > 2;
+                                : t->ndim > 2;
         if (!is_companion)
             td_buffer_append(found, t, sizeof *t);
     }
@@ -105,7 +105,7 @@ static td_status check_loose_scales(const td_layer *layer, td_error *err)
     size_t first = td_tensors_seek(loose, count, parent);
     for (size_t i = first; i < count && td_text_starts_with(td_tensor_name(&loose[i]), parent); i++)
         if (i - first == MAX_LOOSE_SCALES ||
-            (loose[i].rank && loose[i].shape[loose[i].rank - 1] == layer->shape[layer->rank - 1] &&
+            (loose[i].ndim && loose[i].shape[loose[i].ndim - 1] == layer->shape[layer->ndim - 1] &&
              !is_applied(layer, &loose[i])))
             return td_refuse(err, "'%.200s' may act on its input, and tensord does not apply that",
                              loose[i].name);

@@ -18,7 +18,7 @@ static void join_inner_axes(td_layer *layer)
 
 static bool is_one_per_output(const td_layer *layer, const td_tensor *scales)
 {
-    return layer->rank > 1 && layer->weight.rows && scales->rank &&
+    return layer->ndim > 1 && layer->weight.rows && scales->ndim &&
            scales->shape[0] == layer->shape[0] && td_tensor_elements(scales) == layer->shape[0];
 }
 
@@ -29,7 +29,7 @@ static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)
     if (td_tensor_elements(scales) == 1)
         return TD_OK;
     if (is_one_per_output(layer, scales)) {
-        if (scales->rank == 1 && layer->shape[0] == weight->columns && !layer->config->method)
+        if (scales->ndim == 1 && layer->shape[0] == weight->columns && !layer->config->method)
             return td_refuse(err, "'%.200s' could be one scale for each row or for each column",
                              scales->name);
         join_inner_axes(layer);
@@ -38,10 +38,10 @@ static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)
     }
 
     /* The last group may be partial, so only an exact power of two is taken from the shapes. */
-    size_t rank = scales->rank;
-    uint64_t groups = rank ? scales->shape[rank - 1] : 0;
+    size_t ndim = scales->ndim;
+    uint64_t groups = ndim ? scales->shape[ndim - 1] : 0;
     uint64_t size = groups && weight->columns % groups == 0 ? weight->columns / groups : 0;
-    if (rank < 2 || rank != layer->rank || scales->shape[rank - 2] != weight->matrix_rows ||
+    if (ndim < 2 || ndim != layer->ndim || scales->shape[ndim - 2] != weight->matrix_rows ||
         !size || (groups > 1 && (size & (size - 1) || plane->bits == 8)))
         return td_refuse(err,
                          "'%.200s' is not one scale for the tensor or for each row, and no "
@@ -56,11 +56,11 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
 {
     const td_tensor *stored = layer->stored;
     td_weight *weight = &layer->weight;
-    if (!stored->rank)
+    if (!stored->ndim)
         return td_refuse(err, "it has no axes");
     if (scales->dtype != TD_F8_E8M0)
         TD_TRY(td_expect_float(scales, err));
-    TD_TRY(td_layer_shape(layer, stored->rank - 1u, stored->shape[stored->rank - 1], err));
+    TD_TRY(td_layer_shape(layer, stored->ndim - 1u, stored->shape[stored->ndim - 1], err));
     weight->codes = td_plane_of(stored, 1, 1);
     weight->codes.dtype = codes;
     weight->scales = td_plane_of(td_layer_apply(layer, scales), TD_WHOLE, TD_WHOLE);
@@ -68,7 +68,7 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
     const json_t *block = json_object_get(layer->config->settings, "weight_block_size");
     if (td_method_is(layer, "compressed-tensors"))
         return TD_OK; /* which states the spans */
-    if (!td_quant_is_set(block) || (scales->rank < 2 && td_tensor_elements(scales) == 1))
+    if (!td_quant_is_set(block) || (scales->ndim < 2 && td_tensor_elements(scales) == 1))
         return infer_spans(layer, &weight->scales, err);
 
     json_int_t rows = json_integer_value(json_array_get(block, 0));
@@ -96,7 +96,7 @@ td_status td_describe_scaled(td_layer *layer, td_error *err)
     if ((layer->config->method || is_plain_name) && !is_modelopt && !td_method_is(layer, "fp8") &&
         !td_method_is(layer, "fbgemm_fp8"))
         return td_refuse_method(layer, "fp8, fbgemm_fp8, compressed-tensors or modelopt", err);
-    if (td_method_is(layer, "fbgemm_fp8") && layer->stored->rank > 2)
+    if (td_method_is(layer, "fbgemm_fp8") && layer->stored->ndim > 2)
         return td_refuse(err, "fbgemm_fp8 scales its stacked experts along differing axes");
 
     layer->weight.scheme = codes == TD_I8 ? "int8" : "fp8";

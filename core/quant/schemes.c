@@ -98,7 +98,7 @@ bool td_has_schemes(const td_model *model)
 static bool could_be_codes(const td_model *model, const td_tensor *tensor)
 {
     td_text name = td_tensor_name(tensor);
-    return is_narrow(tensor) && tensor->rank >= 2 && td_has_schemes(model) &&
+    return is_narrow(tensor) && tensor->ndim >= 2 && td_has_schemes(model) &&
            !ends_in_word(name, "bias") && !ends_in_word(name, "mask") &&
            !ends_in_word(name, "ids") && !ends_in_word(name, "index");
 }
@@ -112,9 +112,9 @@ static const td_tensor *scale_of_wide(const td_model *model, const td_tensor *te
         !ends_in_word(td_tensor_name(tensor), "weight"))
         return NULL;
     td_text stem = stem_of(tensor, "weight");
-    if (strcmp(model->format, "gguf") == 0 && tensor->rank >= 2) {
+    if (strcmp(model->format, "gguf") == 0 && tensor->ndim >= 2) {
         const td_tensor *scale = td_tensor_named(model, stem, "scale");
-        if (scale && (tensor->rank > 2 || td_tensor_elements(scale) != tensor->shape[1]))
+        if (scale && (tensor->ndim > 2 || td_tensor_elements(scale) != tensor->shape[1]))
             return scale;
     }
     const td_tensor *scale = td_tensor_named(model, stem, "scale_weight");

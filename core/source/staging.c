@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 /* Lookups are linear, so the count is bounded as well as the bytes. */
-enum { MOST_ENTRIES = 1024 };
+enum { MAX_ENTRIES = 1024 };
 
 struct td_staged {
     struct td_staged *next; /* less recently used */
@@ -74,8 +74,7 @@ static bool make_room(td_staging *staging, uint64_t size)
         in_use += entry->users ? entry->size : 0;
     if (in_use + size > staging->usage.capacity)
         return false;
-    while (staging->usage.bytes + size > staging->usage.capacity ||
-           staging->count == MOST_ENTRIES) {
+    while (staging->usage.bytes + size > staging->usage.capacity || staging->count == MAX_ENTRIES) {
         td_staged **oldest = NULL;
         for (td_staged **link = &staging->entries; *link; link = &(*link)->next)
             if (!(*link)->users)

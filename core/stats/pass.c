@@ -9,7 +9,7 @@
 enum {
     CHUNK_BYTES = 256 * 1024, /* stays in the L2 cache, beside the bytes that it is decoded from */
     SHORTEST_SPAN = 512 * TD_TILE_VALUES,
-    MOST_SPANS = 256,
+    MAX_SPANS = 256,
 };
 
 typedef struct reader {
@@ -70,9 +70,9 @@ static td_status fill_outline(td_outline *outline, const td_model *model, const 
 {
     const td_selection *selection = &output->selection;
     *outline = (td_outline){.elements = selection->elements,
-                            .rank = selection->rank,
+                            .ndim = selection->ndim,
                             .is_real = td_dtype_is_real(output->source)};
-    memcpy(outline->shape, selection->shape, selection->rank * sizeof *selection->shape);
+    memcpy(outline->shape, selection->shape, selection->ndim * sizeof *selection->shape);
 
     /* The fingerprint covers the revision, and what a portable revision leaves out. */
     td_hash hash = td_hash_begin();
@@ -161,7 +161,7 @@ td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td
     uint64_t tiles = td_ceil_div(pass->elements, TD_TILE_VALUES);
     spans s = {.work = work,
                .pass = pass,
-               .length = td_max(SHORTEST_SPAN, td_ceil_div(tiles, MOST_SPANS) * TD_TILE_VALUES)};
+               .length = td_max(SHORTEST_SPAN, td_ceil_div(tiles, MAX_SPANS) * TD_TILE_VALUES)};
     bool sequential = false;
     for (size_t i = 0; i < pass->subject_count; i++) {
         const td_tensor *tensor = pass->subjects[i].tensor;
@@ -188,12 +188,12 @@ td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td
 
 double td_safe_scale(double largest)
 {
-    enum { SAFE_EXPONENT = 200, LARGEST_EXPONENT = 1000 };
+    enum { SAFE_EXPONENT = 200, MAX_EXPONENT = 1000 };
     int exponent = largest == 0 ? 0 : ilogb(largest);
     if (abs(exponent) <= SAFE_EXPONENT)
         return 1;
-    if (abs(exponent) > LARGEST_EXPONENT)
-        exponent = exponent < 0 ? -LARGEST_EXPONENT : LARGEST_EXPONENT;
+    if (abs(exponent) > MAX_EXPONENT)
+        exponent = exponent < 0 ? -MAX_EXPONENT : MAX_EXPONENT;
     return ldexp(1, -exponent);
 }
 

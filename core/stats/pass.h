@@ -19,14 +19,14 @@ typedef struct td_subject {
 
 static inline bool td_same_shape(const td_tensor *a, const td_tensor *b)
 {
-    return a->rank == b->rank &&
-           (!a->rank || memcmp(a->shape, b->shape, a->rank * sizeof *a->shape) == 0);
+    return a->ndim == b->ndim &&
+           (!a->ndim || memcmp(a->shape, b->shape, a->ndim * sizeof *a->shape) == 0);
 }
 
 /* What planning tells of a subject, with no data read. */
 typedef struct td_outline {
     uint64_t elements, shape[TD_MAX_RANK];
-    size_t rank;
+    size_t ndim;
     bool is_real; /* its values could be other than finite */
     td_cache_key key;
 } td_outline;

@@ -90,7 +90,7 @@ void td_survey_append_index(td_buffer *out, const td_survey *survey, const td_ou
         return;
     }
     uint64_t index[TD_MAX_RANK], rest = survey->first_nonfinite;
-    for (size_t axis = outline->rank; axis-- > 0; rest /= outline->shape[axis])
+    for (size_t axis = outline->ndim; axis-- > 0; rest /= outline->shape[axis])
         index[axis] = rest % outline->shape[axis];
-    td_append_shape(out, index, outline->rank);
+    td_append_shape(out, index, outline->ndim);
 }

@@ -4,7 +4,7 @@
 
 #include "core/base/util.h"
 
-enum { LARGEST_UNIT = TD_MAX_BLOCK_ELEMENTS * sizeof(double), PIECE_BYTES = 32 << 20 };
+enum { MAX_UNIT_BYTES = TD_MAX_BLOCK_ELEMENTS * sizeof(double), PIECE_BYTES = 32 << 20 };
 
 /* Fills dst with whole units: items of a walk, or blocks of the storage. */
 typedef td_status fill_fn(void *computer, uint8_t *dst, uint64_t first, size_t count,
@@ -17,7 +17,7 @@ static td_status fill_bytes(uint8_t *dst, td_computer *c, fill_fn *fill, size_t 
     for (size_t taken; length; dst += taken, at += taken, length -= taken) {
         size_t skip = at % unit_bytes;
         if (skip || length < unit_bytes) {
-            uint8_t unit[LARGEST_UNIT];
+            uint8_t unit[MAX_UNIT_BYTES];
             taken = td_min(length, unit_bytes - skip);
             TD_TRY(fill(c, unit, at / unit_bytes, 1, err));
             memcpy(dst, unit + skip, taken);
@@ -53,8 +53,8 @@ static td_status read_blocks(void *computer, uint8_t *dst, uint64_t first, size_
 /* Whether the walk goes across the storage's rows, as it does in a transposed tensor. */
 static bool is_crosswise(const td_walk *walk)
 {
-    for (size_t i = 0; i + 1 < walk->rank; i++)
-        if (walk->axes[i].stride && walk->axes[i].stride < walk->axes[walk->rank - 1].stride)
+    for (size_t i = 0; i + 1 < walk->ndim; i++)
+        if (walk->axes[i].stride && walk->axes[i].stride < walk->axes[walk->ndim - 1].stride)
             return true;
     return false;
 }
@@ -160,7 +160,7 @@ static td_status decode_and_gather(void *computer, uint8_t *dst, uint64_t first,
 static td_area reach_of(const td_walk *walk, uint64_t columns, uint64_t first, uint64_t last)
 {
     uint64_t each = 1, width = 1;
-    for (size_t i = 0; i < walk->rank; i++) {
+    for (size_t i = 0; i < walk->ndim; i++) {
         each *= walk->axes[i].count;
         if (walk->axes[i].stride % columns)
             width += (walk->axes[i].count - 1) * walk->axes[i].stride;
@@ -170,7 +170,7 @@ static td_area reach_of(const td_walk *walk, uint64_t columns, uint64_t first, u
         start++;
     uint64_t end = walk->starts[start], left = end % columns;
     uint64_t item = start == last / each ? last % each : each - 1;
-    for (size_t i = walk->rank; i-- > 0; item /= walk->axes[i].count)
+    for (size_t i = walk->ndim; i-- > 0; item /= walk->axes[i].count)
         end += item % walk->axes[i].count * walk->axes[i].stride;
     bool is_narrow = left + width <= columns;
     return (td_area){0, end / columns + 1, is_narrow ? left : 0,

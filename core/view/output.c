@@ -69,7 +69,7 @@ static td_status plan_stored(td_output *output, td_error *err)
     if (is_whole(output) && (is_packed(tensor) || output->selection.elements)) {
         /* Whole, it may end in a part of a block, or have blocks that only its importer knows. */
         output->bytes = tensor->bytes;
-        if (walk->rank)
+        if (walk->ndim)
             walk->axes[0].count = td_ceil_div(walk->axes[0].count, type->block_elements);
     } else if (is_packed(tensor)) {
         return td_fail(err, TD_DTYPE_REQUIRED,
@@ -144,9 +144,9 @@ void td_output_hash(td_hash *hash, const td_output *output)
     const td_walk *walk = &selection->walk;
     td_hash_field(hash, output->tensor->name, output->tensor->name_length);
     td_hash_field(hash, output->dtype_name, strlen(output->dtype_name));
-    td_hash_field(hash, selection->shape, selection->rank * sizeof *selection->shape);
+    td_hash_field(hash, selection->shape, selection->ndim * sizeof *selection->shape);
     td_hash_field(hash, walk->starts, walk->start_count * sizeof *walk->starts);
-    td_hash_field(hash, walk->axes, walk->rank * sizeof *walk->axes);
+    td_hash_field(hash, walk->axes, walk->ndim * sizeof *walk->axes);
     td_hash_u64(hash, output->cuts_blocks);
     td_hash_u64(hash, td_tensor_is_decoded(output->tensor));
     td_hash_u64(hash, TD_CONVERTER_VERSION);

@@ -5,7 +5,7 @@
 #include "server/commands/commands.h"
 #include "server/routes/describe.h"
 
-enum { WIDEST_ID_COLUMN = 72, WIDEST_DTYPES_COLUMN = 24 };
+enum { MAX_ID_COLUMN = 72, MAX_DTYPES_COLUMN = 24 };
 
 static void append_quantity(td_buffer *line, uint64_t value, double base, const char *const *units)
 {
@@ -69,10 +69,10 @@ static td_buffer describe_as_lines(const td_snapshot *snapshot)
     widths width = {0};
     for (size_t i = 0; i < snapshot->model_count; i++) {
         const td_model *model = snapshot->models[i];
-        width.id = td_min(td_max(width.id, strlen(model->id)), WIDEST_ID_COLUMN);
+        width.id = td_min(td_max(width.id, strlen(model->id)), MAX_ID_COLUMN);
         width.kind = td_max(width.kind, model->code == TD_OK ? strlen(model->kind.name) : 0);
         append_dtypes(&text, model);
-        width.dtypes = td_min(td_max(width.dtypes, text.length), WIDEST_DTYPES_COLUMN);
+        width.dtypes = td_min(td_max(width.dtypes, text.length), MAX_DTYPES_COLUMN);
         td_buffer_truncate(&text, 0);
     }
     for (size_t i = 0; i < snapshot->model_count; i++)

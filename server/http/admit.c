@@ -27,7 +27,7 @@ td_status td_admit(td_request *request, bool converts, uint64_t bytes, td_error 
         return td_fail(err, TD_OVERLOADED,
                        "all %" PRIu64 " connections are taken; try again, or have "
                        "--max-connections raised",
-                       service->clients.most_regular);
+                       service->clients.max_regular);
     return bytes ? td_gate_enter(&service->gate, &request->ticket,
                                  &(td_need){converts, bytes, heed, request}, err)
                  : TD_OK;

@@ -10,24 +10,24 @@
 #include "core/base/log.h"
 #include "core/base/util.h"
 
-enum { MOST_SPARE = 256, SPARE_MS = 2000, NEW_MS = 1000, PHASE_BITS = 2 };
+enum { MAX_SPARE = 256, SPARE_MS = 2000, NEW_MS = 1000, PHASE_BITS = 2 };
 
 void td_clients_init(td_clients *clients, const td_config *config)
 {
     struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &files);
-    uint64_t sockets = files.rlim_cur / 4 * 3, spare = td_min(sockets / 4, MOST_SPARE);
+    uint64_t sockets = files.rlim_cur / 4 * 3, spare = td_min(sockets / 4, MAX_SPARE);
     *clients = (td_clients){config, td_min(config->max_connections, sockets - spare), spare,
                             .lock = PTHREAD_MUTEX_INITIALIZER};
-    if (clients->most_regular < config->max_connections)
+    if (clients->max_regular < config->max_connections)
         td_log_warning("taking only %" PRIu64 " connections, since %ju files may be open; raise "
                        "`ulimit -Hn` for more",
-                       clients->most_regular, (uintmax_t)files.rlim_cur);
+                       clients->max_regular, (uintmax_t)files.rlim_cur);
 }
 
 static bool has_room(const td_clients *clients)
 {
-    return clients->open - clients->spare < clients->most_regular;
+    return clients->open - clients->spare < clients->max_regular;
 }
 
 td_client *td_clients_add(td_clients *clients, int socket)

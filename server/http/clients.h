@@ -30,7 +30,7 @@ typedef struct td_client {
 
 typedef struct td_clients {
     const td_config *config;
-    uint64_t most_regular, most_spare;
+    uint64_t max_regular, max_spare;
     pthread_mutex_t lock;
     td_client *all;
     _Atomic uint64_t open, spare, timed_out;

@@ -3,7 +3,7 @@
 #include "core/base/nearest.h"
 #include "server/http/router.h"
 
-enum { MOST_PARAMS = 128 };
+enum { MAX_PARAMS = 128 };
 
 const char *td_request_header(const td_request *request, const char *name)
 {
@@ -62,8 +62,8 @@ td_status td_request_read_params(td_request *request, td_error *err)
     request->param_count = 0;
     if (count <= 0)
         return TD_OK;
-    if (count > MOST_PARAMS)
-        return td_fail(err, TD_BAD_REQUEST, "a query is limited to %d parameters", MOST_PARAMS);
+    if (count > MAX_PARAMS)
+        return td_fail(err, TD_BAD_REQUEST, "a query is limited to %d parameters", MAX_PARAMS);
     request->params = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
     if (!request->params)
         return td_fail_memory(err);

@@ -208,7 +208,7 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
         MHD_OPTION_URI_LOG_CALLBACK, on_request_line, service,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, service,
         MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(service->clients.most_regular + service->clients.most_spare),
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(service->clients.max_regular + service->clients.max_spare),
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1,
         MHD_OPTION_END);

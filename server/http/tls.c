@@ -5,10 +5,10 @@
 
 #include "config/small_file.h"
 
-enum { LONGEST_CHAIN = 16 };
+enum { MAX_CHAIN = 16 };
 
 struct td_certificate {
-    gnutls_pcert_st chain[LONGEST_CHAIN];
+    gnutls_pcert_st chain[MAX_CHAIN];
     unsigned length;
     gnutls_privkey_t key;
     td_certificate *earlier; /* kept, because a session that began with it may still use it */
@@ -26,7 +26,7 @@ static td_status import_chain(td_certificate *c, const char *path, td_error *err
     td_buffer text = {0};
     TD_TRY(td_read_small_text(&text, path, err));
     gnutls_datum_t pem = datum_of(&text);
-    unsigned length = LONGEST_CHAIN;
+    unsigned length = MAX_CHAIN;
     int code = gnutls_pcert_list_import_x509_raw(c->chain, &length, &pem, GNUTLS_X509_FMT_PEM,
                                                  GNUTLS_X509_CRT_LIST_SORT);
     td_wipe_text(&text); /* the key may be in the same file */

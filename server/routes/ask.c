@@ -70,20 +70,20 @@ static td_status check_shape(td_text expected, const td_tensor *tensor, td_error
     td_text rest = expected; /* in brackets too, as X-Tensor-Shape has it */
     if (rest.length >= 2 && rest.data[0] == '[' && rest.data[rest.length - 1] == ']')
         rest = (td_text){rest.data + 1, rest.length - 2};
-    size_t rank = 0;
+    size_t ndim = 0;
     bool equal = true;
-    for (td_text field = {0}; (rank || rest.length) && td_text_next(&field, &rest, ','); rank++) {
+    for (td_text field = {0}; (ndim || rest.length) && td_text_next(&field, &rest, ','); ndim++) {
         uint64_t size;
         if (!td_parse_u64(&size, td_text_trim(field)))
             return td_fail(err, TD_INVALID_PARAMETER,
                            "expect_shape: '%.*s' is not a list of sizes, such as 4096,4096",
                            TD_SHOW(expected));
-        equal &= rank < tensor->rank && tensor->shape[rank] == size;
+        equal &= ndim < tensor->ndim && tensor->shape[ndim] == size;
     }
-    if (equal && rank == tensor->rank)
+    if (equal && ndim == tensor->ndim)
         return TD_OK;
     td_buffer shape = {0};
-    td_append_shape(&shape, tensor->shape, tensor->rank);
+    td_append_shape(&shape, tensor->shape, tensor->ndim);
     td_status status =
         td_fail(err, TD_EXPECTATION_FAILED, "its shape is %.400s, but expect_shape is %.*s",
                 td_buffer_text(&shape), TD_SHOW(expected));

@@ -10,7 +10,7 @@
 #include "server/routes/ask.h"
 #include "server/routes/routes.h"
 
-enum { MOST_ENTRIES = 10 * 1000 };
+enum { MAX_ENTRIES = 10 * 1000 };
 
 #define BODY_FORM "{\"tensors\": [{\"name\": \"...\"}, ...]}"
 
@@ -137,11 +137,11 @@ static td_status add_entries(batch *b, const json_t *body, td_error *err)
     const json_t *entries = json_object_get(body, "tensors");
     if (!json_is_array(entries) || json_object_size(body) != 1)
         return td_fail(err, TD_BAD_REQUEST, "the body must be " BODY_FORM " and nothing else");
-    if (json_array_size(entries) > MOST_ENTRIES)
+    if (json_array_size(entries) > MAX_ENTRIES)
         return td_fail(err, TD_BODY_TOO_LARGE,
                        "a batch is limited to %d entries, and this has %zu; send several, or use "
                        "export with match=",
-                       MOST_ENTRIES, json_array_size(entries));
+                       MAX_ENTRIES, json_array_size(entries));
 
     for (size_t i = 0; i < json_array_size(entries); i++) {
         json_t *entry = json_array_get(entries, i);

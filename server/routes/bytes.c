@@ -7,7 +7,7 @@
 static td_status add_tensor_headers(td_request *request, const td_output *output, td_error *err)
 {
     td_buffer shape = {0};
-    td_append_shape(&shape, output->selection.shape, output->selection.rank);
+    td_append_shape(&shape, output->selection.shape, output->selection.ndim);
     td_reply_header(request, "X-Tensor-Dtype", output->dtype_name);
     td_reply_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
     if (td_output_is_converted(output))

@@ -13,8 +13,8 @@ static json_t *number(uint64_t value)
 
 static json_t *shape_2d(const td_tensor *tensor)
 {
-    uint64_t shape[2] = {1, tensor->rank > 1 ? tensor->shape[tensor->rank - 1] : 1};
-    for (int axis = 0; axis < tensor->rank - (tensor->rank > 1); axis++)
+    uint64_t shape[2] = {1, tensor->ndim > 1 ? tensor->shape[tensor->ndim - 1] : 1};
+    for (int axis = 0; axis < tensor->ndim - (tensor->ndim > 1); axis++)
         shape[0] *= tensor->shape[axis];
     return td_json_shape(shape, 2);
 }
@@ -23,7 +23,7 @@ json_t *td_describe_tensor(const td_model *model, const td_tensor *tensor)
 {
     json_t *info = td_json_with(json_object(), "name", td_json_text(td_tensor_name(tensor)));
     info = td_json_with(info, "dtype", json_string(td_tensor_dtype_name(tensor)));
-    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->rank));
+    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->ndim));
     info = td_json_with(info, "shape_2d", shape_2d(tensor));
     info = td_json_with(info, "elements", number(td_tensor_elements(tensor)));
     info = td_json_with(info, "bytes", number(tensor->bytes));

@@ -139,7 +139,7 @@ td_status td_hub_read_revision(td_revision *revision, const td_hub_path *path, t
 td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
                             const td_revision *revision, const char *what, td_error *err)
 {
-    td_nearest nearest = {.wanted = path->path, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = path->path, .most = TD_MAX_NEAREST};
     for (size_t i = 0; i < TD_ITEM_COUNT(&revision->entries, td_repo_entry); i++) {
         const char *other = TD_ITEMS(&revision->entries, td_repo_entry)[i].path;
         if (!td_text_is(path->path, other))

@@ -136,7 +136,7 @@ static void add_limits(page *p, td_service *s)
     td_gate_usage gate = td_gate_usage_of(&s->gate);
     add_number(p, "tensord_connections", "Open connections.", (double)s->clients.open);
     add_number(p, "tensord_connections_limit", "--max-connections.",
-               (double)s->clients.most_regular);
+               (double)s->clients.max_regular);
     add_number(p, "tensord_connections_timed_out_total",
                "Connections that were closed for being idle or late.",
                (double)s->clients.timed_out);

@@ -22,7 +22,7 @@ td_status td_route_model(td_request *request, td_error *err)
 static td_status fail_no_key(const td_model *model, td_text key, td_error *err)
 {
     td_meta all = {0};
-    td_nearest nearest = {.wanted = key, .most = TD_NEAREST_MOST};
+    td_nearest nearest = {.wanted = key, .most = TD_MAX_NEAREST};
     td_status status = td_model_read_meta(&all, model, err);
     for (void *at = json_object_iter(all.values); at; at = json_object_iter_next(all.values, at))
         td_nearest_offer(&nearest, td_text_of(json_object_iter_key(at)));

@@ -16,7 +16,7 @@ static json_t *describe_weight(const td_weight *weight)
     info = td_json_with(info, "bits",
                         json_integer((json_int_t)(weight->codes.bits / weight->codes.row_span)));
     info = td_json_with(info, "name", td_json_text(td_tensor_name(tensor)));
-    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->rank));
+    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->ndim));
     info = td_json_with(info, "stored", td_json_text(td_tensor_name(weight->codes.tensor)));
     return td_json_with(info, "companions", companions);
 }

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CARDS = 2, MOST_QUEUED = 16 };
+enum { CARDS = 2, MAX_QUEUED = 16 };
 
 #define REQUIRE(condition)                                                            \
     do {                                                                              \
@@ -31,7 +31,7 @@ typedef struct work {
 } work;
 
 struct td_cuda_stream {
-    work queue[MOST_QUEUED];
+    work queue[MAX_QUEUED];
     size_t queued;
     td_cuda_stream *next;
 };
@@ -243,7 +243,7 @@ static void drain(td_cuda_stream *stream)
 
 static void enqueue(td_cuda_stream *stream, work w)
 {
-    REQUIRE(stream->queued < MOST_QUEUED);
+    REQUIRE(stream->queued < MAX_QUEUED);
     the_double.busy_streams += stream->queued == 0;
     if (the_double.busy_streams > the_double.most_busy_streams)
         the_double.most_busy_streams = the_double.busy_streams;

@@ -14,12 +14,12 @@
 enum {
     BLOCK_OUT = 256 * 8,
     PIECE = TD_PIECE_BYTES / BLOCK_OUT,
-    MOST_BLOCKS = 9 * PIECE + 7,
+    MAX_BLOCKS = 9 * PIECE + 7,
     FOREVER_MS = 3600 * 1000,
 };
 
 static td_kernels cpu;
-static uint8_t src[MOST_BLOCKS * 144], want[MOST_BLOCKS * BLOCK_OUT];
+static uint8_t src[MAX_BLOCKS * 144], want[MAX_BLOCKS * BLOCK_OUT];
 static td_pool *pool;
 static td_accelerator *gpu;
 
@@ -81,7 +81,7 @@ static td_device choice(td_device asked, td_dtype from, uint64_t blocks)
 static void pieces_are_exact_whether_streams_run_late_or_early(void **state)
 {
     (void)state;
-    static const size_t counts[] = {0, 1, PIECE - 1, PIECE, PIECE + 1, 4 * PIECE, MOST_BLOCKS - 7};
+    static const size_t counts[] = {0, 1, PIECE - 1, PIECE, PIECE + 1, 4 * PIECE, MAX_BLOCKS - 7};
     start(8, FOREVER_MS);
     for (size_t i = 0; i < 2 * TD_COUNT(counts); i++) {
         the_double.eager = i % 2;
@@ -96,7 +96,7 @@ static void four_pieces_are_in_flight_and_their_memory_is_reused(void **state)
     (void)state;
     start(8, FOREVER_MS);
     assert_int_equal(gpu->usage(gpu).bytes, 0);
-    assert_true(converts_exactly(0, MOST_BLOCKS));
+    assert_true(converts_exactly(0, MAX_BLOCKS));
     assert_int_equal(the_double.launches, 10);
     assert_int_equal(the_double.most_busy_streams, 4);
     assert_true(converts_exactly(1, 5 * PIECE));
@@ -293,7 +293,7 @@ int main(void)
     td_kernels_init(&plain_c, 1u << TD_ISA_SCALAR);
     td_kernels_init(&cpu, ~0u);
     fill_random(src, sizeof src, &(uint64_t){1});
-    plain_c.convert[TD_Q4_K][TD_TO_F64](want, src, MOST_BLOCKS);
+    plain_c.convert[TD_Q4_K][TD_TO_F64](want, src, MAX_BLOCKS);
 
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(pieces_are_exact_whether_streams_run_late_or_early, stop),

@@ -8,7 +8,7 @@
 #include "core/json/json.h"
 #include "tests/fuzz/fuzz.h"
 
-enum { MOST_TENSORS = 8, READ_BYTES = 4096, LARGEST_STREAM = 1 << 22 };
+enum { MAX_TENSORS = 8, READ_BYTES = 4096, MAX_STREAM_BYTES = 1 << 22 };
 
 static void read_metadata(const td_table *table)
 {
@@ -51,10 +51,10 @@ static void read_tensors(td_table *table)
     td_draft_init(&draft, "", table->file.name);
     td_draft_add_weights(&draft, &table->file, table);
     REQUIRE(td_draft_finish(&model, &draft, NULL, false, &err) == TD_OK);
-    for (size_t i = 0; i < td_min(model->tensor_count, MOST_TENSORS); i++) {
+    for (size_t i = 0; i < td_min(model->tensor_count, MAX_TENSORS); i++) {
         const td_tensor *tensor = &model->tensors[i];
         if (tensor->file ||
-            (tensor->flags & TD_TENSOR_STAGED && tensor->extra->storage_bytes > LARGEST_STREAM))
+            (tensor->flags & TD_TENSOR_STAGED && tensor->extra->storage_bytes > MAX_STREAM_BYTES))
             continue;
         read_ends(model, tensor, TD_DTYPE_UNKNOWN);
         read_ends(model, tensor, TD_F32);

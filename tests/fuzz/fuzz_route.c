@@ -8,7 +8,7 @@
 #include "server/routes/routes.h"
 #include "tests/fuzz/fuzz.h"
 
-enum { LARGEST_READ = 256 * 1024, PARTS = 5 };
+enum { MAX_READ_BYTES = 256 * 1024, PARTS = 5 };
 
 static const char *const get_routes[] = {"tensors", "tensors/{name}", "info/{name}",
                                          "export",  "files/{path}",   "metadata"};
@@ -68,7 +68,7 @@ static void check_view(td_view *view, const td_request *request)
 {
     td_buffer whole = {0}, parts = {0};
     td_error err;
-    size_t length = td_min(td_view_length(view), LARGEST_READ);
+    size_t length = td_min(td_view_length(view), MAX_READ_BYTES);
     REQUIRE(td_buffer_extend(&whole, length) && td_buffer_extend(&parts, length));
     REQUIRE(td_view_read(view, whole.data, 0, length, &err) == TD_OK);
     for (size_t part = PARTS; part-- > 0;) {

@@ -7,17 +7,17 @@
 #include "server/routes/routes.h"
 #include "tests/unit/unit.h"
 
-enum { MOST_OPERATIONS = 128, MOST_PARAMS = 32 };
+enum { MAX_OPERATIONS = 128, MAX_PARAMS = 32 };
 
 /* What the document says of one method on one path. */
 typedef struct operation {
     const char *method, *path;
-    const char *params[MOST_PARAMS + 1]; /* of the query; ends with NULL */
+    const char *params[MAX_PARAMS + 1]; /* of the query; ends with NULL */
     bool is_public, answers_401;
 } operation;
 
 static json_t *document;
-static operation operations[MOST_OPERATIONS];
+static operation operations[MAX_OPERATIONS];
 static size_t operation_count;
 
 static json_t *components(const char *section)
@@ -43,7 +43,7 @@ static void add_query_params(operation *op, const json_t *owner)
         if (shared)
             param = json_object_get(components("parameters"), shared + 1);
         assert_non_null(param);
-        assert_true(count < MOST_PARAMS);
+        assert_true(count < MAX_PARAMS);
         if (strcmp(text_at(param, "in"), "query") == 0)
             op->params[count++] = text_at(param, "name");
     }
@@ -58,7 +58,7 @@ static void add_operations(const char *path, const json_t *item)
         if (!own)
             continue;
         const json_t *security = json_object_get(own, "security");
-        assert_true(operation_count < MOST_OPERATIONS);
+        assert_true(operation_count < MAX_OPERATIONS);
         operation *op = &operations[operation_count++];
         *op = (operation){
             .method = methods[i],

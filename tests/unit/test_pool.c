@@ -5,7 +5,7 @@
 #include "core/pool/pool.h"
 #include "tests/unit/unit.h"
 
-enum { WORKERS = 4, CALLERS = 6, ROUNDS = 300, MOST_JOBS = 9 };
+enum { WORKERS = 4, CALLERS = 6, ROUNDS = 300, MAX_JOBS = 9 };
 
 static int start_pool(void **state)
 {
@@ -28,10 +28,10 @@ static void count_run(void *runs, size_t index)
 static void *call_repeatedly(void *pool)
 {
     for (size_t round = 0; round < ROUNDS; round++) {
-        atomic_int runs[MOST_JOBS] = {0};
-        td_pool_run(pool, count_run, runs, round % MOST_JOBS);
-        for (size_t i = 0; i < MOST_JOBS; i++)
-            if (runs[i] != (i < round % MOST_JOBS))
+        atomic_int runs[MAX_JOBS] = {0};
+        td_pool_run(pool, count_run, runs, round % MAX_JOBS);
+        for (size_t i = 0; i < MAX_JOBS; i++)
+            if (runs[i] != (i < round % MAX_JOBS))
                 return pool;
     }
     return NULL;

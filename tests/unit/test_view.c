@@ -6,7 +6,7 @@
 #include "core/base/util.h"
 #include "tests/unit/unit.h"
 
-enum { MOST_AXES = 4, GUARD = 0xA5 };
+enum { MAX_AXES = 4, GUARD = 0xA5 };
 
 /* A flat array too large to exist, whose every item holds its own index. */
 typedef struct counting {
@@ -29,7 +29,7 @@ static td_status read_indices(void *context, uint8_t *dst, uint64_t first, size_
 static uint64_t locate(const td_walk *walk, uint64_t item)
 {
     uint64_t at = 0;
-    for (size_t axis = walk->rank; axis-- > 0; item /= walk->axes[axis].count)
+    for (size_t axis = walk->ndim; axis-- > 0; item /= walk->axes[axis].count)
         at += item % walk->axes[axis].count * walk->axes[axis].stride;
     return walk->starts[item] + at;
 }
@@ -37,7 +37,7 @@ static uint64_t locate(const td_walk *walk, uint64_t item)
 static uint64_t count_items(const td_walk *walk)
 {
     uint64_t count = walk->start_count;
-    for (size_t axis = 0; axis < walk->rank; axis++)
+    for (size_t axis = 0; axis < walk->ndim; axis++)
         count *= walk->axes[axis].count;
     return count;
 }
@@ -70,19 +70,19 @@ static void random_walks_gather_what_a_loop_visits(void **state)
     uint64_t seed = 1;
     for (int round = 0; round < 1500; round++) {
         uint64_t starts[3];
-        td_axis axes[MOST_AXES], simpler[MOST_AXES];
+        td_axis axes[MAX_AXES], simpler[MAX_AXES];
         td_walk walk = {starts, 1 + random_below(&seed, 3), axes,
-                        random_below(&seed, MOST_AXES + 1)};
+                        random_below(&seed, MAX_AXES + 1)};
         for (size_t i = 0; i < walk.start_count; i++)
             starts[i] = random_below(&seed, 1000);
-        for (size_t i = walk.rank; i-- > 0;) {
-            axes[i].count = 1 + random_below(&seed, walk.rank > 2 ? 7 : 60);
-            bool runs_on = i + 1 < walk.rank && random_below(&seed, 3) == 0;
+        for (size_t i = walk.ndim; i-- > 0;) {
+            axes[i].count = 1 + random_below(&seed, walk.ndim > 2 ? 7 : 60);
+            bool runs_on = i + 1 < walk.ndim && random_below(&seed, 3) == 0;
             axes[i].stride = runs_on ? axes[i + 1].count * axes[i + 1].stride
                                      : strides[random_below(&seed, TD_COUNT(strides))];
         }
-        td_walk simple = {starts, walk.start_count, memcpy(simpler, axes, walk.rank * sizeof *axes),
-                          walk.rank};
+        td_walk simple = {starts, walk.start_count, memcpy(simpler, axes, walk.ndim * sizeof *axes),
+                          walk.ndim};
         td_walk_simplify(&simple);
 
         uint64_t total = count_items(&walk), first = random_below(&seed, total);
@@ -120,7 +120,7 @@ static void a_slice_is_in_blocks_exactly_when_it_cuts_none(void **state)
         {":,1:33", false, false, 0, 0}, {":,:33", false, false, 0, 0},
         {":,::2", false, false, 0, 0},  {"0,0", false, false, 0, 0},
     };
-    td_tensor tensor = {.shape = (const uint64_t[]){6, 128}, .rank = 2, .dtype = TD_Q8_0};
+    td_tensor tensor = {.shape = (const uint64_t[]){6, 128}, .ndim = 2, .dtype = TD_Q8_0};
     td_arena arena = {0};
     for (size_t i = 0; i < TD_COUNT(cases); i++) {
         td_selection s;

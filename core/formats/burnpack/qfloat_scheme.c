@@ -131,8 +131,8 @@ static const char *read_codes(plan *p, td_cbor scheme)
 static uint64_t count_scales(const plan *p)
 {
     uint64_t count = 1;
-    for (size_t i = 0, rank = p->tensor->rank; p->q->has_blocks && i < rank; i++)
-        count *= td_ceil_div(p->tensor->shape[rank - 1 - i], td_qfloat_extent(p->q, i));
+    for (size_t i = 0, ndim = p->tensor->rank; p->q->has_blocks && i < ndim; i++)
+        count *= td_ceil_div(p->tensor->shape[ndim - 1 - i], td_qfloat_extent(p->q, i));
     return count;
 }
 
@@ -141,8 +141,8 @@ static bool blocks_are_runs(const plan *p)
 {
     uint64_t outside = p->elements;
     bool inner_axes_whole = true;
-    for (size_t i = 0, rank = p->tensor->rank; outside && i < rank; i++) {
-        uint64_t length = p->tensor->shape[rank - 1 - i], extent = td_qfloat_extent(p->q, i);
+    for (size_t i = 0, ndim = p->tensor->rank; outside && i < ndim; i++) {
+        uint64_t length = p->tensor->shape[ndim - 1 - i], extent = td_qfloat_extent(p->q, i);
         outside /= length;
         if ((extent > 1 && !inner_axes_whole) || (length % extent != 0 && outside > 1))
             return false;

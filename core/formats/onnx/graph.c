@@ -29,7 +29,7 @@ enum attribute_field {
     ATTRIBUTE_SPARSE_TENSOR = 22,
 };
 
-enum { MOST_SCOPES = 1000 * 1000 };
+enum { MAX_SCOPES = 1000 * 1000 };
 
 /* Nothing but its consumer marks a tensor as quantized. For ONNX's and ONNX Runtime's operators,
  * a bit for each input that means nothing without a scale. */
@@ -128,8 +128,8 @@ static td_status read_constant(td_onnx_finds *finds, const node *n, td_span attr
 static td_status keep_scope(const scope **kept, td_onnx_finds *finds, const scope *made,
                             td_error *err)
 {
-    if (finds->scopes++ == MOST_SCOPES)
-        return td_fail_limit(err, "subgraphs and functions", MOST_SCOPES);
+    if (finds->scopes++ == MAX_SCOPES)
+        return td_fail_limit(err, "subgraphs and functions", MAX_SCOPES);
     *kept = td_arena_copy(&finds->arena, made, sizeof *made);
     return td_arena_check(&finds->arena, err);
 }

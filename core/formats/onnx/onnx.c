@@ -166,7 +166,7 @@ static td_status search_model(td_builder *table, td_onnx_finds *finds, td_error 
 static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
 {
     td_field first;
-    if (td_cursor_size(in) > TD_LONGEST_VARINT &&
+    if (td_cursor_size(in) > TD_MAX_VARINT_BYTES &&
         !(td_parse_field(&first, td_cursor_peek(in, TD_HEAD_BYTES)) && is_model_field(&first)))
         return td_fail(err, TD_INVALID_MODEL,
                        "this is not an ONNX file: no model starts at its first byte; wait for the "

@@ -4,7 +4,7 @@
 #include "core/formats/builder.h"
 #include "core/formats/limits.h"
 
-enum { LONGEST_HEAD = 2 * TD_LONGEST_VARINT };
+enum { MAX_HEAD_BYTES = 2 * TD_MAX_VARINT_BYTES };
 
 bool td_parse_field(td_field *field, td_text bytes)
 {
@@ -32,7 +32,7 @@ bool td_parse_field(td_field *field, td_text bytes)
 static td_text peek_span(td_cursor *in, td_span span)
 {
     td_seek(in, span.start);
-    td_text bytes = td_cursor_peek(in, td_min(td_span_length(span), LONGEST_HEAD));
+    td_text bytes = td_cursor_peek(in, td_min(td_span_length(span), MAX_HEAD_BYTES));
     bytes.length = td_min(bytes.length, td_span_length(span));
     return bytes;
 }
@@ -50,7 +50,7 @@ static bool fail_corrupt(td_cursor *in, uint64_t at)
 /* Zeros complete a tag or length that the file's end cut short, giving the least size needed. */
 static bool fail_field(td_cursor *in, td_span message, td_text head)
 {
-    char completed[LONGEST_HEAD] = {0};
+    char completed[MAX_HEAD_BYTES] = {0};
     memcpy(completed, head.data, td_min(head.length, sizeof completed));
     td_field field;
     if (in->fault.code != TD_OK || message.end != td_cursor_size(in) ||

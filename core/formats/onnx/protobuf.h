@@ -11,7 +11,7 @@ typedef enum td_wire {
     TD_WIRE_FIXED32 = 5,
 } td_wire;
 
-enum { TD_LONGEST_VARINT = 10 };
+enum { TD_MAX_VARINT_BYTES = 10 };
 
 /* Bytes [start, end) of a file: a payload, or what is left of a message. */
 typedef struct td_span {
@@ -39,7 +39,7 @@ static inline bool td_field_is(const td_field *field, uint32_t number, td_wire w
 static inline size_t td_parse_varint(uint64_t *value, td_text bytes)
 {
     *value = 0;
-    for (size_t i = 0; i < bytes.length && i < TD_LONGEST_VARINT; i++) {
+    for (size_t i = 0; i < bytes.length && i < TD_MAX_VARINT_BYTES; i++) {
         uint8_t byte = (uint8_t)bytes.data[i];
         *value |= (uint64_t)(byte & 0x7F) << (7 * i);
         if (byte < 0x80)

@@ -49,7 +49,7 @@ static size_t copy_floats(uint8_t *dst, number_stream *s, size_t length)
 static size_t decode_varints(uint8_t *dst, number_stream *s, size_t length)
 {
     td_seek(s->in, s->run.start);
-    td_text bytes = td_cursor_peek(s->in, TD_LONGEST_VARINT);
+    td_text bytes = td_cursor_peek(s->in, TD_MAX_VARINT_BYTES);
     size_t end = td_min(bytes.length, td_span_length(s->run)), at = 0, done = 0;
     for (uint64_t value; length - done >= sizeof value; done += s->numbers.width) {
         size_t taken = td_parse_varint(&value, (td_text){bytes.data + at, end - at});

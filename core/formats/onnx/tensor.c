@@ -64,7 +64,7 @@ typedef struct tally {
 
 typedef struct tensor_proto {
     uint64_t dims[TD_MAX_RANK];
-    size_t rank;
+    size_t ndim;
     uint64_t data_type, data_location;
     bool is_segment;
     td_span name, raw_data, location, offset, length;
@@ -101,8 +101,8 @@ static void add_run(tally *sum, td_span run)
 
 static td_status add_dims(tensor_proto *t, td_cursor *in, td_span run, td_error *err)
 {
-    for (uint64_t dim; td_next_varint(&dim, in, &run); t->dims[t->rank++] = dim)
-        if (t->rank == TD_MAX_RANK)
+    for (uint64_t dim; td_next_varint(&dim, in, &run); t->dims[t->ndim++] = dim)
+        if (t->ndim == TD_MAX_RANK)
             return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
     return TD_OK;
 }
@@ -175,7 +175,7 @@ static bool could_fill(const td_tensor_spec *spec, td_onnx_numbers numbers, cons
         return found->bytes == bytes;
     uint64_t count = bytes / numbers.width;
     return count <= found->bytes && count >= found->runs &&
-           count >= td_ceil_div(found->bytes, TD_LONGEST_VARINT);
+           count >= td_ceil_div(found->bytes, TD_MAX_VARINT_BYTES);
 }
 
 static td_status place_numbers(td_tensor_spec *spec, td_onnx_numbers numbers, const tally *found,
@@ -213,8 +213,8 @@ static td_status describe(td_tensor_spec *spec, const tensor_proto *t, const cha
                              .name = name.data,
                              .name_length = name.length,
                              .dtype = td_dtypes[dtype_of(t)].name,
-                             .rank = t->rank,
-                             .shape = td_arena_copy(arena, t->dims, t->rank * sizeof *t->dims)};
+                             .rank = t->ndim,
+                             .shape = td_arena_copy(arena, t->dims, t->ndim * sizeof *t->dims)};
     if (t->data_type == STRING_TYPE)
         spec->dtype = "STRING";
     else if (dtype_of(t) == TD_DTYPE_UNKNOWN)
@@ -258,7 +258,7 @@ td_status td_onnx_read_sparse(td_tensor_spec *spec, td_cursor *in, td_span spars
     tensor_proto t;
     TD_TRY(
         read_proto(&t, in, td_find_field(in, sparse, SPARSE_VALUES, TD_WIRE_BYTES).payload, err));
-    t.rank = 0;
+    t.ndim = 0;
     for (td_field f; td_next_field(&f, in, &sparse);)
         if (f.number == SPARSE_DIMS && holds(&f, TD_WIRE_VARINT))
             TD_TRY(add_dims(&t, in, f.payload, err));

@@ -6,7 +6,7 @@
 #include "core/formats/pytorch/tree.h"
 #include "kernels/number.h"
 
-enum { LONGEST_SCALAR = 8 };
+enum { MAX_SCALAR_BYTES = 8 };
 
 typedef struct reporter {
     td_meta *out;
@@ -16,13 +16,13 @@ typedef struct reporter {
 } reporter;
 
 /* Returns how many there are, or 0 for too many. Protocol 2 spells bytes as Latin-1 text. */
-static size_t read_scalar_bytes(uint8_t dst[LONGEST_SCALAR], td_py value)
+static size_t read_scalar_bytes(uint8_t dst[MAX_SCALAR_BYTES], td_py value)
 {
     bool spelled = strcmp(td_py_maker(value), "_codecs.encode") == 0;
     td_text text = td_py_text(spelled ? td_py_argument(value, 0) : value);
     size_t count = 0;
     for (size_t i = 0; i < text.length; i++) {
-        if (count == LONGEST_SCALAR)
+        if (count == MAX_SCALAR_BYTES)
             return 0;
         uint8_t byte = (uint8_t)text.data[i];
         if (spelled && byte >= 0x80)
@@ -39,7 +39,7 @@ static bool report_numpy_scalar(td_meta *out, td_py value)
     if (!td_ends_with(td_py_maker(value), ".multiarray.scalar") || dtype.kind != TD_PY_OBJECT ||
         td_text_is(td_py_text(td_py_item(dtype.node->state, 1)), ">"))
         return false;
-    uint8_t bytes[LONGEST_SCALAR] = {0};
+    uint8_t bytes[MAX_SCALAR_BYTES] = {0};
     size_t size = read_scalar_bytes(bytes, td_py_argument(value, 1)), spare = 64 - 8 * size;
     char kind = td_py_text(td_py_argument(dtype, 0)).data[0];
     uint64_t bits = td_load_u64(bytes);

@@ -9,7 +9,7 @@
 #include "core/formats/pytorch/opcodes.h"
 #include "kernels/number.h"
 
-enum { MOST_MEMORY = 256 << 20, NEWEST_PROTOCOL = 5, LONGEST_LINE = 1024, LARGEST_MEMO_GAP = 1024 };
+enum { MAX_MEMORY = 256 << 20, NEWEST_PROTOCOL = 5, MAX_LINE_BYTES = 1024, MAX_MEMO_GAP = 1024 };
 
 /* Like a cursor, it keeps its first fault and gives None from then on. */
 typedef struct machine {
@@ -34,8 +34,8 @@ static bool afford(machine *m, uint64_t bytes)
 {
     uint64_t used = m->pickles->arena_bytes + m->pickles->persistent_ids.length + m->stack.length +
                     m->memo.length + m->marks.length;
-    if (m->fault.code == TD_OK && used + bytes > MOST_MEMORY)
-        m->fault.code = td_fail_limit(&m->fault, "bytes of memory for a pickle", MOST_MEMORY);
+    if (m->fault.code == TD_OK && used + bytes > MAX_MEMORY)
+        m->fault.code = td_fail_limit(&m->fault, "bytes of memory for a pickle", MAX_MEMORY);
     return m->fault.code == TD_OK;
 }
 
@@ -150,8 +150,8 @@ static td_py join(machine *m, td_py_kind kind, td_text first, const char *betwee
 
 static td_py take_text(machine *m, td_py_kind kind, uint64_t length)
 {
-    enum { LONGEST_KEPT = 16 << 20 }; /* more is the data of an array, which is not served */
-    if (length > LONGEST_KEPT) {
+    enum { MAX_KEPT_BYTES = 16 << 20 }; /* more is the data of an array, which is not served */
+    if (length > MAX_KEPT_BYTES) {
         td_skip(m->in, length);
         return none;
     }
@@ -161,9 +161,9 @@ static td_py take_text(machine *m, td_py_kind kind, uint64_t length)
 
 static td_text take_line(machine *m)
 {
-    td_text ahead = td_cursor_peek(m->in, LONGEST_LINE);
-    const char *end = memchr(ahead.data, '\n', td_min(ahead.length, LONGEST_LINE));
-    if (!end && ahead.length >= LONGEST_LINE) {
+    td_text ahead = td_cursor_peek(m->in, MAX_LINE_BYTES);
+    const char *end = memchr(ahead.data, '\n', td_min(ahead.length, MAX_LINE_BYTES));
+    if (!end && ahead.length >= MAX_LINE_BYTES) {
         fail(m, "has an endless name");
         return td_text_of("");
     }
@@ -198,7 +198,7 @@ static td_py take_global(machine *m)
 static td_py pop_global(machine *m)
 {
     td_text name = td_py_text(pop(m)), module = td_py_text(pop(m));
-    if (name.length + module.length > 2 * LONGEST_LINE)
+    if (name.length + module.length > 2 * MAX_LINE_BYTES)
         fail(m, "has an endless name");
     return join(m, TD_PY_GLOBAL, module, ".", name);
 }
@@ -316,7 +316,7 @@ static void refer_outside(machine *m)
 static void put(machine *m, size_t index)
 {
     td_py value = top(m);
-    if (index > td_tell(m->in) - m->start + LARGEST_MEMO_GAP)
+    if (index > td_tell(m->in) - m->start + MAX_MEMO_GAP)
         fail(m, "has an impossible memo index");
     while (m->fault.code == TD_OK && index >= TD_ITEM_COUNT(&m->memo, td_py))
         append(m, &m->memo, &none, sizeof none);

@@ -5,7 +5,7 @@
 #include "core/formats/pytorch/types.h"
 
 /* A state_dict takes some 25 opcodes a tensor, so this allows it to be held 50 times over. */
-enum { FREE_STEPS = 1 << 16, STEPS_PER_OPCODE = 8, MOST_STEPS = 1 << 25 };
+enum { FREE_STEPS = 1 << 16, STEPS_PER_OPCODE = 8, MAX_STEPS = 1 << 25 };
 
 static const td_py none = {.kind = TD_PY_NONE};
 static const char rebuild_prefix[] = "torch._utils._rebuild_";
@@ -194,7 +194,7 @@ td_status td_tree_walk(td_tree *tree, const td_pickles *pickles, const char *pre
                        td_error *err)
 {
     tree->steps = 0;
-    tree->most_steps = td_min(FREE_STEPS + STEPS_PER_OPCODE * pickles->opcodes, MOST_STEPS);
+    tree->most_steps = td_min(FREE_STEPS + STEPS_PER_OPCODE * pickles->opcodes, MAX_STEPS);
     tree->keys = prefix != NULL;
     td_buffer_puts(&tree->name, prefix ? prefix : "");
     td_status status = visit(tree, root, err);
