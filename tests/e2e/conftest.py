@@ -9,13 +9,7 @@ import pytest
 
 from support.daemon import Daemon
 from support.ggml import Ggml, library_path
-
-
-def lacking(what, reason):
-    """Skips, unless TD_REQUIRE lists the thing."""
-    if what in os.environ.get("TD_REQUIRE", "").split(","):
-        pytest.fail(f"{what} is required here: {reason}")
-    pytest.skip(f"no {what}: {reason}")
+from support.programs import lacking
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-# Preloaded into the daemon by tests/e2e/test_faults.py. It runs before a sanitizer is ready, so it
+# Preloaded into the daemon by tests/e2e/service/test_faults.py. It runs before a sanitizer is ready, so it
 # is built without one.
 add_library(faults MODULE faults.c)
 target_compile_options(faults PRIVATE -fno-sanitize=all)

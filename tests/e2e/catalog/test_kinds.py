@@ -5,10 +5,10 @@ import random
 import re
 
 import pytest
-from conftest import lacking
 
 from support.daemon import tensord
 from support.files import Raw, write_pieces
+from support.programs import lacking
 from support.tables import accepted_kinds, lora, recorded_cases, weights, write_table
 
 UNET = "input_blocks.4.1.transformer_blocks.0."

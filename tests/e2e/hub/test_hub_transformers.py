@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import lacking
 
 from support.daemon import ROOT, Daemon
 from support.hub import client_environment
+from support.programs import lacking
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 PUBLISHED = [

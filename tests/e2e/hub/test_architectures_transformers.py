@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import lacking
 
 from support.daemon import Daemon
 from support.hub import client_environment
+from support.programs import lacking
 
 CUT = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text granite cohere stablelm starcoder2
     apertus mixtral qwen2_moe qwen3_moe glm4_moe ernie4_5_moe phimoe hunyuan_v1_moe jamba"""

@@ -6,10 +6,10 @@ import re
 import socket
 
 import pytest
-from programs import run
 
 from support.daemon import ROOT, tensord, wait_until
 from support.files import Raw, write_pieces, write_safetensors
+from support.programs import run
 
 SIZE = 64 << 20
 TENSOR = 'method="GET",route="/models/{id}/tensors/{name}"'

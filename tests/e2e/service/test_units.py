@@ -8,9 +8,9 @@ import subprocess
 
 import numpy as np
 import safetensors.numpy
-from programs import need_program, run
 
 from support.daemon import BUILD, ROOT, environment, wait_until
+from support.programs import need_program, run
 
 SERVICE = ROOT / "deploy/tensord.service"
 

@@ -9,11 +9,11 @@ import time
 
 import numpy as np
 import pytest
-from programs import need_program
 
 from support.daemon import tensord, wait_until
 from support.files import Raw, write_safetensors
 from support.hub import client, rewrite
+from support.programs import need_program
 
 SMALL, LARGE = 4096, 12 << 20  # values; the second is far more than the sockets hold
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in [1, 2, 3]]

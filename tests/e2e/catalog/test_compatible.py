@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
-from conftest import lacking
 from safetensors import safe_open
 
 from support.daemon import tensord
 from support.files import Raw, write_pieces
+from support.programs import lacking
 from support.tables import lora, recorded_cases, weights, write_cases, write_table
 
 KOHYA = ("lora_unet_", "lora_down", "lora_up")

@@ -13,13 +13,13 @@ import threading
 import gguf
 import numpy as np
 import pytest
-from conftest import lacking
 from safetensors.numpy import save_file
 from selenium.webdriver import ActionChains, Keys
 
 from support.browser import PHONE, Browser, find_chromium
 from support.daemon import ROOT, Daemon, wait_until
 from support.files import ARRAY, STRING, U64, Raw, write_gguf, write_pieces, write_safetensors
+from support.programs import lacking
 from support.quantized import gptq
 from support.tables import lora, weights, write_table
 

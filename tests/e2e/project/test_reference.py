@@ -7,9 +7,9 @@ import select
 import subprocess
 
 import pytest
-from programs import run
 
 from support.daemon import BUILD, ROOT, tensord
+from support.programs import run
 
 MADE = BUILD / "config/reference"
 

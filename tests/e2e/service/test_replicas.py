@@ -13,9 +13,9 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 import safetensors.numpy
-from programs import need_program
 
 from support.daemon import ROOT, Answer, Daemon, wait_until
+from support.programs import need_program
 
 TOKEN = {"Authorization": "Bearer open-sesame-please"}
 REPOS = [f"org/repo-{n}" for n in range(24)]

@@ -8,10 +8,9 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import lacking
-from programs import need_program, run
 
 from support.daemon import BINARY, BUILD, ROOT
+from support.programs import lacking, need_program, run
 
 pytestmark = pytest.mark.skipif(
     b"__asan_init" in BINARY.read_bytes(), reason="packages are made from the plain build"
