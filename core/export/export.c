@@ -74,9 +74,9 @@ static td_status add_tensor(planner *p, const td_tensor *tensor, td_error *err)
     bool widens = export->integers != TD_DTYPE_UNKNOWN &&
                   (type_class == TD_CLASS_SIGNED || type_class == TD_CLASS_UNSIGNED);
     td_dtype reals = export->tensors ? export->types[tensor - export->tensors] : export->reals;
-    td_ask ask = {.dtype = widens ? export->integers : reals,
-                  .reals_only = !widens,
-                  .device = export->device};
+    td_query ask = {.dtype = widens ? export->integers : reals,
+                    .reals_only = !widens,
+                    .device = export->device};
     td_named_output named = {.name = td_tensor_name(tensor)};
     TD_TRY(choose_cut(&ask.selector, p, tensor, err));
     td_status status = td_view_plan(&named.output, p->view, tensor, &ask, err);

@@ -5,7 +5,7 @@ static td_status read_tensor(td_check *item, const td_work *work, td_error *err)
     const td_subject *subject = &item->subject;
     td_status status = td_outline_of(&item->outline, work, subject, false, err);
     if (status == TD_OK && item->outline.is_real)
-        return td_survey_take(&item->survey, work, subject, &item->outline, 1, err);
+        return td_summarize(&item->summary, work, subject, &item->outline, 1, err);
     if (status != TD_OK)
         item->error = *err;
     if (status != TD_OK && !td_check_is_undecoded(item))
@@ -29,7 +29,7 @@ static td_status run_check(void *context, size_t index, td_error *err)
     return TD_OK;
 }
 
-td_status td_check_take(td_check *items, size_t count, const td_work *work, td_error *err)
+td_status td_check_run(td_check *items, size_t count, const td_work *work, td_error *err)
 {
     return td_run_tasks(work, run_check, &(batch){items, work}, count, err);
 }

@@ -2,17 +2,17 @@
  * are not decoded. */
 #pragma once
 
-#include "core/stats/survey.h"
+#include "core/stats/summary.h"
 
 typedef struct td_check {
     td_subject subject; /* set by the caller, who zeroes the rest */
     td_outline outline;
-    td_survey survey;
+    td_summary summary;
     td_error error; /* why its values were not seen, unless the code is TD_OK */
 } td_check;
 
 /* Only a shortage fails. */
-td_status td_check_take(td_check *items, size_t count, const td_work *work, td_error *err);
+td_status td_check_run(td_check *items, size_t count, const td_work *work, td_error *err);
 
 /* Whether its bytes were all read, and only their meaning is unknown. That is no fault. */
 static inline bool td_check_is_undecoded(const td_check *item)
@@ -24,5 +24,5 @@ static inline bool td_check_is_fault(const td_check *item)
 {
     if (item->error.code != TD_OK)
         return !td_check_is_undecoded(item);
-    return item->survey.nan || item->survey.inf || item->survey.f16_overflow;
+    return item->summary.nan || item->summary.inf || item->summary.f16_overflow;
 }

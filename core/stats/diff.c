@@ -79,7 +79,7 @@ static td_status measure(td_diff *item, const td_work *work, uint64_t elements, 
     return TD_OK;
 }
 
-static td_status take_distance(td_diff *item, const td_work *work, td_error *err)
+static td_status get_distance(td_diff *item, const td_work *work, td_error *err)
 {
     td_outline outlines[2];
     for (size_t i = 0; i < 2; i++)
@@ -106,14 +106,14 @@ typedef struct batch {
 static td_status run_pair(void *context, size_t index, td_error *err)
 {
     const batch *b = context;
-    td_status status = take_distance(&b->items[index], b->work, err);
-    if (!td_is_tensor_fault(status))
+    td_status status = get_distance(&b->items[index], b->work, err);
+    if (!td_is_tensor_error(status))
         return status;
-    b->items[index].fault = *err;
+    b->items[index].error = *err;
     return TD_OK;
 }
 
-td_status td_diff_take(td_diff *items, size_t count, const td_work *work, td_error *err)
+td_status td_diff_compute(td_diff *items, size_t count, const td_work *work, td_error *err)
 {
     return td_run_tasks(work, run_pair, &(batch){items, work}, count, err);
 }

@@ -12,8 +12,8 @@ typedef struct td_distance {
 typedef struct td_diff {
     td_subject subjects[2]; /* set by the caller, who zeroes the rest */
     td_distance distance;
-    td_error fault; /* why there is no distance, unless its code is TD_OK */
+    td_error error; /* why there is no distance, unless its code is TD_OK */
 } td_diff;
 
 /* A pair that cannot be decoded gets a fault, and fails nothing. */
-td_status td_diff_take(td_diff *items, size_t count, const td_work *work, td_error *err);
+td_status td_diff_compute(td_diff *items, size_t count, const td_work *work, td_error *err);

@@ -24,11 +24,11 @@ static bool is_repacked(const td_tensor *tensor)
     return !td_same_shape(tensor, td_stored_tensor(tensor));
 }
 
-static td_status select_all_codes(td_ask *ask, td_view *view, const td_tensor *weight,
+static td_status select_all_codes(td_query *ask, td_view *view, const td_tensor *weight,
                                   td_error *err)
 {
     const td_output *values;
-    td_ask as_values = {.selector = ask->selector, .dtype = TD_F64, .device = TD_DEVICE_CPU};
+    td_query as_values = {.selector = ask->selector, .dtype = TD_F64, .device = TD_DEVICE_CPU};
     if (ask->selector.slice.data || ask->selector.rows.data || ask->selector.shard.data) {
         TD_TRY(td_view_plan(&values, view, weight, &as_values, err));
         if (values->selection.elements != td_tensor_elements(weight) ||
@@ -43,9 +43,9 @@ static td_status select_all_codes(td_ask *ask, td_view *view, const td_tensor *w
 static td_status open_reader(reader *r, const td_work *work, const td_subject *subject, bool stored,
                              td_error *err)
 {
-    td_ask ask = {.selector = subject->selector,
-                  .dtype = stored ? TD_DTYPE_UNKNOWN : TD_F64,
-                  .device = TD_DEVICE_CPU};
+    td_query ask = {.selector = subject->selector,
+                    .dtype = stored ? TD_DTYPE_UNKNOWN : TD_F64,
+                    .device = TD_DEVICE_CPU};
     TD_TRY(td_view_new(&r->view, subject->model, work->engine, err));
     if (stored && is_repacked(subject->tensor))
         TD_TRY(select_all_codes(&ask, r->view, subject->tensor, err));

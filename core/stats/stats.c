@@ -16,9 +16,9 @@ typedef struct binning {
     bool all_finite;
 } binning;
 
-static double scale_of(const td_survey *survey)
+static double scale_of(const td_summary *summary)
 {
-    return td_safe_scale(td_greater(-survey->min, survey->max));
+    return td_safe_scale(td_greater(-summary->min, summary->max));
 }
 
 static double clamp(double value, double low, double high)
@@ -26,38 +26,38 @@ static double clamp(double value, double low, double high)
     return td_greater(low, td_lesser(high, value));
 }
 
-void td_histogram_edges(double edges[TD_BINS + 1], const td_survey *survey)
+void td_histogram_edges(double edges[TD_BINS + 1], const td_summary *summary)
 {
-    bool constant = survey->min == survey->max;
-    double low = constant ? survey->min - 0.5 : survey->min;
-    double high = constant ? survey->max + 0.5 : survey->max;
-    double scale = constant ? 1 : scale_of(survey), step = (high * scale - low * scale) / TD_BINS;
+    bool constant = summary->min == summary->max;
+    double low = constant ? summary->min - 0.5 : summary->min;
+    double high = constant ? summary->max + 0.5 : summary->max;
+    double scale = constant ? 1 : scale_of(summary), step = (high * scale - low * scale) / TD_BINS;
     for (size_t i = 1; i < TD_BINS; i++)
         edges[i] = clamp(((double)i * step + low * scale) / scale, low, high);
     edges[0] = low;
     edges[TD_BINS] = high;
 }
 
-static void plan_bins(binning *bins, const td_survey *survey)
+static void plan_bins(binning *bins, const td_summary *summary)
 {
     double edges[TD_BINS + 1];
-    td_histogram_edges(edges, survey);
+    td_histogram_edges(edges, summary);
     memcpy(bins->ends, edges + 1, sizeof bins->ends);
     bins->ends[TD_BINS - 1] = INFINITY;
-    bins->all_finite = !survey->nan && !survey->inf;
-    if (survey->min == survey->max)
+    bins->all_finite = !summary->nan && !summary->inf;
+    if (summary->min == summary->max)
         return;
 
     /* Places rise with values. So once every edge falls short of its number, every value's place
      * is at or before its bin, whatever was rounded. */
     td_ruler *ruler = &bins->ruler;
-    ruler->slope = TD_BINS / (survey->max * ruler->scale - survey->min * ruler->scale);
+    ruler->slope = TD_BINS / (summary->max * ruler->scale - summary->min * ruler->scale);
     double offset = INFINITY;
     for (size_t i = 0; i <= TD_BINS; i++)
         offset = td_lesser(offset, (double)i - td_deviation(ruler, edges[i]) * ruler->slope);
     ruler->offset = offset - 1e-9;
     /* In a range of a few representable values, the first places would be negative. */
-    if (td_place_of(ruler, td_deviation(ruler, survey->min)) <= -1)
+    if (td_place_of(ruler, td_deviation(ruler, summary->min)) <= -1)
         ruler->slope = ruler->offset = 0;
 }
 
@@ -108,8 +108,8 @@ static void add_spread(void *result, const void *later)
             total->counts[0][bin] += part->counts[table][bin];
 }
 
-static td_status take_spread(td_figures *figures, const td_work *work, const td_stats *item,
-                             const binning *bins, td_error *err)
+static td_status compute_spread(td_figures *figures, const td_work *work, const td_stats *item,
+                                const binning *bins, td_error *err)
 {
     spread total = {0};
     td_pass pass = {&item->subject, 1,   item->outline.elements, sizeof total, spread_tile,
@@ -123,37 +123,37 @@ static td_status take_spread(td_figures *figures, const td_work *work, const td_
     double std = sqrt(td_greater(total.squares / count - error * error, 0));
     if (fabs(mean) > std)
         mean += error;
-    const td_survey *survey = &figures->survey;
-    figures->mean = clamp(mean / bins->ruler.scale, survey->min, survey->max);
-    figures->std = td_lesser(std / bins->ruler.scale, td_greater(-survey->min, survey->max));
+    const td_summary *summary = &figures->summary;
+    figures->mean = clamp(mean / bins->ruler.scale, summary->min, summary->max);
+    figures->std = td_lesser(std / bins->ruler.scale, td_greater(-summary->min, summary->max));
     return TD_OK;
 }
 
 static td_status compute_figures(td_stats *item, const td_work *work, td_error *err)
 {
     td_figures *figures = &item->figures;
-    td_survey *survey = &figures->survey;
-    TD_TRY(td_survey_take(survey, work, &item->subject, &item->outline, 1, err));
-    figures->finite = item->outline.elements - survey->nan - survey->inf;
+    td_summary *summary = &figures->summary;
+    TD_TRY(td_summarize(summary, work, &item->subject, &item->outline, 1, err));
+    figures->finite = item->outline.elements - summary->nan - summary->inf;
     if (!figures->finite)
         return TD_OK;
 
-    binning bins = {.ruler.scale = scale_of(survey)};
-    if (survey->min == survey->max) {
-        plan_bins(&bins, survey);
-        figures->mean = survey->min;
-        figures->counts[find_bin(&bins, survey->min, 0)] = figures->finite;
+    binning bins = {.ruler.scale = scale_of(summary)};
+    if (summary->min == summary->max) {
+        plan_bins(&bins, summary);
+        figures->mean = summary->min;
+        figures->counts[find_bin(&bins, summary->min, 0)] = figures->finite;
         return TD_OK;
     }
     if (bins.ruler.scale != 1) /* F64 near its limits, whose sum may have overflowed */
-        TD_TRY(td_survey_take(survey, work, &item->subject, &item->outline, bins.ruler.scale, err));
-    bins.ruler.centre = clamp(survey->sum / (double)figures->finite, survey->min * bins.ruler.scale,
-                              survey->max * bins.ruler.scale);
-    plan_bins(&bins, survey);
-    return take_spread(figures, work, item, &bins, err);
+        TD_TRY(td_summarize(summary, work, &item->subject, &item->outline, bins.ruler.scale, err));
+    bins.ruler.centre = clamp(summary->sum / (double)figures->finite,
+                              summary->min * bins.ruler.scale, summary->max * bins.ruler.scale);
+    plan_bins(&bins, summary);
+    return compute_spread(figures, work, item, &bins, err);
 }
 
-static td_status take_figures(td_stats *item, const td_work *work, td_error *err)
+static td_status get_figures(td_stats *item, const td_work *work, td_error *err)
 {
     const td_cache_key *key = &item->outline.key;
     TD_TRY(td_outline_of(&item->outline, work, &item->subject, false, err));
@@ -164,7 +164,7 @@ static td_status take_figures(td_stats *item, const td_work *work, td_error *err
     return TD_OK;
 }
 
-static td_status take_sha256(td_stats *item, const td_work *work, td_error *err)
+static td_status get_sha256(td_stats *item, const td_work *work, td_error *err)
 {
     td_outline stored;
     TD_TRY(td_outline_of(&stored, work, &item->subject, true, err));
@@ -190,18 +190,18 @@ static td_status run_half(void *context, size_t index, td_error *err)
     td_stats *item = &b->items[index / 2];
     td_status status;
     if (index % 2 == 0) {
-        status = take_sha256(item, b->work, err);
+        status = get_sha256(item, b->work, err);
         item->has_sha256 = status == TD_OK;
-        return status == TD_DTYPE_REQUIRED || td_is_tensor_fault(status) ? TD_OK : status;
+        return status == TD_DTYPE_REQUIRED || td_is_tensor_error(status) ? TD_OK : status;
     }
-    status = take_figures(item, b->work, err);
-    if (!td_is_tensor_fault(status))
+    status = get_figures(item, b->work, err);
+    if (!td_is_tensor_error(status))
         return status;
-    item->fault = *err;
+    item->error = *err;
     return TD_OK;
 }
 
-td_status td_stats_take(td_stats *items, size_t count, const td_work *work, td_error *err)
+td_status td_stats_compute(td_stats *items, size_t count, const td_work *work, td_error *err)
 {
     return td_run_tasks(work, run_half, &(batch){items, work}, 2 * count, err);
 }

@@ -1,7 +1,7 @@
 /* Long work on the pool: tasks that can fail, and that stop when whoever asked says so. */
 #pragma once
 
-#include "core/stats/cache.h"
+#include "core/base/cache.h"
 #include "core/view/view.h"
 
 /* How many tensors to hand over at a time: enough to keep every worker busy, in bounded memory. */
@@ -23,7 +23,7 @@ td_status td_run_tasks(const td_work *work, td_task_fn *task, void *context, siz
                        td_error *err);
 
 /* Whether a failure is the tensor's own, so that work on the others can go on. */
-static inline bool td_is_tensor_fault(td_status status)
+static inline bool td_is_tensor_error(td_status status)
 {
     return status == TD_UNSUPPORTED_DTYPE || status == TD_NEEDS_SCALES ||
            status == TD_INVALID_MODEL;

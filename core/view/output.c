@@ -36,7 +36,7 @@ bool td_tensor_is_convertible(const td_model *model, const td_tensor *tensor)
 }
 
 /* Swaps a quantized weight's stored and decoded tensors, so that it is never cast bare. */
-static td_status choose_tensor(const td_tensor **tensor, const td_model *model, const td_ask *ask,
+static td_status choose_tensor(const td_tensor **tensor, const td_model *model, const td_query *ask,
                                td_error *err)
 {
     if (ask->dtype == TD_DTYPE_UNKNOWN) {
@@ -106,7 +106,7 @@ static void plan_converted(td_output *output, td_device device, td_pool *pool)
 }
 
 td_status td_output_plan(td_output *output, const td_model *model, const td_tensor *tensor,
-                         const td_ask *ask, td_pool *pool, td_arena *arena, td_error *err)
+                         const td_query *ask, td_pool *pool, td_arena *arena, td_error *err)
 {
     TD_TRY(choose_tensor(&tensor, model, ask, err));
     *output = (td_output){.tensor = tensor,

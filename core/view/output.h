@@ -8,12 +8,12 @@
 #include "core/pool/pool.h"
 #include "core/quant/decoded.h"
 
-typedef struct td_ask {
+typedef struct td_query {
     td_selector selector;
     td_dtype dtype;  /* TD_DTYPE_UNKNOWN: as stored */
     bool reals_only; /* integers and booleans stay as stored */
     td_device device;
-} td_ask;
+} td_query;
 
 typedef struct td_output {
     const td_tensor *tensor;
@@ -32,7 +32,7 @@ typedef struct td_output {
 /* With a dtype, a quantized weight is decoded, whether it is given as stored or as decoded.
  * output->tensor is the one that was planned. */
 td_status td_output_plan(td_output *output, const td_model *model, const td_tensor *tensor,
-                         const td_ask *ask, td_pool *pool, td_arena *arena, td_error *err);
+                         const td_query *ask, td_pool *pool, td_arena *arena, td_error *err);
 
 /* Whether dtype=f32 would work on the tensor. */
 bool td_tensor_is_convertible(const td_model *model, const td_tensor *tensor);

@@ -82,7 +82,7 @@ static td_status append_literal(segment_list *list, td_arena *arena, td_text byt
 }
 
 td_status td_view_plan(const td_output **output, td_view *view, const td_tensor *tensor,
-                       const td_ask *ask, td_error *err)
+                       const td_query *ask, td_error *err)
 {
     td_output *planned = td_arena_alloc(&view->arena, sizeof *planned);
     *output = planned;

@@ -23,7 +23,7 @@ void td_view_free(td_view *view);
 
 /* The output lives as long as the view. */
 td_status td_view_plan(const td_output **output, td_view *view, const td_tensor *tensor,
-                       const td_ask *ask, td_error *err);
+                       const td_query *ask, td_error *err);
 /* Takes over the buffer's bytes, or frees them; either way it is left empty. */
 td_status td_view_take_literal(td_view *view, td_buffer *bytes, td_error *err);
 /* The bytes must outlive the view. */

@@ -31,10 +31,10 @@ typedef struct checker {
 } checker;
 
 /* Of one model's tensors. */
-typedef struct tally {
+typedef struct totals {
     size_t read, faulty, undecoded;
     td_error error; /* why they cannot be listed, unless the code is TD_OK */
-} tally;
+} totals;
 
 static td_status show_progress(void *context, uint64_t bytes, td_error *err)
 {
@@ -47,9 +47,9 @@ static td_status show_progress(void *context, uint64_t bytes, td_error *err)
     return TD_OK;
 }
 
-static double largest_magnitude(const td_survey *survey)
+static double largest_magnitude(const td_summary *summary)
 {
-    return survey->min <= survey->max ? fmax(fabs(survey->min), fabs(survey->max)) : NAN;
+    return summary->min <= summary->max ? fmax(fabs(summary->min), fabs(summary->max)) : NAN;
 }
 
 /* ---- As lines ---- */
@@ -62,19 +62,19 @@ static void begin_line(td_buffer *text, const td_model *model)
 
 static void append_findings(td_buffer *text, const td_check *item)
 {
-    const td_survey *survey = &item->survey;
-    if (survey->nan)
-        td_buffer_printf(text, "%" PRIu64 " NaN, ", survey->nan);
-    if (survey->inf)
-        td_buffer_printf(text, "%" PRIu64 " infinite, ", survey->inf);
-    if (survey->nan || survey->inf) {
+    const td_summary *summary = &item->summary;
+    if (summary->nan)
+        td_buffer_printf(text, "%" PRIu64 " NaN, ", summary->nan);
+    if (summary->inf)
+        td_buffer_printf(text, "%" PRIu64 " infinite, ", summary->inf);
+    if (summary->nan || summary->inf) {
         td_buffer_puts(text, "the first at ");
-        td_survey_append_index(text, survey, &item->outline);
-        td_buffer_puts(text, survey->f16_overflow ? "; " : "");
+        td_summary_append_index(text, summary, &item->outline);
+        td_buffer_puts(text, summary->f16_overflow ? "; " : "");
     }
-    if (survey->f16_overflow)
+    if (summary->f16_overflow)
         td_buffer_printf(text, "%" PRIu64 " would overflow f16, with magnitudes up to %g",
-                         survey->f16_overflow, largest_magnitude(survey));
+                         summary->f16_overflow, largest_magnitude(summary));
 }
 
 static void append_tensor_line(td_buffer *text, const td_check *item)
@@ -91,7 +91,7 @@ static void append_tensor_line(td_buffer *text, const td_check *item)
     td_buffer_puts(text, "\n");
 }
 
-static void append_model_lines(td_buffer *text, const td_model *model, const tally *t)
+static void append_model_lines(td_buffer *text, const td_model *model, const totals *t)
 {
     for (size_t i = 0; i < model->warning_count; i++) {
         begin_line(text, model);
@@ -119,18 +119,18 @@ static void append_model_lines(td_buffer *text, const td_model *model, const tal
 
 static void append_tensor_json(td_buffer *text, const td_check *item)
 {
-    const td_survey *survey = &item->survey;
+    const td_summary *summary = &item->summary;
     td_begin_entry(text, item->subject.tensor);
     td_buffer_printf(text, ",\"fault\":%s", td_check_is_fault(item) ? "true" : "false");
     if (item->error.code != TD_OK) {
-        td_append_fault(text, &item->error);
+        td_append_error(text, &item->error);
     } else {
         td_buffer_printf(text,
                          ",\"nan\":%" PRIu64 ",\"inf\":%" PRIu64 ",\"f16_overflow\":%" PRIu64
                          ",\"first_nonfinite\":",
-                         survey->nan, survey->inf, survey->f16_overflow);
-        td_survey_append_index(text, survey, &item->outline);
-        td_append_figure(text, "max_abs", largest_magnitude(survey));
+                         summary->nan, summary->inf, summary->f16_overflow);
+        td_summary_append_index(text, summary, &item->outline);
+        td_append_figure(text, "max_abs", largest_magnitude(summary));
     }
     td_buffer_puts(text, "}");
 }
@@ -142,14 +142,14 @@ static void begin_model_json(td_buffer *text, const td_model *model, bool first)
     td_buffer_puts(text, ",\"tensors\":[");
 }
 
-static void end_model_json(td_buffer *text, const td_model *model, const tally *t)
+static void end_model_json(td_buffer *text, const td_model *model, const totals *t)
 {
     const char *status = t->error.code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
     td_buffer_printf(text, "],\"status\":\"%s\",\"tensors_read\":%zu,\"warnings\":", status,
                      t->read);
     td_json_append(text, td_describe_warnings(model));
     if (t->error.code != TD_OK)
-        td_append_fault(text, &t->error);
+        td_append_error(text, &t->error);
     td_buffer_puts(text, "}");
 }
 
@@ -163,7 +163,7 @@ static td_status print(checker *c, td_error *err)
     return TD_OK;
 }
 
-static td_status check_tensors(tally *t, checker *c, td_model *model, td_error *err)
+static td_status check_tensors(totals *t, checker *c, td_model *model, td_error *err)
 {
     td_work work = {.engine = &c->engine, .heed = show_progress, .context = c};
     const td_tensor *tensors;
@@ -182,7 +182,7 @@ static td_status check_tensors(tally *t, checker *c, td_model *model, td_error *
         size_t count = td_min(tensor_count - t->read, TD_BATCH_TENSORS);
         for (size_t i = 0; i < count; i++)
             c->batch[i] = (td_check){.subject = {.model = model, .tensor = &tensors[t->read++]}};
-        TD_TRY(td_check_take(c->batch, count, &work, err));
+        TD_TRY(td_check_run(c->batch, count, &work, err));
         for (const td_check *item = c->batch; item < c->batch + count; item++) {
             t->faulty += td_check_is_fault(item);
             t->undecoded += td_check_is_undecoded(item);
@@ -203,7 +203,7 @@ static td_status check_models(checker *c, td_error *err)
 
     td_buffer_puts(&c->text, c->json ? "{\"models\":[" : "");
     for (size_t i = 0; i < c->snapshot->model_count; i++) {
-        tally t = {0};
+        totals t = {0};
         if (c->json)
             begin_model_json(&c->text, models[i], i == 0);
         TD_TRY(check_tensors(&t, c, models[i], err));

@@ -82,10 +82,10 @@ static td_buffer describe_as_lines(const td_snapshot *snapshot)
 
 static td_buffer describe_as_json(const td_snapshot *snapshot)
 {
-    td_page page = {0};
-    td_describe_catalog(&page, snapshot, NULL);
-    td_buffer_puts(&page.text, "\n");
-    return page.text;
+    td_listing listing = {0};
+    td_describe_catalog(&listing, snapshot, NULL);
+    td_buffer_puts(&listing.text, "\n");
+    return listing.text;
 }
 
 static td_status print(const td_snapshot *snapshot, bool json, td_error *err)

@@ -12,8 +12,8 @@
 #include "server/commands/commands.h"
 #include "server/commands/demo.h"
 #include "server/daemon/daemon.h"
-#include "server/daemon/keeper.h"
 #include "server/daemon/systemd.h"
+#include "server/daemon/timer.h"
 #include "server/http/server.h"
 #include "server/routes/routes.h"
 
@@ -23,7 +23,7 @@ typedef struct process {
     td_demo demo;
     char demo_root[sizeof TD_DEMO_NAME "=" + PATH_MAX];
     td_server *server;
-    td_keeper *keeper;
+    td_timer *timer;
     sigset_t stop_signals;
 } process;
 
@@ -69,16 +69,16 @@ static td_status start_service(td_service *service, const td_roots *roots, td_er
     size_t route_count = 0;
     while (service->routes[route_count].method)
         route_count++;
-    td_clients_init(&service->clients, config);
-    td_gate_init(&service->gate, config);
-    TD_TRY(td_tally_new(&service->tally, route_count, err));
+    td_connections_init(&service->connections, config);
+    td_admission_init(&service->admission, config);
+    TD_TRY(td_counters_new(&service->counters, route_count, err));
     if (td_access_log_open(&service->access_log, config->access_log, config->json_access_log,
                            err) != TD_OK)
         return td_config_blame(config, config->access_log, err);
     TD_TRY(start_engine(&service->engine, config, err));
     TD_TRY(td_cache_new(&service->results, config->stats_cache, err));
     if (config->sendfile)
-        TD_TRY(td_guard_new(&service->guard, err));
+        TD_TRY(td_sendfile_monitor_new(&service->monitor, err));
     td_catalog_options options = {.roots = roots,
                                   .portable_revisions = config->portable_etags,
                                   .use_inotify = config->watch,
@@ -106,7 +106,7 @@ static td_status start(process *p, const td_config *config, td_error *err)
     TD_TRY(td_load_plugins(config, err));
 
     TD_TRY(start_service(service, &d->setup->roots, err));
-    TD_TRY(td_keeper_start(&p->keeper, service, err));
+    TD_TRY(td_timer_start(&p->timer, service, err));
     if (!p->is_activated)
         TD_TRY(td_listen(&socket, &d->address, err));
     TD_TRY(td_server_start(&p->server, service, socket, err));
@@ -128,9 +128,9 @@ static void drain(process *p)
     td_systemd_stopping(seconds);
     td_catalog_stop(service->catalog);
     td_log("stopping; %ju answers under way get up to %ju seconds",
-           (uintmax_t)service->tally->under_way, (uintmax_t)seconds);
+           (uintmax_t)service->counters->under_way, (uintmax_t)seconds);
     struct timespec pause = {.tv_nsec = 10L * 1000 * 1000};
-    while (td_clients_busy(&service->clients) && td_now_ms() < deadline)
+    while (td_connections_busy(&service->connections) && td_now_ms() < deadline)
         if (sigtimedwait(&p->stop_signals, NULL, &pause) > 0)
             return;
 }
@@ -141,13 +141,13 @@ static void stop(process *p)
     td_service *service = &p->daemon.service;
     td_server_stop(p->server);
     td_reloader_stop(&p->daemon);
-    td_keeper_stop(p->keeper);
+    td_timer_stop(p->timer);
     td_catalog_free(service->catalog);
-    td_guard_free(service->guard);
+    td_sendfile_monitor_free(service->monitor);
     td_cache_free(service->results);
     td_engine_stop(&service->engine);
     td_access_log_close(&service->access_log);
-    free(service->tally);
+    free(service->counters);
     td_access_free(&service->access);
     td_tls_end();
     td_setup_free(p->daemon.setup);

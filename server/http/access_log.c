@@ -94,7 +94,7 @@ static void append_escaped(td_buffer *line, const char *text)
             td_buffer_append(line, c, 1);
 }
 
-static void format_plain(td_buffer *line, const td_exchange *o, const char *peer,
+static void format_plain(td_buffer *line, const td_request_record *o, const char *peer,
                          const struct tm *now)
 {
     char time[32];
@@ -121,7 +121,7 @@ static int append_dump(const char *text, size_t length, void *line)
     return 0;
 }
 
-static void format_json(td_buffer *line, const td_exchange *o, const char *peer,
+static void format_json(td_buffer *line, const td_request_record *o, const char *peer,
                         const struct tm *now)
 {
     char time[32];
@@ -175,21 +175,21 @@ static void write_line(td_access_log *log, const td_buffer *line)
                        "has stopped");
 }
 
-void td_access_log_write(td_access_log *log, const td_exchange *exchange)
+void td_access_log_write(td_access_log *log, const td_request_record *record)
 {
     char peer[64] = "-";
-    socklen_t size = exchange->peer->sa_family == AF_INET ? sizeof(struct sockaddr_in)
-                                                          : sizeof(struct sockaddr_in6);
-    getnameinfo(exchange->peer, size, peer, sizeof peer, NULL, 0, NI_NUMERICHOST);
+    socklen_t size = record->peer->sa_family == AF_INET ? sizeof(struct sockaddr_in)
+                                                        : sizeof(struct sockaddr_in6);
+    getnameinfo(record->peer, size, peer, sizeof peer, NULL, 0, NI_NUMERICHOST);
     struct tm now;
     gmtime_r(&(time_t){time(NULL)}, &now);
 
     td_buffer target = {0}, referer = {0}, line = {0};
-    append_url(&target, exchange->target, exchange->params);
-    append_url(&referer, exchange->referer ? exchange->referer : "", NULL);
-    td_exchange shown = *exchange;
+    append_url(&target, record->target, record->params);
+    append_url(&referer, record->referer ? record->referer : "", NULL);
+    td_request_record shown = *record;
     shown.target = target.data;
-    shown.referer = exchange->referer ? referer.data : NULL;
+    shown.referer = record->referer ? referer.data : NULL;
     (log->is_json ? format_json : format_plain)(&line, &shown, peer, &now);
     td_buffer_puts(&line, "\n");
 

@@ -18,4 +18,4 @@ td_status td_access_log_open(td_access_log *log, const char *path, bool is_json,
 td_status td_access_log_reopen(td_access_log *log, td_error *err);
 void td_access_log_close(td_access_log *log);
 
-void td_access_log_write(td_access_log *log, const td_exchange *exchange);
+void td_access_log_write(td_access_log *log, const td_request_record *record);

@@ -10,8 +10,8 @@
 #include "core/base/log.h"
 #include "core/base/util.h"
 #include "server/http/admit.h"
-#include "server/http/crowd.h"
-#include "server/http/reply.h"
+#include "server/http/pacing.h"
+#include "server/http/response.h"
 
 enum {
     /* Reads start small and grow while they are quick. So a scattered selection on a slow disk
@@ -33,8 +33,8 @@ typedef struct stream {
  * its core for milliseconds. Short steps and a yield between them let small requests through. */
 static size_t give_way(const stream *s, size_t length)
 {
-    if (!s->on_cpu ||
-        td_gate_usage_of(&s->service->gate).conversions <= td_pool_workers(s->service->engine.pool))
+    if (!s->on_cpu || td_admission_usage_of(&s->service->admission).conversions <=
+                          td_pool_workers(s->service->engine.pool))
         return length;
     sched_yield();
     return td_min(length, CROWDED_STEP);
@@ -75,7 +75,7 @@ static td_status reply_streamed(td_request *request, unsigned status, td_view *v
         MHD_create_response_from_callback(td_view_length(view), room, read_stream, s, free_stream);
     if (!response)
         free_stream(s);
-    return td_reply(request, status, response, err);
+    return td_respond(request, status, response, err);
 }
 
 static td_status reply_buffered(td_request *request, unsigned status, td_view *view, td_error *err)
@@ -89,7 +89,7 @@ static td_status reply_buffered(td_request *request, unsigned status, td_view *v
                         : NULL;
     if (!response)
         free(bytes);
-    return result == TD_OK ? td_reply(request, status, response, err) : result;
+    return result == TD_OK ? td_respond(request, status, response, err) : result;
 }
 
 static td_status reply_sendfile(td_request *request, unsigned status, const td_extent *extent,
@@ -102,11 +102,11 @@ static td_status reply_sendfile(td_request *request, unsigned status, const td_e
         MHD_create_response_from_fd_at_offset64(length, fd, extent->offset);
     if (!response)
         close(fd);
-    TD_TRY(td_reply(request, status, response, err));
+    TD_TRY(td_respond(request, status, response, err));
 
     request->transfer =
-        (td_transfer){.file = extent->file, .fd = fd, .socket = request->client->socket};
-    td_guard_add(request->service->guard, &request->transfer);
+        (td_transfer){.file = extent->file, .fd = fd, .socket = request->connection->socket};
+    td_sendfile_monitor_add(request->service->monitor, &request->transfer);
     return TD_OK;
 }
 
@@ -118,13 +118,13 @@ static size_t choose_room(const td_request *request, const td_view *view)
 
 /* Up to TD_SMALL_BYTES, one read and one send beat sendfile and its guard. Under TLS,
  * libmicrohttpd would read a file 4 KiB at a time. */
-td_status td_reply_view(td_request *request, unsigned status, td_view *view, bool with_bytes,
-                        td_error *err)
+td_status td_respond_view(td_request *request, unsigned status, td_view *view, bool with_bytes,
+                          td_error *err)
 {
     if (!with_bytes)
         return reply_streamed(request, status, view, 1, false, err);
 
-    uint64_t length = request->answer_bytes = td_view_length(view);
+    uint64_t length = request->response_bytes = td_view_length(view);
     bool small = length <= TD_SMALL_BYTES;
     td_extent extent;
     const td_config *config = request->service->config;
@@ -137,7 +137,7 @@ td_status td_reply_view(td_request *request, unsigned status, td_view *view, boo
     if (result == TD_OK)
         result = td_view_prepare(view, err);
     if (result == TD_OK && cost.device != TD_DEVICE_AUTO)
-        request->service->tally->conversions[cost.device]++;
+        request->service->counters->conversions[cost.device]++;
     if (result == TD_OK && room)
         return reply_streamed(request, status, view, room,
                               cost.computes && cost.device != TD_DEVICE_CUDA, err);

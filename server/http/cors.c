@@ -22,17 +22,17 @@ bool td_is_preflight(const td_request *request)
 void td_add_cors_headers(td_request *request)
 {
     if (request->service->config->cors_origins.length)
-        td_reply_header(request, MHD_HTTP_HEADER_VARY, "Origin");
+        td_set_header(request, MHD_HTTP_HEADER_VARY, "Origin");
     const char *origin = allowed_origin(request);
     if (!origin)
         return;
-    td_reply_header(request, "Access-Control-Allow-Origin", origin);
+    td_set_header(request, "Access-Control-Allow-Origin", origin);
     if (!td_is_preflight(request)) {
-        td_reply_header(request, "Access-Control-Expose-Headers", "*");
+        td_set_header(request, "Access-Control-Expose-Headers", "*");
         return;
     }
-    td_reply_header(request, "Access-Control-Allow-Methods", "GET, HEAD, POST");
+    td_set_header(request, "Access-Control-Allow-Methods", "GET, HEAD, POST");
     /* The star does not cover Authorization. */
-    td_reply_header(request, "Access-Control-Allow-Headers", "Authorization, *");
-    td_reply_header(request, "Access-Control-Max-Age", "600");
+    td_set_header(request, "Access-Control-Allow-Headers", "Authorization, *");
+    td_set_header(request, "Access-Control-Max-Age", "600");
 }

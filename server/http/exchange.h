@@ -6,7 +6,7 @@
 
 #include "core/base/error.h"
 
-typedef struct td_exchange {
+typedef struct td_request_record {
     size_t route; /* its row in the route table; the table's length if it fits none */
     unsigned status;
     td_status error;
@@ -19,4 +19,4 @@ typedef struct td_exchange {
     const struct sockaddr *peer;
     const char *const *params; /* that its route takes; or NULL */
     const char *method, *target, *version, *referer, *agent;
-} td_exchange;
+} td_request_record;

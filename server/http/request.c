@@ -7,7 +7,7 @@ enum { MAX_PARAMS = 128 };
 
 const char *td_request_header(const td_request *request, const char *name)
 {
-    return MHD_lookup_connection_value(request->connection, MHD_HEADER_KIND, name);
+    return MHD_lookup_connection_value(request->mhd, MHD_HEADER_KIND, name);
 }
 
 td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err)
@@ -58,7 +58,7 @@ static td_status check_known(td_text key, const char *const *known, td_error *er
 
 td_status td_request_read_params(td_request *request, td_error *err)
 {
-    int count = MHD_get_connection_values(request->connection, MHD_GET_ARGUMENT_KIND, NULL, NULL);
+    int count = MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, NULL, NULL);
     request->param_count = 0;
     if (count <= 0)
         return TD_OK;
@@ -67,7 +67,7 @@ td_status td_request_read_params(td_request *request, td_error *err)
     request->params = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
     if (!request->params)
         return td_fail_memory(err);
-    MHD_get_connection_values(request->connection, MHD_GET_ARGUMENT_KIND, collect_param, request);
+    MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, collect_param, request);
 
     for (td_param *p = request->params; p < request->params + request->param_count; p++) {
         TD_TRY(td_percent_decode(&p->key, &request->arena, p->key, err));
@@ -101,12 +101,12 @@ static void add_header(td_buffer *headers, const char *name, const char *value)
     td_buffer_append(headers, value, strlen(value) + 1);
 }
 
-void td_reply_header(td_request *request, const char *name, const char *value)
+void td_set_header(td_request *request, const char *name, const char *value)
 {
     add_header(&request->headers, name, value);
 }
 
-void td_reply_error_header(td_request *request, const char *name, const char *value)
+void td_set_error_header(td_request *request, const char *name, const char *value)
 {
     add_header(&request->error_headers, name, value);
 }

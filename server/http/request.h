@@ -4,15 +4,15 @@
 #include <microhttpd.h>
 
 #include "config/settings.h"
+#include "core/base/cache.h"
 #include "core/catalog/catalog.h"
-#include "core/stats/cache.h"
 #include "core/view/view.h"
 #include "server/http/access.h"
 #include "server/http/access_log.h"
-#include "server/http/clients.h"
-#include "server/http/gate.h"
-#include "server/http/guard.h"
-#include "server/http/tally.h"
+#include "server/http/admission.h"
+#include "server/http/connections.h"
+#include "server/http/counters.h"
+#include "server/http/sendfile.h"
 
 typedef struct td_route td_route;
 
@@ -23,11 +23,11 @@ typedef struct td_service {
     td_access access;
     td_catalog *catalog;
     td_engine engine;
-    td_cache *results; /* of stats and diff */
-    td_guard *guard;   /* NULL without sendfile */
-    td_clients clients;
-    td_gate gate;
-    td_tally *tally;
+    td_cache *results;            /* of stats and diff */
+    td_sendfile_monitor *monitor; /* NULL without sendfile */
+    td_connections connections;
+    td_admission admission;
+    td_counters *counters;
     td_access_log access_log;
     atomic_bool draining;
 } td_service;
@@ -38,8 +38,8 @@ typedef struct td_param {
 
 typedef struct td_request {
     td_service *service;
-    struct MHD_Connection *connection;
-    td_client *client;
+    struct MHD_Connection *mhd;
+    td_connection *connection;
     const char *method, *version, *path; /* the path is still percent-encoded */
     td_buffer body;
     uint64_t body_bytes; /* received, whether kept or not */
@@ -59,7 +59,7 @@ typedef struct td_request {
     td_ticket ticket;
 
     td_status error; /* that it was answered with */
-    uint64_t answer_bytes, delivered_before, began_us, answered_us;
+    uint64_t response_bytes, delivered_before, began_us, responded_us;
     td_arena arena;
 } td_request;
 
@@ -76,6 +76,6 @@ td_text td_request_param(const td_request *request, const char *key);
 td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err);
 
 /* For the answer that is made next. A failure shows when the answer is made. */
-void td_reply_header(td_request *request, const char *name, const char *value);
+void td_set_header(td_request *request, const char *name, const char *value);
 /* For the answer if it is an error, which drops the other headers. */
-void td_reply_error_header(td_request *request, const char *name, const char *value);
+void td_set_error_header(td_request *request, const char *name, const char *value);

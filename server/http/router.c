@@ -3,7 +3,7 @@
 #include "core/base/log.h"
 #include "server/http/cors.h"
 #include "server/http/path.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 /* A request that comes during the first scan waits for it, rather than see a part of the catalog.
  */
@@ -84,7 +84,7 @@ static const td_route *find_route(td_request *request, const td_model_path *spli
         return NULL;
     }
     const char *allowed = strcmp(other->method, "GET") == 0 ? "GET, HEAD" : other->method;
-    td_reply_error_header(request, MHD_HTTP_HEADER_ALLOW, allowed);
+    td_set_error_header(request, MHD_HTTP_HEADER_ALLOW, allowed);
     err->code = td_fail(err, TD_METHOD_NOT_ALLOWED, "%s does not take %.20s; use %s", other->path,
                         request->method, other->method);
     return NULL;
@@ -181,8 +181,8 @@ static td_status try_route(td_request *request, td_error *err)
 static td_status run_route(td_request *request, td_error *err)
 {
     if (td_is_preflight(request))
-        return td_reply(request, MHD_HTTP_NO_CONTENT,
-                        MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
+        return td_respond(request, MHD_HTTP_NO_CONTENT,
+                          MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
     td_status status = try_route(request, err);
     if (status != TD_STALE_FILE)
         return status;
@@ -208,7 +208,7 @@ void td_route_request(td_request *request)
     if (status == TD_IO_ERROR)
         td_log_error("%s", err.message);
     if (status != TD_OK)
-        td_reply_error(request, &err);
+        td_respond_error(request, &err);
     td_snapshot_unref(request->snapshot);
     request->snapshot = NULL;
 }

@@ -5,7 +5,7 @@
 
 #include "server/http/body.h"
 #include "server/http/range.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 typedef struct answer {
     td_view *view;
@@ -57,7 +57,7 @@ static td_status splice_one(answer *a, td_request *request, td_range range, td_e
 {
     td_buffer header = {0};
     append_content_range(&header, range, td_view_length(a->view));
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, td_buffer_text(&header));
+    td_set_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, td_buffer_text(&header));
     request->headers.failed |= header.failed;
     td_buffer_free(&header);
     return td_view_splice(a->view, &(td_piece){.first = range.first, .length = range.length}, 1,
@@ -109,7 +109,7 @@ static td_status apply_range_header(answer *a, td_request *request, td_error *er
     if (status == TD_RANGE_NOT_SATISFIABLE) {
         char whole[32];
         snprintf(whole, sizeof whole, "bytes */%" PRIu64, td_view_length(a->view));
-        td_reply_error_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, whole);
+        td_set_error_header(request, MHD_HTTP_HEADER_CONTENT_RANGE, whole);
     } else if (status == TD_OK && count) {
         a->status = MHD_HTTP_PARTIAL_CONTENT;
         status = count == 1 ? splice_one(a, request, *ranges, err)
@@ -150,11 +150,11 @@ td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
         td_view_free(a.view);
         return status;
     }
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, a.content_type);
-    td_reply_header(request, MHD_HTTP_HEADER_ETAG, a.etag);
-    td_reply_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
-    return td_reply_view(request, a.status, a.view, is_get && a.status != MHD_HTTP_NOT_MODIFIED,
-                         err);
+    td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, a.content_type);
+    td_set_header(request, MHD_HTTP_HEADER_ETAG, a.etag);
+    td_set_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
+    return td_respond_view(request, a.status, a.view, is_get && a.status != MHD_HTTP_NOT_MODIFIED,
+                           err);
 }
 
 td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err)

@@ -7,7 +7,7 @@
 #include "core/base/clock.h"
 #include "server/http/admit.h"
 #include "server/http/record.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/http/router.h"
 #include "server/http/tls.h"
 
@@ -27,9 +27,9 @@ struct td_server {
 
 /* Decoding is left to the router: once %2F is a slash, or %00 has ended the text, it is too late.
  */
-static size_t keep_escapes(void *context, struct MHD_Connection *connection, char *text)
+static size_t keep_escapes(void *context, struct MHD_Connection *mhd, char *text)
 {
-    (void)context, (void)connection;
+    (void)context, (void)mhd;
     return strlen(text);
 }
 
@@ -42,33 +42,33 @@ static void pause_after_failed_accept(void *context, const char *format, va_list
         nanosleep(&(struct timespec){.tv_nsec = 50L * 1000 * 1000}, NULL);
 }
 
-static td_client *client_of(struct MHD_Connection *connection)
+static td_connection *connection_of(struct MHD_Connection *mhd)
 {
-    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    return MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
-static void on_connection(void *context, struct MHD_Connection *connection, void **client,
+static void on_connection(void *context, struct MHD_Connection *mhd, void **connection,
                           enum MHD_ConnectionNotificationCode code)
 {
     td_service *service = context;
     if (code == MHD_CONNECTION_NOTIFY_CLOSED) {
-        td_clients_remove(&service->clients, *client);
+        td_connections_remove(&service->connections, *connection);
         return;
     }
-    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    if (!(*client = td_clients_add(&service->clients, socket)))
+    int socket = MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    if (!(*connection = td_connections_add(&service->connections, socket)))
         shutdown(socket, SHUT_RDWR);
 }
 
-static void *on_request_line(void *context, const char *target, struct MHD_Connection *connection)
+static void *on_request_line(void *context, const char *target, struct MHD_Connection *mhd)
 {
     td_service *service = context;
-    td_client *client = client_of(connection);
-    if (client)
-        td_client_enters(&service->clients, client, TD_PHASE_ASKING);
-    if (client && service->access_log.path) {
-        td_buffer_free(&client->target);
-        td_buffer_puts(&client->target, target ? target : "");
+    td_connection *connection = connection_of(mhd);
+    if (connection)
+        td_connection_set_phase(&service->connections, connection, TD_PHASE_REQUEST);
+    if (connection && service->access_log.path) {
+        td_buffer_free(&connection->target);
+        td_buffer_puts(&connection->target, target ? target : "");
     }
     return NULL;
 }
@@ -78,7 +78,7 @@ static enum MHD_Result queue(td_request *request)
     if (!request->response)
         return MHD_NO;
     td_record_answer(request);
-    return MHD_queue_response(request->connection, request->status, request->response);
+    return MHD_queue_response(request->mhd, request->status, request->response);
 }
 
 static enum MHD_Result refuse_body(td_request *request)
@@ -90,7 +90,7 @@ static enum MHD_Result refuse_body(td_request *request)
                              "a request's body is limited to %" PRIu64 " bytes; send several "
                              "requests",
                              request->service->config->max_body);
-    td_reply_error(request, &err);
+    td_respond_error(request, &err);
     return queue(request);
 }
 
@@ -105,7 +105,7 @@ static enum MHD_Result receive_body(td_request *request, const char *bytes, size
         td_access_check_token(&service->access, token, &unused) == TD_OK) {
         request->body.failed =
             request->body_bytes > TD_SMALL_BYTES &&
-            td_gate_charge(&service->gate, &request->ticket, length, &unused) != TD_OK;
+            td_admission_charge(&service->admission, &request->ticket, length, &unused) != TD_OK;
         td_buffer_append(&request->body, bytes, length);
     }
     return request->body_bytes <= service->config->max_body + HEARD_OUT_BYTES ? MHD_YES : MHD_NO;
@@ -113,7 +113,7 @@ static enum MHD_Result receive_body(td_request *request, const char *bytes, size
 
 static enum MHD_Result begin_request(td_request *request)
 {
-    request->service->tally->under_way++;
+    request->service->counters->under_way++;
     const char *declared = td_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
     bool waits_to_send = td_request_header(request, MHD_HTTP_HEADER_EXPECT) != NULL;
     uint64_t length;
@@ -123,23 +123,23 @@ static enum MHD_Result begin_request(td_request *request)
     return MHD_YES; /* an answer on this first call would cost the keep-alive */
 }
 
-static enum MHD_Result on_request(void *context, struct MHD_Connection *connection,
-                                  const char *path, const char *method, const char *version,
-                                  const char *body, size_t *body_length, void **state)
+static enum MHD_Result on_request(void *context, struct MHD_Connection *mhd, const char *path,
+                                  const char *method, const char *version, const char *body,
+                                  size_t *body_length, void **state)
 {
     td_service *service = context;
     td_request *request = *state;
     if (!request) {
-        td_client *client = client_of(connection);
-        if (!client || !(request = *state = malloc(sizeof *request)))
+        td_connection *connection = connection_of(mhd);
+        if (!connection || !(request = *state = malloc(sizeof *request)))
             return MHD_NO;
         *request = (td_request){service,
+                                mhd,
                                 connection,
-                                client,
                                 method,
                                 version,
                                 path,
-                                .ticket.client = client,
+                                .ticket.connection = connection,
                                 .began_us = td_now_us()};
         return begin_request(request);
     }
@@ -150,28 +150,28 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     }
     if (request->response) /* the answer was refused, as it is while the daemon stops */
         return MHD_NO;
-    td_client_enters(&service->clients, request->client, TD_PHASE_ANSWERED);
+    td_connection_set_phase(&service->connections, request->connection, TD_PHASE_RESPONSE);
     if (request->body_bytes > service->config->max_body || request->body.failed)
         return refuse_body(request);
     td_route_request(request);
     return queue(request);
 }
 
-static void on_completed(void *context, struct MHD_Connection *connection, void **state,
+static void on_completed(void *context, struct MHD_Connection *mhd, void **state,
                          enum MHD_RequestTerminationCode code)
 {
-    (void)connection;
+    (void)mhd;
     td_service *service = context;
     td_request *request = *state;
     if (!request)
         return;
     /* The request's reference has kept the response's file open for the guard until now. */
-    td_guard_remove(service->guard, &request->transfer);
+    td_sendfile_monitor_remove(service->monitor, &request->transfer);
     td_record_end(request, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
     if (request->response)
         MHD_destroy_response(request->response);
-    td_gate_leave(&service->gate, &request->ticket);
-    td_client_enters(&service->clients, request->client, TD_PHASE_BETWEEN);
+    td_admission_leave(&service->admission, &request->ticket);
+    td_connection_set_phase(&service->connections, request->connection, TD_PHASE_IDLE);
     td_model_unref(request->model);
     td_buffer_free(&request->body);
     td_buffer_free(&request->headers);
@@ -179,7 +179,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     td_arena_free(&request->arena);
     free(request);
     *state = NULL;
-    service->tally->under_way--;
+    service->counters->under_way--;
 }
 
 td_status td_server_start(td_server **server, td_service *service, int socket, td_error *err)
@@ -208,7 +208,7 @@ td_status td_server_start(td_server **server, td_service *service, int socket, t
         MHD_OPTION_URI_LOG_CALLBACK, on_request_line, service,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, service,
         MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(service->clients.max_regular + service->clients.max_spare),
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(service->connections.max_regular + service->connections.max_spare),
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1,
         MHD_OPTION_END);

@@ -7,7 +7,7 @@
 #include "core/json/json.h"
 #include "core/json/parse.h"
 #include "server/http/send.h"
-#include "server/routes/ask.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 enum { MAX_ENTRIES = 10 * 1000 };
@@ -115,7 +115,7 @@ static td_status add_entry(batch *b, json_t *entry, size_t position, td_error *e
     query.name = td_request_param(&query, "name");
 
     const td_tensor *tensor;
-    td_ask ask;
+    td_query ask;
     TD_TRY(td_find_asked_tensor(&tensor, &ask, &query, err));
     TD_TRY(td_read_device(&ask.device, request, err));
     if (ask.selector.rows.data && !ask.selector.rows.length && !ask.selector.slice.data) {

@@ -1,17 +1,17 @@
 /* The routes that send bytes: a tensor's, or a listed file's. */
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/http/send.h"
-#include "server/routes/ask.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 static td_status add_tensor_headers(td_request *request, const td_output *output, td_error *err)
 {
     td_buffer shape = {0};
     td_append_shape(&shape, output->selection.shape, output->selection.ndim);
-    td_reply_header(request, "X-Tensor-Dtype", output->dtype_name);
-    td_reply_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
+    td_set_header(request, "X-Tensor-Dtype", output->dtype_name);
+    td_set_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
     if (td_output_is_converted(output))
-        td_reply_header(request, "X-Tensor-Device", td_device_names[output->conversion.device]);
+        td_set_header(request, "X-Tensor-Device", td_device_names[output->conversion.device]);
     td_status status = td_buffer_check(&shape, err);
     td_buffer_free(&shape);
     return status;
@@ -23,10 +23,10 @@ static td_status plan_tensor(td_view *view, td_hash *identity, const char **cont
     const td_tensor *tensor;
     const td_writer *writer;
     const td_output *output;
-    td_ask ask;
+    td_query query;
     TD_TRY(td_read_format(&writer, request, err));
-    TD_TRY(td_find_asked_tensor(&tensor, &ask, request, err));
-    TD_TRY(td_view_plan(&output, view, tensor, &ask, err));
+    TD_TRY(td_find_asked_tensor(&tensor, &query, request, err));
+    TD_TRY(td_view_plan(&output, view, tensor, &query, err));
     if (td_tensor_is_decoded(output->tensor))
         TD_TRY(td_weight_verify(td_weight_behind(output->tensor), request->model, err));
     TD_TRY(td_view_open_file(view, td_model_file_of(request->model, tensor), err));

@@ -1,7 +1,7 @@
 /* The route that says whether a delta fits a base or a family. */
-#include "server/http/reply.h"
-#include "server/routes/ask.h"
+#include "server/http/response.h"
 #include "server/routes/describe.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 static td_status judge(td_fit *fit, const td_request *request, td_error *err)
@@ -22,7 +22,7 @@ td_status td_route_compatible(td_request *request, td_error *err)
     td_fit fit = {0};
     td_status status = judge(&fit, request, err);
     if (status == TD_OK)
-        status = td_reply_json(request, td_describe_fit(&fit), err);
+        status = td_respond_json(request, td_describe_fit(&fit), err);
     td_buffer_free(&fit.why);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include "core/json/json.h"
 #include "core/view/output.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 static json_t *number(uint64_t value)
 {
@@ -108,14 +108,14 @@ json_t *td_describe_model(const td_snapshot *snapshot, const td_model *model)
     return td_json_with(detail, "alignment", number_if_known(model->alignment));
 }
 
-void td_describe_catalog(td_page *page, const td_snapshot *snapshot, const char *kind)
+void td_describe_catalog(td_listing *listing, const td_snapshot *snapshot, const char *kind)
 {
-    td_page_begin(page, "models");
+    td_listing_begin(listing, "models");
     for (size_t i = 0; i < snapshot->model_count; i++)
         if ((!kind || td_kind_matches(&snapshot->models[i]->kind, kind)) &&
-            td_page_admits(page, td_text_of(snapshot->models[i]->id)))
-            td_json_append(&page->text, summarise(snapshot, snapshot->models[i]));
-    td_page_end(page);
+            td_listing_admits(listing, td_text_of(snapshot->models[i]->id)))
+            td_json_append(&listing->text, summarise(snapshot, snapshot->models[i]));
+    td_listing_end(listing);
 }
 
 static json_t *count(const td_fit *fit, size_t value)

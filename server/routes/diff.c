@@ -6,9 +6,9 @@
 
 #include "core/json/json.h"
 #include "core/quant/decoded.h"
-#include "server/routes/ask.h"
 #include "server/routes/entries.h"
 #include "server/routes/long_work.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 typedef struct comparison {
@@ -21,21 +21,21 @@ typedef struct comparison {
 static void append_diff(td_buffer *text, const td_diff *item)
 {
     td_begin_entry(text, item->subjects[0].tensor);
-    if (item->fault.code == TD_OK) {
+    if (item->error.code == TD_OK) {
         td_append_figure(text, "max_abs", item->distance.max_abs);
         td_append_figure(text, "rmse", item->distance.rmse);
         td_append_figure(text, "cosine", item->distance.cosine);
         td_buffer_printf(text, ",\"nonfinite\":%" PRIu64, item->distance.nonfinite);
     } else {
         td_buffer_puts(text, ",\"max_abs\":null,\"rmse\":null,\"cosine\":null,\"nonfinite\":null");
-        td_append_fault(text, &item->fault);
+        td_append_error(text, &item->error);
     }
     td_buffer_puts(text, "}");
 }
 
 static td_status flush(td_buffer *text, comparison *c, const td_work *work, td_error *err)
 {
-    TD_TRY(td_diff_take(c->batch, c->count, work, err));
+    TD_TRY(td_diff_compute(c->batch, c->count, work, err));
     for (size_t i = 0; i < c->count; i++)
         append_diff(text, &c->batch[i]);
     c->count = 0;
@@ -117,5 +117,5 @@ static td_status answer_diff(td_buffer *text, const td_request *request, const t
 
 td_status td_route_diff(td_request *request, td_error *err)
 {
-    return td_reply_after_work(request, answer_diff, err);
+    return td_respond_after_work(request, answer_diff, err);
 }

@@ -3,7 +3,7 @@
 
 #include "core/base/util.h"
 #include "server/http/range.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/routes/routes.h"
 
 static const char policy[] =
@@ -39,15 +39,15 @@ static td_status reply_embedded(td_request *request, const char *folder, td_text
 
     const char *cached = td_request_header(request, MHD_HTTP_HEADER_IF_NONE_MATCH);
     bool unchanged = cached && td_etag_listed(cached, file->etag, true);
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type_of(file->path));
-    td_reply_header(request, MHD_HTTP_HEADER_ETAG, file->etag);
-    td_reply_header(request, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
-    td_reply_header(request, "Content-Security-Policy", policy);
-    td_reply_header(request, "Referrer-Policy", "no-referrer");
-    return td_reply(request, unchanged ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK,
-                    MHD_create_response_from_buffer(file->bytes.length, (void *)file->bytes.data,
-                                                    MHD_RESPMEM_PERSISTENT),
-                    err);
+    td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type_of(file->path));
+    td_set_header(request, MHD_HTTP_HEADER_ETAG, file->etag);
+    td_set_header(request, MHD_HTTP_HEADER_CACHE_CONTROL, "no-cache");
+    td_set_header(request, "Content-Security-Policy", policy);
+    td_set_header(request, "Referrer-Policy", "no-referrer");
+    return td_respond(request, unchanged ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK,
+                      MHD_create_response_from_buffer(file->bytes.length, (void *)file->bytes.data,
+                                                      MHD_RESPMEM_PERSISTENT),
+                      err);
 }
 
 td_status td_route_home(td_request *request, td_error *err)

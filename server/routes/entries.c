@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "core/json/json.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 void td_begin_entry(td_buffer *text, const td_tensor *tensor)
 {
@@ -21,8 +21,8 @@ void td_append_figure(td_buffer *text, const char *key, double figure)
         td_json_append_float(text, figure);
 }
 
-void td_append_fault(td_buffer *text, const td_error *fault)
+void td_append_error(td_buffer *text, const td_error *error)
 {
     td_buffer_puts(text, ",\"error\":");
-    td_json_append(text, td_error_json(fault->code, fault->message));
+    td_json_append(text, td_error_json(error->code, error->message));
 }

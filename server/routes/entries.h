@@ -7,4 +7,4 @@
 void td_begin_entry(td_buffer *text, const td_tensor *tensor);
 /* These append a member after others. A figure that is NaN is not defined, and becomes null. */
 void td_append_figure(td_buffer *text, const char *key, double figure);
-void td_append_fault(td_buffer *text, const td_error *fault);
+void td_append_error(td_buffer *text, const td_error *error);

@@ -1,7 +1,7 @@
 /* The route that sends a model as one file. */
 #include "core/export/export.h"
 #include "server/http/send.h"
-#include "server/routes/ask.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 static td_status read_export(td_export *export, td_request *request, td_error *err)

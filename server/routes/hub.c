@@ -5,13 +5,13 @@
 #include "core/base/nearest.h"
 #include "core/catalog/repos.h"
 #include "core/hub/check.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/http/send.h"
 #include "server/routes/routes.h"
 
 static td_status with_code(td_request *request, const char *code, td_status status)
 {
-    td_reply_error_header(request, "X-Error-Code", code);
+    td_set_error_header(request, "X-Error-Code", code);
     return status;
 }
 
@@ -147,7 +147,7 @@ td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
     }
     /* Given a commit, the client remembers for good. The Hub's own may have files that we lack. */
     if (!revision->is_snapshot)
-        td_reply_error_header(request, "X-Repo-Commit", revision->commit);
+        td_set_error_header(request, "X-Repo-Commit", revision->commit);
     return with_code(request, "EntryNotFound",
                      td_fail(err, TD_FILE_NOT_FOUND,
                              "repo '%.*s' has no %s '%.*s' among its sound models and well-known "
@@ -192,11 +192,11 @@ static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
     td_buffer_printf(&url, "/resolve/%s@%s/",
                      revision->is_snapshot ? revision->commit : revision->branch->name, entry->tag);
     append_encoded(&url, path->path);
-    td_reply_header(request, MHD_HTTP_HEADER_LOCATION, td_buffer_text(&url));
+    td_set_header(request, MHD_HTTP_HEADER_LOCATION, td_buffer_text(&url));
     request->headers.failed |= url.failed;
     td_buffer_free(&url);
-    return td_reply(request, MHD_HTTP_TEMPORARY_REDIRECT,
-                    MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
+    return td_respond(request, MHD_HTTP_TEMPORARY_REDIRECT,
+                      MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
 }
 
 static td_status send_file(td_request *request, const td_hub_path *path,
@@ -219,7 +219,7 @@ static td_status send_file(td_request *request, const td_hub_path *path,
         td_view_free(view);
         return status;
     }
-    td_reply_header(request, "X-Repo-Commit", revision->commit);
+    td_set_header(request, "X-Repo-Commit", revision->commit);
     return td_send_tagged(request, view, entry->tag,
                           td_ends_with(entry->path, ".json") ? "application/json" : NULL, err);
 }

@@ -4,7 +4,7 @@
 
 #include "core/base/util.h"
 #include "core/json/json.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/routes/hub.h"
 #include "server/routes/routes.h"
 
@@ -212,7 +212,7 @@ td_status td_route_hub_api(td_request *request, td_error *err)
             status = topics[i].answer(&q, err);
     td_revision_free(&q.revision);
     if (status == TD_OK)
-        return td_reply_json_text(request, &q.answer, err);
+        return td_respond_json_text(request, &q.answer, err);
     td_buffer_free(&q.answer);
     return status;
 }

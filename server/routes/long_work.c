@@ -4,20 +4,20 @@
 
 #include "core/base/clock.h"
 #include "server/http/admit.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 enum { LOOK_EVERY_MS = 100, WORK_BYTES = 2 * 1024 * 1024 };
 
-typedef struct client {
+typedef struct connection {
     const td_request *request;
     _Atomic uint64_t next_look_ms;
-} client;
+} connection;
 
 /* Once a look has failed, no later one is skipped, and every task stops at its next chunk. */
 static td_status heed_client(void *context, uint64_t bytes, td_error *err)
 {
     (void)bytes;
-    client *c = context;
+    connection *c = context;
     uint64_t now = td_now_ms();
     if (now < c->next_look_ms)
         return TD_OK;
@@ -26,17 +26,17 @@ static td_status heed_client(void *context, uint64_t bytes, td_error *err)
     return TD_OK;
 }
 
-td_status td_reply_after_work(td_request *request, td_answer_fn *answer, td_error *err)
+td_status td_respond_after_work(td_request *request, td_answer_fn *answer, td_error *err)
 {
     const td_service *service = request->service;
     TD_TRY(td_admit(request, true, WORK_BYTES, err));
-    client c = {request, td_now_ms() + LOOK_EVERY_MS};
+    connection c = {request, td_now_ms() + LOOK_EVERY_MS};
     td_work work = {&service->engine, service->results, heed_client, &c};
     td_buffer text = {0};
     td_status status = answer(&text, request, &work, err);
-    td_gate_leave(&request->service->gate, &request->ticket);
+    td_admission_leave(&request->service->admission, &request->ticket);
     if (status == TD_OK)
-        return td_reply_json_text(request, &text, err);
+        return td_respond_json_text(request, &text, err);
     td_buffer_free(&text);
     return status;
 }

@@ -6,18 +6,18 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/routes/routes.h"
 
 enum { LABELS_BYTES = 128 };
 
 /* The family that samples are being written for. */
-typedef struct page {
+typedef struct listing {
     td_buffer text;
     const char *name;
-} page;
+} listing;
 
-static void begin_family(page *p, const char *name, const char *help)
+static void begin_family(listing *p, const char *name, const char *help)
 {
     const char *type = td_ends_with(name, "_total")              ? "counter"
                        : td_ends_with(name, "_duration_seconds") ? "histogram"
@@ -26,36 +26,36 @@ static void begin_family(page *p, const char *name, const char *help)
     p->name = name;
 }
 
-static void add_sample(page *p, const char *label, const char *text, uint64_t value)
+static void add_sample(listing *p, const char *label, const char *text, uint64_t value)
 {
     td_buffer_printf(&p->text, "%s{%s=\"%s\"} %" PRIu64 "\n", p->name, label, text, value);
 }
 
-static void add_number(page *p, const char *name, const char *help, double value)
+static void add_number(listing *p, const char *name, const char *help, double value)
 {
     begin_family(p, name, help);
     td_buffer_printf(&p->text, "%s %.15g\n", name, value);
 }
 
 /* Calls `add` for each route that has had a request. */
-typedef void route_fn(page *p, const char *labels, const td_route_tally *route);
+typedef void route_fn(listing *p, const char *labels, const td_route_counters *route);
 
-static void add_by_route(page *p, const td_service *service, const char *name, const char *help,
+static void add_by_route(listing *p, const td_service *service, const char *name, const char *help,
                          route_fn *add)
 {
     begin_family(p, name, help);
-    for (size_t i = 0; i <= service->tally->route_count; i++) {
+    for (size_t i = 0; i <= service->counters->route_count; i++) {
         const td_route *route = &service->routes[i];
-        const td_route_tally *tally = &service->tally->routes[i];
+        const td_route_counters *counters = &service->counters->routes[i];
         char labels[LABELS_BYTES];
         snprintf(labels, sizeof labels, "method=\"%s\",route=\"%s\"",
                  route->method ? route->method : "other", route->method ? route->path : "other");
-        if (tally->last_byte.sum_us)
-            add(p, labels, tally);
+        if (counters->last_byte.sum_us)
+            add(p, labels, counters);
     }
 }
 
-static void add_statuses(page *p, const char *labels, const td_route_tally *route)
+static void add_statuses(listing *p, const char *labels, const td_route_counters *route)
 {
     for (unsigned status = 0; status < TD_HTTP_STATUS_LIMIT; status++)
         if (route->by_status[status])
@@ -63,17 +63,17 @@ static void add_statuses(page *p, const char *labels, const td_route_tally *rout
                              status, (uint64_t)route->by_status[status]);
 }
 
-static void add_bytes(page *p, const char *labels, const td_route_tally *route)
+static void add_bytes(listing *p, const char *labels, const td_route_counters *route)
 {
     td_buffer_printf(&p->text, "%s{%s} %" PRIu64 "\n", p->name, labels, (uint64_t)route->bytes);
 }
 
-static void add_cuts(page *p, const char *labels, const td_route_tally *route)
+static void add_cuts(listing *p, const char *labels, const td_route_counters *route)
 {
     td_buffer_printf(&p->text, "%s{%s} %" PRIu64 "\n", p->name, labels, (uint64_t)route->cut_short);
 }
 
-static void add_histogram(page *p, const char *labels, const td_histogram *histogram)
+static void add_histogram(listing *p, const char *labels, const td_histogram *histogram)
 {
     uint64_t count = 0;
     for (size_t i = 0; i < TD_BUCKETS; i++) {
@@ -88,18 +88,18 @@ static void add_histogram(page *p, const char *labels, const td_histogram *histo
                      (double)histogram->sum_us / 1e6, p->name, labels, count);
 }
 
-static void add_first_byte(page *p, const char *labels, const td_route_tally *route)
+static void add_first_byte(listing *p, const char *labels, const td_route_counters *route)
 {
     add_histogram(p, labels, &route->first_byte);
 }
 
-static void add_last_byte(page *p, const char *labels, const td_route_tally *route)
+static void add_last_byte(listing *p, const char *labels, const td_route_counters *route)
 {
     add_histogram(p, labels, &route->last_byte);
 }
 
 /* Some codes are one to clients, and a series may appear only once. */
-static void add_errors(page *p, const td_tally *tally)
+static void add_errors(listing *p, const td_counters *counters)
 {
     begin_family(p, "tensord_errors_total", "Requests that were answered with an error.");
     for (td_status code = TD_OK + 1; code < TD_STATUS_COUNT; code++) {
@@ -107,7 +107,7 @@ static void add_errors(page *p, const td_tally *tally)
         bool is_first = true;
         for (td_status other = TD_OK + 1; other < TD_STATUS_COUNT; other++)
             if (strcmp(td_error_code(other), td_error_code(code)) == 0) {
-                count += tally->errors[other];
+                count += counters->errors[other];
                 is_first &= other >= code;
             }
         if (is_first)
@@ -115,7 +115,7 @@ static void add_errors(page *p, const td_tally *tally)
     }
 }
 
-static void add_requests(page *p, const td_service *s)
+static void add_requests(listing *p, const td_service *s)
 {
     add_by_route(p, s, "tensord_requests_total", "Requests that have ended.", add_statuses);
     add_by_route(p, s, "tensord_sent_bytes_total", "Bytes of the answers that have ended.",
@@ -127,41 +127,43 @@ static void add_requests(page *p, const td_service *s)
                  add_first_byte);
     add_by_route(p, s, "tensord_request_duration_seconds",
                  "From a request's headers until its answer ends.", add_last_byte);
-    add_errors(p, s->tally);
-    add_number(p, "tensord_requests_in_flight", "Requests under way.", (double)s->tally->under_way);
+    add_errors(p, s->counters);
+    add_number(p, "tensord_requests_in_flight", "Requests under way.",
+               (double)s->counters->under_way);
 }
 
-static void add_limits(page *p, td_service *s)
+static void add_limits(listing *p, td_service *s)
 {
-    td_gate_usage gate = td_gate_usage_of(&s->gate);
-    add_number(p, "tensord_connections", "Open connections.", (double)s->clients.open);
+    td_admission_usage admission = td_admission_usage_of(&s->admission);
+    add_number(p, "tensord_connections", "Open connections.", (double)s->connections.open);
     add_number(p, "tensord_connections_limit", "--max-connections.",
-               (double)s->clients.max_regular);
+               (double)s->connections.max_regular);
     add_number(p, "tensord_connections_timed_out_total",
                "Connections that were closed for being idle or late.",
-               (double)s->clients.timed_out);
+               (double)s->connections.timed_out);
     add_number(p, "tensord_conversions_active", "Large answers being computed.",
-               (double)gate.conversions);
+               (double)admission.conversions);
     add_number(p, "tensord_answers_stalled", "Buffered answers whose client has stopped reading.",
-               (double)gate.stalled);
+               (double)admission.stalled);
     add_number(p, "tensord_answers_evicted_total",
-               "Stalled answers that were cut for their memory.", (double)gate.evicted);
+               "Stalled answers that were cut for their memory.", (double)admission.evicted);
     add_number(p, "tensord_conversions_limit", "--max-conversions.",
                (double)s->config->max_conversions);
     add_number(p, "tensord_queue_length", "Requests that wait for a turn or for memory.",
-               (double)gate.queued);
-    add_number(p, "tensord_buffer_bytes", "Buffer memory that requests hold.", (double)gate.bytes);
+               (double)admission.queued);
+    add_number(p, "tensord_buffer_bytes", "Buffer memory that requests hold.",
+               (double)admission.bytes);
     add_number(p, "tensord_buffer_limit_bytes", "--buffer-memory.",
                (double)s->config->buffer_memory);
     add_number(p, "tensord_staging_bytes", "Memory that staged tensors hold.",
                (double)td_staging_usage_of(s->engine.staging).bytes);
 }
 
-static void add_devices(page *p, const td_service *s)
+static void add_devices(listing *p, const td_service *s)
 {
     begin_family(p, "tensord_conversions_total", "Answers that were converted, by device.");
     for (td_device device = TD_DEVICE_CPU; device < TD_DEVICE_COUNT; device++)
-        add_sample(p, "device", td_device_names[device], s->tally->conversions[device]);
+        add_sample(p, "device", td_device_names[device], s->counters->conversions[device]);
     td_accelerator *gpu = td_pool_accelerator(s->engine.pool);
     td_accelerator_usage usage = gpu ? gpu->usage(gpu) : (td_accelerator_usage){.lost = true};
     add_number(p, "tensord_cuda_up", "Whether a GPU is in use.", !usage.lost);
@@ -172,7 +174,7 @@ static void add_devices(page *p, const td_service *s)
 }
 
 /* `snapshot` is NULL during the first scan. */
-static void add_catalog(page *p, const td_catalog *catalog, const td_snapshot *snapshot)
+static void add_catalog(listing *p, const td_catalog *catalog, const td_snapshot *snapshot)
 {
     td_catalog_usage usage = td_catalog_usage_of(catalog);
     add_number(p, "tensord_ready", "Whether the first scan is done.", snapshot != NULL);
@@ -191,7 +193,7 @@ static void add_catalog(page *p, const td_catalog *catalog, const td_snapshot *s
     add_number(p, "tensord_tensors", "Tensors in all models.", tensors);
 }
 
-static void add_process(page *p)
+static void add_process(listing *p)
 {
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
@@ -222,7 +224,7 @@ td_status td_route_metrics(td_request *request, td_error *err)
     td_service *service = request->service;
     td_error not_ready;
     bool ready = td_catalog_snapshot(&request->snapshot, service->catalog, 0, &not_ready) == TD_OK;
-    page p = {0};
+    listing p = {0};
     begin_family(&p, "tensord_build_info", "The program's version.");
     add_sample(&p, "version", TD_VERSION, 1);
     add_requests(&p, service);
@@ -230,5 +232,5 @@ td_status td_route_metrics(td_request *request, td_error *err)
     add_devices(&p, service);
     add_catalog(&p, service->catalog, ready ? request->snapshot : NULL);
     add_process(&p);
-    return td_reply_text(request, "text/plain; version=0.0.4; charset=utf-8", &p.text, err);
+    return td_respond_text(request, "text/plain; version=0.0.4; charset=utf-8", &p.text, err);
 }

@@ -1,22 +1,22 @@
 /* The routes that describe models. */
 #include "core/base/nearest.h"
 #include "core/formats/meta.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/routes/describe.h"
 #include "server/routes/routes.h"
 
 td_status td_route_models(td_request *request, td_error *err)
 {
-    td_page page;
-    TD_TRY(td_page_read_params(&page, request, err));
+    td_listing listing;
+    TD_TRY(td_listing_read_params(&listing, request, err));
     td_text kind = td_request_param(request, "kind");
-    td_describe_catalog(&page, request->snapshot, kind.length ? kind.data : NULL);
-    return td_reply_json_text(request, &page.text, err);
+    td_describe_catalog(&listing, request->snapshot, kind.length ? kind.data : NULL);
+    return td_respond_json_text(request, &listing.text, err);
 }
 
 td_status td_route_model(td_request *request, td_error *err)
 {
-    return td_reply_json(request, td_describe_model(request->snapshot, request->model), err);
+    return td_respond_json(request, td_describe_model(request->snapshot, request->model), err);
 }
 
 static td_status fail_no_key(const td_model *model, td_text key, td_error *err)
@@ -48,7 +48,7 @@ static td_status reply_metadata(td_request *request, const td_meta *meta, td_err
         td_meta_append_raw(&text, meta);
         td_buffer_puts(&text, "}");
     }
-    return td_reply_json_text(request, &text, err);
+    return td_respond_json_text(request, &text, err);
 }
 
 td_status td_route_metadata(td_request *request, td_error *err)

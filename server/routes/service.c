@@ -2,13 +2,13 @@
 #include "core/formats/plugins.h"
 #include "core/json/json.h"
 #include "core/pool/describe.h"
-#include "server/http/reply.h"
-#include "server/routes/ask.h"
+#include "server/http/response.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 td_status td_route_health(td_request *request, td_error *err)
 {
-    return td_reply_json(request, json_pack("{ss}", "status", "ok"), err);
+    return td_respond_json(request, json_pack("{ss}", "status", "ok"), err);
 }
 
 td_status td_route_ready(td_request *request, td_error *err)
@@ -23,10 +23,10 @@ td_status td_route_rescan(td_request *request, td_error *err)
 {
     TD_TRY(td_catalog_rescan(request->service->catalog, err));
     TD_TRY(td_catalog_snapshot(&request->snapshot, request->service->catalog, 0, err));
-    return td_reply_json(request,
-                         json_pack("{sIsI}", "models", (json_int_t)request->snapshot->model_count,
-                                   "broken", (json_int_t)request->snapshot->broken_count),
-                         err);
+    return td_respond_json(request,
+                           json_pack("{sIsI}", "models", (json_int_t)request->snapshot->model_count,
+                                     "broken", (json_int_t)request->snapshot->broken_count),
+                           err);
 }
 
 static json_t *describe_plugins(void)
@@ -55,5 +55,5 @@ td_status td_route_info(td_request *request, td_error *err)
         "plugins", describe_plugins(),
         "staging", "bytes", (json_int_t)staging.bytes, "capacity", (json_int_t)staging.capacity);
     // clang-format on
-    return td_reply_json(request, info, err);
+    return td_respond_json(request, info, err);
 }

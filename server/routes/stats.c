@@ -7,9 +7,9 @@
 
 #include "core/json/json.h"
 #include "core/quant/decoded.h"
-#include "server/routes/ask.h"
 #include "server/routes/entries.h"
 #include "server/routes/long_work.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 static void append_histogram(td_buffer *text, const td_figures *figures)
@@ -17,7 +17,7 @@ static void append_histogram(td_buffer *text, const td_figures *figures)
     td_buffer_puts(text, ",\"histogram\":{\"edges\":[");
     if (figures->finite) {
         double edges[TD_BINS + 1];
-        td_histogram_edges(edges, &figures->survey);
+        td_histogram_edges(edges, &figures->summary);
         for (size_t i = 0; i <= TD_BINS; i++) {
             td_buffer_puts(text, i ? "," : "");
             td_json_append_float(text, edges[i]);
@@ -31,14 +31,14 @@ static void append_histogram(td_buffer *text, const td_figures *figures)
 static void append_figures(td_buffer *text, const td_stats *item)
 {
     const td_figures *figures = &item->figures;
-    const td_survey *survey = &figures->survey;
+    const td_summary *summary = &figures->summary;
     td_buffer_printf(text,
                      "\"count\":%" PRIu64 ",\"nan\":%" PRIu64 ",\"inf\":%" PRIu64
                      ",\"zeros\":%" PRIu64 ",\"first_nonfinite\":",
-                     item->outline.elements, survey->nan, survey->inf, survey->zeros);
-    td_survey_append_index(text, survey, &item->outline);
-    td_append_figure(text, "min", figures->finite ? survey->min : NAN);
-    td_append_figure(text, "max", figures->finite ? survey->max : NAN);
+                     item->outline.elements, summary->nan, summary->inf, summary->zeros);
+    td_summary_append_index(text, summary, &item->outline);
+    td_append_figure(text, "min", figures->finite ? summary->min : NAN);
+    td_append_figure(text, "max", figures->finite ? summary->max : NAN);
     td_append_figure(text, "mean", figures->finite ? figures->mean : NAN);
     td_append_figure(text, "std", figures->finite ? figures->std : NAN);
     append_histogram(text, figures);
@@ -47,7 +47,7 @@ static void append_figures(td_buffer *text, const td_stats *item)
 /* Appends the members and closes the object. */
 static void append_stats(td_buffer *text, const td_stats *item)
 {
-    if (item->fault.code == TD_OK) {
+    if (item->error.code == TD_OK) {
         append_figures(text, item);
     } else {
         td_buffer_printf(text,
@@ -55,7 +55,7 @@ static void append_stats(td_buffer *text, const td_stats *item)
                          "\"first_nonfinite\":null,\"min\":null,\"max\":null,\"mean\":null,"
                          "\"std\":null,\"histogram\":null",
                          td_tensor_elements(item->subject.tensor));
-        td_append_fault(text, &item->fault);
+        td_append_error(text, &item->error);
     }
     char digits[2 * TD_HASH_BYTES + 1];
     td_hex_encode(digits, item->sha256, TD_HASH_BYTES);
@@ -67,13 +67,13 @@ static void append_stats(td_buffer *text, const td_stats *item)
 static td_status take_selection(td_stats *item, const td_request *request, const td_work *work,
                                 td_error *err)
 {
-    td_ask ask;
-    TD_TRY(td_read_ask(&ask, request, item->subject.tensor, err));
-    item->subject.selector = ask.selector;
+    td_query query;
+    TD_TRY(td_read_ask(&query, request, item->subject.tensor, err));
+    item->subject.selector = query.selector;
     /* What cannot be decoded is refused before anything is hashed. */
     TD_TRY(td_outline_of(&item->outline, work, &item->subject, false, err));
-    TD_TRY(td_stats_take(item, 1, work, err));
-    return item->fault.code == TD_OK ? TD_OK : (*err = item->fault).code;
+    TD_TRY(td_stats_compute(item, 1, work, err));
+    return item->error.code == TD_OK ? TD_OK : (*err = item->error).code;
 }
 
 static td_status answer_tensor(td_buffer *text, const td_request *request, const td_work *work,
@@ -90,7 +90,7 @@ static td_status answer_tensor(td_buffer *text, const td_request *request, const
 
 td_status td_route_tensor_stats(td_request *request, td_error *err)
 {
-    return td_reply_after_work(request, answer_tensor, err);
+    return td_respond_after_work(request, answer_tensor, err);
 }
 
 static td_status list_stats(td_buffer *text, td_stats *batch, const td_request *request,
@@ -106,7 +106,7 @@ static td_status list_stats(td_buffer *text, td_stats *batch, const td_request *
         for (; next < tensor_count && count < TD_BATCH_TENSORS; next++)
             if (td_request_matches(request, &tensors[next]))
                 batch[count++] = (td_stats){.subject = {.model = model, .tensor = &tensors[next]}};
-        TD_TRY(td_stats_take(batch, count, work, err));
+        TD_TRY(td_stats_compute(batch, count, work, err));
         for (const td_stats *item = batch; item < batch + count; item++) {
             td_begin_entry(text, item->subject.tensor);
             td_buffer_puts(text, ",");
@@ -128,5 +128,5 @@ static td_status answer_model(td_buffer *text, const td_request *request, const 
 
 td_status td_route_model_stats(td_request *request, td_error *err)
 {
-    return td_reply_after_work(request, answer_model, err);
+    return td_respond_after_work(request, answer_model, err);
 }

@@ -1,9 +1,9 @@
 /* The routes that describe tensors. */
 #include "core/json/json.h"
 #include "core/quant/decoded.h"
-#include "server/http/reply.h"
-#include "server/routes/ask.h"
+#include "server/http/response.h"
 #include "server/routes/describe.h"
+#include "server/routes/query.h"
 #include "server/routes/routes.h"
 
 static json_t *describe_weight(const td_weight *weight)
@@ -47,22 +47,22 @@ static td_status describe(json_t **info, const td_model *model, const td_tensor 
 td_status td_route_tensors(td_request *request, td_error *err)
 {
     const td_model *model = request->model;
-    td_page page;
-    TD_TRY(td_page_read_params(&page, request, err));
-    td_page_begin(&page, "tensors");
+    td_listing listing;
+    TD_TRY(td_listing_read_params(&listing, request, err));
+    td_listing_begin(&listing, "tensors");
     td_status status = TD_OK;
     for (size_t i = 0; i < model->tensor_count && status == TD_OK; i++) {
         const td_tensor *tensor = &model->tensors[i];
         json_t *info = NULL;
-        if (!td_page_admits(&page, td_tensor_name(tensor)))
+        if (!td_listing_admits(&listing, td_tensor_name(tensor)))
             continue;
         status = describe(&info, model, tensor, tensor, err);
-        td_json_append(&page.text, info);
+        td_json_append(&listing.text, info);
     }
-    td_page_end(&page);
+    td_listing_end(&listing);
     if (status == TD_OK)
-        return td_reply_json_text(request, &page.text, err);
-    td_buffer_free(&page.text);
+        return td_respond_json_text(request, &listing.text, err);
+    td_buffer_free(&listing.text);
     return status;
 }
 
@@ -75,5 +75,5 @@ td_status td_route_tensor_info(td_request *request, td_error *err)
     if (td_check_expectations(request, &named, err) != TD_OK)
         return td_error_context(err, "tensor '%.*s'", TD_SHOW(request->name));
     TD_TRY(describe(&info, request->model, &named, stored, err));
-    return td_reply_json(request, info, err);
+    return td_respond_json(request, info, err);
 }

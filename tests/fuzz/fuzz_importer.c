@@ -30,7 +30,7 @@ static void read_ends(td_model *model, const td_tensor *tensor, td_dtype dtype)
     const td_output *output;
     td_error err = {0};
     REQUIRE(td_view_new(&view, model, fuzz_engine(), &err) == TD_OK);
-    if (td_view_plan(&output, view, tensor, &(td_ask){.dtype = dtype}, &err) == TD_OK &&
+    if (td_view_plan(&output, view, tensor, &(td_query){.dtype = dtype}, &err) == TD_OK &&
         td_view_add_output(view, output, &err) == TD_OK) {
         uint8_t bytes[READ_BYTES];
         size_t length = td_min(output->bytes, sizeof bytes);

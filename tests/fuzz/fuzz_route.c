@@ -16,15 +16,15 @@ static const char *const get_routes[] = {"tensors", "tensors/{name}", "info/{nam
 static td_buffer query; /* td_param, still encoded */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*): the linker's names. */
-int __wrap_MHD_get_connection_values(struct MHD_Connection *connection, enum MHD_ValueKind kind,
+int __wrap_MHD_get_connection_values(struct MHD_Connection *mhd, enum MHD_ValueKind kind,
                                      MHD_KeyValueIterator visit, void *context);
 td_status __wrap_td_send_view(td_request *request, td_plan_fn *plan, td_error *err);
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl*) */
 
-int __wrap_MHD_get_connection_values(struct MHD_Connection *connection, enum MHD_ValueKind kind,
+int __wrap_MHD_get_connection_values(struct MHD_Connection *mhd, enum MHD_ValueKind kind,
                                      MHD_KeyValueIterator visit, void *context)
 {
-    (void)connection;
+    (void)mhd;
     const td_param *params = TD_ITEMS(&query, td_param);
     for (size_t i = 0; visit && i < TD_ITEM_COUNT(&query, td_param); i++)
         visit(context, kind, params[i].key.data, params[i].value.data);
@@ -137,9 +137,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const td_config config = {.compute_dtype = TD_BF16};
     td_service service = {.config = &config, .engine = *fuzz_engine()};
-    td_client client = {0};
+    td_connection connection = {0};
     td_request request = {
-        .service = &service, .client = &client, .method = FUZZ_BATCH ? "POST" : "GET"};
+        .service = &service, .connection = &connection, .method = FUZZ_BATCH ? "POST" : "GET"};
     td_error err;
     REQUIRE(td_snapshot_resolve(&request.model, fuzz_catalog(), td_text_of("llama"), &err) ==
             TD_OK);

@@ -2,7 +2,7 @@
 #include <strings.h>
 
 #include "core/base/util.h"
-#include "server/http/reply.h"
+#include "server/http/response.h"
 #include "server/routes/embedded.h"
 #include "server/routes/routes.h"
 #include "tests/unit/unit.h"

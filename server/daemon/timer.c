@@ -1,4 +1,4 @@
-#include "server/daemon/keeper.h"
+#include "server/daemon/timer.h"
 
 #include <semaphore.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 enum { SWEEP_MS = 250, FEEDS_PER_WATCHDOG = 4 };
 
-struct td_keeper {
+struct td_timer {
     td_service *service;
     pthread_t thread;
     sem_t stop;
@@ -17,8 +17,8 @@ struct td_keeper {
 
 static void sweep(td_service *service)
 {
-    td_clients_sweep(&service->clients);
-    td_gate_sweep(&service->gate);
+    td_connections_sweep(&service->connections);
+    td_admission_sweep(&service->admission);
     td_snapshot *snapshot;
     td_error unused;
     if (td_catalog_snapshot(&snapshot, service->catalog, 0, &unused) == TD_OK)
@@ -27,23 +27,23 @@ static void sweep(td_service *service)
 
 static void *keep_time(void *argument)
 {
-    td_keeper *keeper = argument;
+    td_timer *timer = argument;
     uint64_t feed_ms = td_ceil_div(td_systemd_watchdog_ms(), FEEDS_PER_WATCHDOG), fed_at = 0;
     for (;;) {
-        sweep(keeper->service);
+        sweep(timer->service);
         if (feed_ms && td_now_ms() >= fed_at + feed_ms) {
             td_systemd_alive();
             fed_at = td_now_ms();
         }
         struct timespec next = td_deadline_in(feed_ms ? td_min(feed_ms, SWEEP_MS) : SWEEP_MS);
-        if (sem_clockwait(&keeper->stop, CLOCK_MONOTONIC, &next) == 0)
+        if (sem_clockwait(&timer->stop, CLOCK_MONOTONIC, &next) == 0)
             return NULL;
     }
 }
 
-td_status td_keeper_start(td_keeper **keeper, td_service *service, td_error *err)
+td_status td_timer_start(td_timer **timer, td_service *service, td_error *err)
 {
-    td_keeper *made = malloc(sizeof *made);
+    td_timer *made = malloc(sizeof *made);
     if (!made)
         return td_fail_memory(err);
     made->service = service;
@@ -53,15 +53,15 @@ td_status td_keeper_start(td_keeper **keeper, td_service *service, td_error *err
         free(made);
         return td_fail_errno(err, errnum, "cannot start the thread that keeps time");
     }
-    *keeper = made;
+    *timer = made;
     return TD_OK;
 }
 
-void td_keeper_stop(td_keeper *keeper)
+void td_timer_stop(td_timer *timer)
 {
-    if (!keeper)
+    if (!timer)
         return;
-    sem_post(&keeper->stop);
-    pthread_join(keeper->thread, NULL);
-    free(keeper);
+    sem_post(&timer->stop);
+    pthread_join(timer->thread, NULL);
+    free(timer);
 }

@@ -1,4 +1,4 @@
-#include "core/stats/cache.h"
+#include "core/base/cache.h"
 
 #include <assert.h>
 #include <pthread.h>

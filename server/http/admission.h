@@ -6,27 +6,27 @@
 
 #include <pthread.h>
 
-#include "server/http/clients.h"
+#include "server/http/connections.h"
 
 /* What one request holds. It begins with nothing but its client. */
 typedef struct td_ticket {
-    td_client *client;
+    td_connection *connection;
     uint64_t bytes;
     bool converts, is_stalled;
     struct td_ticket *next, **link; /* link is NULL while it holds nothing */
 } td_ticket;
 
-typedef struct td_gate_usage {
+typedef struct td_admission_usage {
     uint64_t conversions, stalled, queued, bytes, evicted;
-} td_gate_usage;
+} td_admission_usage;
 
-typedef struct td_gate {
+typedef struct td_admission {
     const td_config *config;
     pthread_mutex_t lock;
-    td_gate_usage usage;
+    td_admission_usage usage;
     td_ticket *entered;
     struct td_waiter *queue; /* oldest first */
-} td_gate;
+} td_admission;
 
 typedef struct td_need {
     bool turn;
@@ -36,15 +36,17 @@ typedef struct td_need {
     void *context;
 } td_need;
 
-void td_gate_init(td_gate *gate, const td_config *config);
+void td_admission_init(td_admission *admission, const td_config *config);
 
 /* These add to what the ticket holds, or fail with TD_OVERLOADED. */
-td_status td_gate_enter(td_gate *gate, td_ticket *ticket, const td_need *need, td_error *err);
+td_status td_admission_enter(td_admission *admission, td_ticket *ticket, const td_need *need,
+                             td_error *err);
 /* For memory that is already in use. It does not wait, and may take a share that is kept back from
  * answers that can, so that long listings get through an overload. */
-td_status td_gate_charge(td_gate *gate, td_ticket *ticket, uint64_t bytes, td_error *err);
-void td_gate_leave(td_gate *gate, td_ticket *ticket);
+td_status td_admission_charge(td_admission *admission, td_ticket *ticket, uint64_t bytes,
+                              td_error *err);
+void td_admission_leave(td_admission *admission, td_ticket *ticket);
 
 /* After a sweep of the clients: acts on those that have stalled or gone on. */
-void td_gate_sweep(td_gate *gate);
-td_gate_usage td_gate_usage_of(td_gate *gate);
+void td_admission_sweep(td_admission *admission);
+td_admission_usage td_admission_usage_of(td_admission *admission);

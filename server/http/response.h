@@ -6,16 +6,16 @@
 #include "server/http/request.h"
 
 /* Takes the response, which may be NULL for want of memory, and gives it the headers. */
-td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
-                   td_error *err);
+td_status td_respond(td_request *request, unsigned status, struct MHD_Response *response,
+                     td_error *err);
 
 /* These take the text or the value. Long JSON counts as buffer memory; other text must be short. */
-td_status td_reply_text(td_request *request, const char *content_type, td_buffer *text,
-                        td_error *err);
-td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err);
-td_status td_reply_json(td_request *request, json_t *value, td_error *err);
+td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
+                          td_error *err);
+td_status td_respond_json_text(td_request *request, td_buffer *text, td_error *err);
+td_status td_respond_json(td_request *request, json_t *value, td_error *err);
 /* Leaves no response if even this fails, and the connection is then closed. */
-void td_reply_error(td_request *request, const td_error *error);
+void td_respond_error(td_request *request, const td_error *error);
 
 /* As clients see it, such as "model_not_found"; NULL for TD_OK. */
 const char *td_error_code(td_status code);

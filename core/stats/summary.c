@@ -1,4 +1,4 @@
-#include "core/stats/survey.h"
+#include "core/stats/summary.h"
 
 #include <math.h>
 
@@ -7,7 +7,8 @@
 /* Halfway from F16's largest value to the next power of two, where a tie rounds up. */
 static const double f16_limit = 65520;
 
-static const td_survey nothing = {.first_nonfinite = UINT64_MAX, .min = INFINITY, .max = -INFINITY};
+static const td_summary nothing = {
+    .first_nonfinite = UINT64_MAX, .min = INFINITY, .max = -INFINITY};
 
 size_t td_keep_finite(double *values, size_t count)
 {
@@ -19,10 +20,10 @@ size_t td_keep_finite(double *values, size_t count)
     return kept;
 }
 
-static void add_survey(void *result, const void *later)
+static void add_summary(void *result, const void *later)
 {
-    td_survey *total = result;
-    const td_survey *part = later;
+    td_summary *total = result;
+    const td_summary *part = later;
     total->nan += part->nan;
     total->inf += part->inf;
     total->zeros += part->zeros;
@@ -33,7 +34,7 @@ static void add_survey(void *result, const void *later)
     total->sum += part->sum;
 }
 
-static td_survey survey_finite(const td_values *tile, size_t count, double scale)
+static td_summary summarize_finite(const td_values *tile, size_t count, double scale)
 {
     td_extent_lanes lanes = {0};
     for (size_t lane = 0; lane < TD_LANES; lane++) {
@@ -41,7 +42,7 @@ static td_survey survey_finite(const td_values *tile, size_t count, double scale
         lanes.max[lane] = -INFINITY;
     }
     tile->reducers->extent(&lanes, tile->of[0], count, scale);
-    td_survey part = nothing;
+    td_summary part = nothing;
     for (size_t lane = 0; lane < TD_LANES; lane++) {
         part.zeros += lanes.zeros[lane];
         part.min = td_lesser(part.min, lanes.min[lane]);
@@ -51,11 +52,11 @@ static td_survey survey_finite(const td_values *tile, size_t count, double scale
     return part;
 }
 
-static void survey_tile(void *result, const td_values *tile, const void *context)
+static void summarize_tile(void *result, const td_values *tile, const void *context)
 {
     double scale = *(const double *)context, *values = tile->of[0];
     size_t count = tile->count;
-    td_survey part = survey_finite(tile, count, scale);
+    td_summary part = summarize_finite(tile, count, scale);
     if (!isfinite(part.sum)) {
         size_t first = 0, nan = 0;
         while (first < count && isfinite(values[first]))
@@ -63,7 +64,7 @@ static void survey_tile(void *result, const td_values *tile, const void *context
         for (size_t i = first; i < count; i++)
             nan += isnan(values[i]) != 0;
         count = td_keep_finite(values, count);
-        part = survey_finite(tile, count, scale);
+        part = summarize_finite(tile, count, scale);
         part.nan = nan;
         part.inf = tile->count - count - nan;
         if (count < tile->count)
@@ -72,24 +73,25 @@ static void survey_tile(void *result, const td_values *tile, const void *context
     if (part.min <= -f16_limit || part.max >= f16_limit)
         for (size_t i = 0; i < count; i++)
             part.f16_overflow += fabs(values[i]) >= f16_limit;
-    add_survey(result, &part);
+    add_summary(result, &part);
 }
 
-td_status td_survey_take(td_survey *survey, const td_work *work, const td_subject *subject,
-                         const td_outline *outline, double scale, td_error *err)
+td_status td_summarize(td_summary *summary, const td_work *work, const td_subject *subject,
+                       const td_outline *outline, double scale, td_error *err)
 {
-    td_pass pass = {subject, 1, outline->elements, sizeof *survey, survey_tile, add_survey, &scale};
-    *survey = nothing;
-    return td_pass_run(survey, work, &pass, err);
+    td_pass pass = {subject,     1,     outline->elements, sizeof *summary, summarize_tile,
+                    add_summary, &scale};
+    *summary = nothing;
+    return td_pass_run(summary, work, &pass, err);
 }
 
-void td_survey_append_index(td_buffer *out, const td_survey *survey, const td_outline *outline)
+void td_summary_append_index(td_buffer *out, const td_summary *summary, const td_outline *outline)
 {
-    if (!survey->nan && !survey->inf) {
+    if (!summary->nan && !summary->inf) {
         td_buffer_puts(out, "null");
         return;
     }
-    uint64_t index[TD_MAX_RANK], rest = survey->first_nonfinite;
+    uint64_t index[TD_MAX_RANK], rest = summary->first_nonfinite;
     for (size_t axis = outline->ndim; axis-- > 0; rest /= outline->shape[axis])
         index[axis] = rest % outline->shape[axis];
     td_append_shape(out, index, outline->ndim);

@@ -3,7 +3,7 @@
 
 #include "server/http/request.h"
 
-typedef struct td_page {
+typedef struct td_listing {
     const char *glob; /* or NULL */
     td_text after;    /* `data` is NULL for the first page */
     uint64_t limit;   /* 0: none */
@@ -12,14 +12,14 @@ typedef struct td_page {
     uint64_t total, shown;
     td_text last_shown;
     bool has_more;
-} td_page;
+} td_listing;
 
-td_status td_page_read_params(td_page *page, td_request *request, td_error *err);
+td_status td_listing_read_params(td_listing *listing, td_request *request, td_error *err);
 
 /* Starts the text {"<key>":[ */
-void td_page_begin(td_page *page, const char *key);
+void td_listing_begin(td_listing *listing, const char *key);
 /* Counts a name, given in order and terminated. If true, the caller appends its item to the text.
  */
-bool td_page_admits(td_page *page, td_text name);
+bool td_listing_admits(td_listing *listing, td_text name);
 /* Ends the text with "total" and "next". */
-void td_page_end(td_page *page);
+void td_listing_end(td_listing *listing);

@@ -1,4 +1,4 @@
-#include "server/http/reply.h"
+#include "server/http/response.h"
 
 #include "core/json/json.h"
 #include "server/http/admit.h"
@@ -49,14 +49,14 @@ const char *td_error_code(td_status code)
     return statuses[code].code;
 }
 
-td_status td_reply(td_request *request, unsigned status, struct MHD_Response *response,
-                   td_error *err)
+td_status td_respond(td_request *request, unsigned status, struct MHD_Response *response,
+                     td_error *err)
 {
-    td_reply_header(request, "X-Content-Type-Options", "nosniff");
+    td_set_header(request, "X-Content-Type-Options", "nosniff");
     if (request->model)
-        td_reply_header(request, "X-Model-Revision", request->model->revision);
-    if (request->service->draining || request->client->is_spare)
-        td_reply_header(request, MHD_HTTP_HEADER_CONNECTION, "close");
+        td_set_header(request, "X-Model-Revision", request->model->revision);
+    if (request->service->draining || request->connection->is_spare)
+        td_set_header(request, MHD_HTTP_HEADER_CONNECTION, "close");
     td_add_cors_headers(request);
 
     const td_buffer *headers = &request->headers;
@@ -84,37 +84,38 @@ static td_status reply_text(td_request *request, unsigned status, const char *co
         text->failed
             ? NULL
             : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
-    request->answer_bytes = text->length;
+    request->response_bytes = text->length;
     if (response)
         text->data = NULL;
     td_buffer_free(text);
-    td_reply_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type);
-    return td_reply(request, status, response, err);
+    td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, content_type);
+    return td_respond(request, status, response, err);
 }
 
 static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
 {
     td_buffer_puts(text, "\n");
     if (text->length > TD_SMALL_BYTES &&
-        td_gate_charge(&request->service->gate, &request->ticket, text->length, err) != TD_OK) {
+        td_admission_charge(&request->service->admission, &request->ticket, text->length, err) !=
+            TD_OK) {
         td_buffer_free(text);
         return err->code;
     }
     return reply_text(request, status, "application/json", text, err);
 }
 
-td_status td_reply_text(td_request *request, const char *content_type, td_buffer *text,
-                        td_error *err)
+td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
+                          td_error *err)
 {
     return reply_text(request, MHD_HTTP_OK, content_type, text, err);
 }
 
-td_status td_reply_json_text(td_request *request, td_buffer *text, td_error *err)
+td_status td_respond_json_text(td_request *request, td_buffer *text, td_error *err)
 {
     return reply_json(request, MHD_HTTP_OK, text, err);
 }
 
-td_status td_reply_json(td_request *request, json_t *value, td_error *err)
+td_status td_respond_json(td_request *request, json_t *value, td_error *err)
 {
     td_buffer text = {0};
     td_json_append(&text, value);
@@ -133,7 +134,7 @@ static void add_message_header(td_request *request, const char *message)
     for (const unsigned char *c = (const unsigned char *)message; *c; c++)
         td_buffer_printf(&text, *c < ' ' || *c > '~' ? "%%%02X" : "%c", *c);
     if (!text.failed)
-        td_reply_header(request, "X-Error-Message", text.data);
+        td_set_header(request, "X-Error-Message", text.data);
     td_buffer_free(&text);
 }
 
@@ -145,7 +146,7 @@ static bool is_old_hub_client(const td_request *request)
     return agent && strstr(agent, "hf_hub/0.");
 }
 
-void td_reply_error(td_request *request, const td_error *error)
+void td_respond_error(td_request *request, const td_error *error)
 {
     unsigned status = statuses[error->code].http;
     request->error = error->code;
@@ -156,9 +157,9 @@ void td_reply_error(td_request *request, const td_error *error)
     if (is_hub)
         add_message_header(request, error->message);
     if (status == MHD_HTTP_UNAUTHORIZED)
-        td_reply_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
+        td_set_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     if (status == MHD_HTTP_SERVICE_UNAVAILABLE)
-        td_reply_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
+        td_set_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
 
     td_buffer text = {0};
     json_t *cause = is_hub && is_old_hub_client(request)

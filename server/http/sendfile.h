@@ -7,7 +7,7 @@
 
 #include "core/base/file.h"
 
-typedef struct td_guard td_guard;
+typedef struct td_sendfile_monitor td_sendfile_monitor;
 
 /* Owned by the caller, as are the things that it points to. */
 typedef struct td_transfer {
@@ -18,9 +18,9 @@ typedef struct td_transfer {
     struct td_transfer *next, **link;
 } td_transfer;
 
-td_status td_guard_new(td_guard **guard, td_error *err);
-void td_guard_free(td_guard *guard);
+td_status td_sendfile_monitor_new(td_sendfile_monitor **monitor, td_error *err);
+void td_sendfile_monitor_free(td_sendfile_monitor *monitor);
 
-void td_guard_add(td_guard *guard, td_transfer *transfer);
+void td_sendfile_monitor_add(td_sendfile_monitor *monitor, td_transfer *transfer);
 /* Must come before the file or the socket is closed. Does nothing if it is not guarded. */
-void td_guard_remove(td_guard *guard, td_transfer *transfer);
+void td_sendfile_monitor_remove(td_sendfile_monitor *monitor, td_transfer *transfer);

@@ -1,4 +1,4 @@
-#include "server/http/crowd.h"
+#include "server/http/pacing.h"
 
 #include <sched.h>
 #include <stdatomic.h>

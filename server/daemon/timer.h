@@ -5,7 +5,7 @@
 
 #include "server/http/request.h"
 
-typedef struct td_keeper td_keeper;
+typedef struct td_timer td_timer;
 
-td_status td_keeper_start(td_keeper **keeper, td_service *service, td_error *err);
-void td_keeper_stop(td_keeper *keeper);
+td_status td_timer_start(td_timer **timer, td_service *service, td_error *err);
+void td_timer_stop(td_timer *timer);

@@ -1,4 +1,4 @@
-#include "server/routes/page.h"
+#include "server/routes/listing.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -25,48 +25,48 @@ static td_status parse_cursor(td_text *name, td_arena *arena, td_text cursor, td
     return TD_OK;
 }
 
-td_status td_page_read_params(td_page *page, td_request *request, td_error *err)
+td_status td_listing_read_params(td_listing *listing, td_request *request, td_error *err)
 {
     td_text glob = td_request_param(request, "match"), limit = td_request_param(request, "limit");
     td_text after = td_request_param(request, "after");
-    *page = (td_page){.glob = glob.length ? glob.data : NULL};
-    if (limit.data && (!td_parse_u64(&page->limit, limit) || page->limit == 0))
+    *listing = (td_listing){.glob = glob.length ? glob.data : NULL};
+    if (limit.data && (!td_parse_u64(&listing->limit, limit) || listing->limit == 0))
         return td_fail(err, TD_INVALID_PARAMETER, "limit: '%.*s' is not a whole number above 0",
                        TD_SHOW(limit));
-    return after.length ? parse_cursor(&page->after, &request->arena, after, err) : TD_OK;
+    return after.length ? parse_cursor(&listing->after, &request->arena, after, err) : TD_OK;
 }
 
-void td_page_begin(td_page *page, const char *key)
+void td_listing_begin(td_listing *listing, const char *key)
 {
-    td_buffer_printf(&page->text, "{\"%s\":[", key);
+    td_buffer_printf(&listing->text, "{\"%s\":[", key);
 }
 
-bool td_page_admits(td_page *page, td_text name)
+bool td_listing_admits(td_listing *listing, td_text name)
 {
-    if (page->glob && fnmatch(page->glob, name.data, 0) != 0)
+    if (listing->glob && fnmatch(listing->glob, name.data, 0) != 0)
         return false;
-    page->total++;
-    if (page->after.data && td_text_compare(name, page->after) <= 0)
+    listing->total++;
+    if (listing->after.data && td_text_compare(name, listing->after) <= 0)
         return false;
-    if (page->limit && page->shown == page->limit) {
-        page->has_more = true;
+    if (listing->limit && listing->shown == listing->limit) {
+        listing->has_more = true;
         return false;
     }
-    td_buffer_puts(&page->text, page->shown++ ? ",\n" : "\n");
-    page->last_shown = name;
+    td_buffer_puts(&listing->text, listing->shown++ ? ",\n" : "\n");
+    listing->last_shown = name;
     return true;
 }
 
-void td_page_end(td_page *page)
+void td_listing_end(td_listing *listing)
 {
-    td_buffer_printf(&page->text, "\n],\"total\":%" PRIu64 ",\"next\":", page->total);
-    if (!page->has_more) {
-        td_buffer_puts(&page->text, "null}");
+    td_buffer_printf(&listing->text, "\n],\"total\":%" PRIu64 ",\"next\":", listing->total);
+    if (!listing->has_more) {
+        td_buffer_puts(&listing->text, "null}");
         return;
     }
-    td_buffer_printf(&page->text, "\"%c", CURSOR_MARK);
-    char *digits = td_buffer_extend(&page->text, 2 * page->last_shown.length);
+    td_buffer_printf(&listing->text, "\"%c", CURSOR_MARK);
+    char *digits = td_buffer_extend(&listing->text, 2 * listing->last_shown.length);
     if (digits)
-        td_hex_encode(digits, page->last_shown.data, page->last_shown.length);
-    td_buffer_puts(&page->text, "\"}");
+        td_hex_encode(digits, listing->last_shown.data, listing->last_shown.length);
+    td_buffer_puts(&listing->text, "\"}");
 }

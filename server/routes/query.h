@@ -5,10 +5,10 @@
 #include "server/http/request.h"
 
 /* The selection, dtype= and device=. */
-td_status td_read_ask(td_ask *ask, const td_request *request, const td_tensor *tensor,
+td_status td_read_ask(td_query *query, const td_request *request, const td_tensor *tensor,
                       td_error *err);
 /* The tensor that request->name means, what is asked of it, and the expectations checked. */
-td_status td_find_asked_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
+td_status td_find_asked_tensor(const td_tensor **tensor, td_query *query, td_request *request,
                                td_error *err);
 td_status td_read_device(td_device *device, const td_request *request, td_error *err);
 td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err);

@@ -1,4 +1,4 @@
-#include "server/routes/ask.h"
+#include "server/routes/query.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -15,18 +15,18 @@ td_dtype td_compute_dtype(const td_service *service, const td_model *model)
     return td_pool_accelerator(service->engine.pool) ? TD_F16 : TD_F32;
 }
 
-static td_status read_dtype(td_ask *ask, const td_request *request, const td_tensor *tensor,
+static td_status read_dtype(td_query *query, const td_request *request, const td_tensor *tensor,
                             td_error *err)
 {
     td_text text = td_request_param(request, "dtype");
     if (!text.data)
         return TD_OK;
-    ask->reals_only = strcasecmp(text.data, "compute") == 0;
-    ask->dtype = ask->reals_only ? td_compute_dtype(request->service, request->model)
-                                 : td_dtype_by_name_any_case(text.data);
-    if (td_target_of(ask->dtype) != TD_TARGET_COUNT)
+    query->reals_only = strcasecmp(text.data, "compute") == 0;
+    query->dtype = query->reals_only ? td_compute_dtype(request->service, request->model)
+                                     : td_dtype_by_name_any_case(text.data);
+    if (td_target_of(query->dtype) != TD_TARGET_COUNT)
         return TD_OK;
-    ask->dtype = TD_DTYPE_UNKNOWN;
+    query->dtype = TD_DTYPE_UNKNOWN;
     if (strcasecmp(text.data, td_tensor_dtype_name(tensor)) == 0)
         return TD_OK;
     return td_fail(err, TD_INVALID_PARAMETER,
@@ -44,15 +44,15 @@ td_status td_read_device(td_device *device, const td_request *request, td_error 
                    TD_SHOW(text));
 }
 
-td_status td_read_ask(td_ask *ask, const td_request *request, const td_tensor *tensor,
+td_status td_read_ask(td_query *query, const td_request *request, const td_tensor *tensor,
                       td_error *err)
 {
-    *ask = (td_ask){.selector = {.slice = td_request_param(request, "slice"),
-                                 .rows = td_request_param(request, "rows"),
-                                 .shard = td_request_param(request, "shard"),
-                                 .axis = td_request_param(request, "axis")}};
-    TD_TRY(read_dtype(ask, request, tensor, err));
-    return td_read_device(&ask->device, request, err);
+    *query = (td_query){.selector = {.slice = td_request_param(request, "slice"),
+                                     .rows = td_request_param(request, "rows"),
+                                     .shard = td_request_param(request, "shard"),
+                                     .axis = td_request_param(request, "axis")}};
+    TD_TRY(read_dtype(query, request, tensor, err));
+    return td_read_device(&query->device, request, err);
 }
 
 td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err)
@@ -129,13 +129,13 @@ td_status td_check_expectations(const td_request *request, const td_tensor *tens
     return dtype.data ? check_dtype(dtype, tensor, err) : TD_OK;
 }
 
-td_status td_find_asked_tensor(const td_tensor **tensor, td_ask *ask, td_request *request,
+td_status td_find_asked_tensor(const td_tensor **tensor, td_query *query, td_request *request,
                                td_error *err)
 {
     td_tensor named;
     TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
-    TD_TRY(td_read_ask(ask, request, *tensor, err));
-    if (ask->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
+    TD_TRY(td_read_ask(query, request, *tensor, err));
+    if (query->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
         return td_fail(err, TD_DTYPE_REQUIRED,
                        "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
                        "values, or ask for that name",
