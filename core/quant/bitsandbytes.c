@@ -6,7 +6,7 @@
 static td_status need_map(const td_tensor **map, td_layer *layer, const char *ending,
                           uint64_t entries, td_error *err)
 {
-    TD_TRY(td_layer_need(map, layer, ending, err));
+    TD_TRY(td_layer_require(map, layer, ending, err));
     TD_TRY(td_expect(*map, TD_F32, 1, err));
     if (td_tensor_elements(*map) != entries)
         return td_refuse(err, "'%.200s' does not have %" PRIu64 " entries", (*map)->name, entries);
@@ -42,10 +42,10 @@ static td_status describe_nested(td_layer *layer, const json_t *state, td_error 
                          layer->clue->name);
     const td_tensor *outer;
     TD_TRY(need_map(&weight->scale_map, layer, ".nested_quant_map", 256, err));
-    TD_TRY(td_layer_need(&outer, layer, ".nested_absmax", err));
+    TD_TRY(td_layer_require(&outer, layer, ".nested_absmax", err));
     weight->outer = td_plane_of(outer, 1, span);
     weight->constant = (float)json_number_value(offset);
-    weight->finish = TD_FINISH_NESTED;
+    weight->last_step = TD_LAST_NESTED;
     return td_expect_float(outer, err);
 }
 
@@ -66,7 +66,7 @@ static td_status describe_by_state(td_layer *layer, json_t *state, td_error *err
         return td_refuse(err, "it is not the single column that bitsandbytes saves");
 
     TD_TRY(need_map(&weight->code_map, layer, ".quant_map", 16, err));
-    TD_TRY(td_layer_need(&scales, layer, ".absmax", err));
+    TD_TRY(td_layer_require(&scales, layer, ".absmax", err));
     weight->scheme =
         td_ends_with(layer->clue->name, "nf4") ? "bitsandbytes-nf4" : "bitsandbytes-fp4";
     weight->codes = td_fields_of(stored, 4, 1);
@@ -88,7 +88,7 @@ td_status td_describe_bitsandbytes_4bit(td_layer *layer, td_error *err)
 td_status td_describe_bitsandbytes_8bit(td_layer *layer, td_error *err)
 {
     td_weight *weight = &layer->weight;
-    const td_tensor *stored = layer->stored, *format = td_layer_take(layer, "weight_format");
+    const td_tensor *stored = layer->stored, *format = td_layer_optional(layer, "weight_format");
     uint8_t tiling = 0;
     TD_TRY(td_expect(stored, TD_I8, 2, err));
     TD_TRY(td_expect_float(layer->clue, err));
@@ -100,7 +100,7 @@ td_status td_describe_bitsandbytes_8bit(td_layer *layer, td_error *err)
     weight->scheme = "bitsandbytes-int8";
     weight->codes = td_plane_of(stored, 1, 1);
     weight->scales = td_plane_of(td_layer_apply(layer, layer->clue), 1, TD_WHOLE);
-    weight->finish = TD_FINISH_DIVIDE;
+    weight->last_step = TD_LAST_DIVIDE;
     weight->constant = 127;
     return td_layer_shape(layer, stored->ndim - 1u, stored->shape[stored->ndim - 1], err);
 }

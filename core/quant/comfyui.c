@@ -22,7 +22,7 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
                                                   : td_quant_text(settings, "format", "");
     TD_TRY(td_check_keys(settings, comfy_keys, "ComfyUI", err));
     if (strcmp(format, "nvfp4") == 0) {
-        TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err));
+        TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_LAST_MULTIPLY, err));
         weight->scheme = "comfyui-nvfp4";
         weight->codes.packing = TD_PACK_HIGH_FIRST;
         weight->scales.packing = TD_PACK_TILES;
@@ -37,7 +37,7 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
     if (layer->stored->dtype != TD_U8)
         TD_TRY(td_expect(layer->stored, codes, 1, err));
     const td_tensor *scales;
-    TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
+    TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
     weight->scheme = "fp8";
     return td_describe_bytes(layer, codes, scales, err);
 }
@@ -56,7 +56,7 @@ static td_status describe_by_settings(td_layer *layer, json_t *settings, td_erro
 
 td_status td_describe_comfy(td_layer *layer, td_error *err)
 {
-    const td_tensor *marker = td_layer_take(layer, "comfy_quant");
+    const td_tensor *marker = td_layer_optional(layer, "comfy_quant");
     if (!marker)
         return describe_by_settings(layer, td_comfy_entry(layer), err);
     json_t *settings;

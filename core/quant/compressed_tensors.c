@@ -34,7 +34,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
 {
     td_weight *weight = &layer->weight;
     TD_TRY(read_spans(&weight->scales, layer, settings, err));
-    const td_tensor *index = td_layer_take(layer, "weight_g_idx");
+    const td_tensor *index = td_layer_optional(layer, "weight_g_idx");
     if (index) {
         TD_TRY(td_expect(index, TD_I32, 1, err));
         weight->group_index = td_plane_of(index, TD_WHOLE, 1);
@@ -43,7 +43,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
         return td_refuse(err, "actorder reorders its groups, and it has no weight_g_idx");
     }
 
-    const td_tensor *zeros = td_layer_take(layer, "weight_zero_point");
+    const td_tensor *zeros = td_layer_optional(layer, "weight_zero_point");
     bool is_symmetric = !json_is_false(json_object_get(settings, "symmetric"));
     if (!zeros)
         return is_symmetric ? TD_OK : td_refuse(err, "it is asymmetric, and has no zero points");
@@ -55,7 +55,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     weight->zeros.dtype = TD_DTYPE_UNKNOWN;
     weight->zeros.bits = weight->codes.bits;
     weight->zeros.packing = weight->codes.packing;
-    weight->zeros.transposed = weight->zeros.turned = true;
+    weight->zeros.transposed = weight->zeros.words_transposed = true;
     weight->zero_offset = 0; /* they are offset as the codes are */
     return TD_OK;
 }
@@ -78,7 +78,7 @@ static td_status read_shape(td_layer *layer, td_error *err)
 {
     const td_tensor *shape, *stored = layer->stored;
     uint8_t sizes[8 * TD_MAX_RANK];
-    TD_TRY(td_layer_need(&shape, layer, "weight_shape", err));
+    TD_TRY(td_layer_require(&shape, layer, "weight_shape", err));
     TD_TRY(td_expect(shape, shape->dtype == TD_I32 ? TD_I32 : TD_I64, 1, err));
     TD_TRY(td_layer_read(sizes, sizeof sizes, layer, shape, err));
     bool agrees = td_tensor_elements(shape) == stored->ndim;
@@ -102,7 +102,7 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
         return td_refuse(err, "its config group is not of integers of 1 to 8 bits");
     TD_TRY(td_expect(stored, TD_I32, 2, err));
     TD_TRY(read_shape(layer, err));
-    TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
+    TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
     TD_TRY(td_expect_float(scales, err));
     weight->scheme = "compressed-tensors";
     weight->codes = td_fields_of(stored, (unsigned)bits, 1);
@@ -131,10 +131,10 @@ static td_status describe_by_group(td_layer *layer, const json_t *group, td_erro
     } else if (layer->is_renamed && strcmp(format, "pack-quantized") == 0) {
         TD_TRY(describe_packed(layer, settings, err));
     } else if (layer->is_renamed && strcmp(format, "nvfp4-pack-quantized") == 0) {
-        TD_TRY(td_describe_nvfp4(layer, "weight_global_scale", TD_FINISH_DIVIDE, err));
+        TD_TRY(td_describe_nvfp4(layer, "weight_global_scale", TD_LAST_DIVIDE, err));
     } else if (layer->is_renamed && strcmp(format, "mxfp4-pack-quantized") == 0) {
         layer->weight.scheme = "mxfp4";
-        TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
+        TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
         TD_TRY(td_describe_fp4(layer, scales, TD_F8_E8M0, 32, err));
     } else {
         return td_refuse(err, "tensord does not know such a tensor in the format '%.40s'", format);

@@ -145,7 +145,7 @@ static void apply_groups(float *values, const td_decoder *d, uint64_t row, uint6
     float scales[PIECE], zeros[PIECE], biases[PIECE];
 
     td_window_cells(scales, &d->scales, loader, row, first, n);
-    if (weight->finish == TD_FINISH_NESTED)
+    if (weight->last_step == TD_LAST_NESTED)
         decode_scales(scales, zeros, d, first, n);
     if (weight->biases.tensor)
         td_window_cells(biases, &d->biases, loader, row, first, n);
@@ -171,12 +171,12 @@ static void decode_piece(uint8_t *dst, const td_decoder *d, td_target to, uint64
     const float *table = weight->code_map || weight->codes.dtype == TD_F4 ? d->code_map : NULL;
     td_window_codes(values, &d->codes, loader, table, row, column, count);
     apply_groups(values, d, row, column, count);
-    if (weight->finish == TD_FINISH_MULTIPLY || weight->finish == TD_FINISH_DIVIDE) {
+    if (weight->last_step == TD_LAST_MULTIPLY || weight->last_step == TD_LAST_DIVIDE) {
         float last = weight->constant;
         if (weight->outer.tensor)
             td_window_cells(&last, &d->outer, loader, row, 0, 1);
-        (weight->finish == TD_FINISH_DIVIDE ? loader->scaled->divide
-                                            : loader->scaled->multiply)(values, count, last);
+        (weight->last_step == TD_LAST_DIVIDE ? loader->scaled->divide
+                                             : loader->scaled->multiply)(values, count, last);
     }
     loader->kernels->convert[TD_F32][to](dst, (const uint8_t *)values, count);
 }
@@ -225,7 +225,7 @@ static td_status load(td_decoder *d, td_window *window, const td_plane *plane, t
     const td_weight *weight = d->weight;
     if (!plane->tensor || td_window_covers(window, plane, area))
         return TD_OK;
-    if (plane->turned || plane->transposed)
+    if (plane->words_transposed || plane->transposed)
         area = with_ahead(d, area);
     if (plane != &weight->codes && is_shuffled(weight)) {
         area.left = 0;

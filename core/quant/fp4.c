@@ -21,15 +21,16 @@ td_status td_describe_fp4(td_layer *layer, const td_tensor *scales, td_dtype sca
     return describe_planes(layer, scales, scale_type, group, err);
 }
 
-td_status td_describe_nvfp4(td_layer *layer, const char *global, td_finish finish, td_error *err)
+td_status td_describe_nvfp4(td_layer *layer, const char *global, td_last_step last_step,
+                            td_error *err)
 {
     const td_tensor *scales, *outer;
-    TD_TRY(td_layer_need(&scales, layer, "weight_scale", err));
-    TD_TRY(td_layer_need(&outer, layer, global, err));
+    TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
+    TD_TRY(td_layer_require(&outer, layer, global, err));
     TD_TRY(td_expect_float(outer, err));
     layer->weight.scheme = "nvfp4";
     layer->weight.outer = td_plane_of(outer, TD_WHOLE, TD_WHOLE);
-    layer->weight.finish = finish;
+    layer->weight.last_step = last_step;
     return td_describe_fp4(layer, scales, TD_F8_E4M3, 16, err);
 }
 
@@ -43,7 +44,7 @@ td_status td_describe_modelopt_nvfp4(td_layer *layer, td_error *err)
     const char *algorithm = td_quant_text(layer->config->settings, "quant_algo", "");
     if (!td_ends_with(algorithm, "NVFP4") && strcmp(algorithm, "MIXED_PRECISION") != 0)
         return td_refuse(err, "its quant_algo '%.40s' is not NVFP4", algorithm);
-    return td_describe_nvfp4(layer, "weight_scale_2", TD_FINISH_MULTIPLY, err);
+    return td_describe_nvfp4(layer, "weight_scale_2", TD_LAST_MULTIPLY, err);
 }
 
 td_status td_describe_gpt_oss(td_layer *layer, td_error *err)

@@ -20,15 +20,15 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
     uint64_t span = group == -1 ? TD_WHOLE : (uint64_t)group;
 
     const td_tensor *scales, *zeros;
-    TD_TRY(td_layer_need(&scales, layer, "scales", err));
-    TD_TRY(td_layer_need(&zeros, layer, "qzeros", err));
+    TD_TRY(td_layer_require(&scales, layer, "scales", err));
+    TD_TRY(td_layer_require(&zeros, layer, "qzeros", err));
     TD_TRY(td_expect_float(scales, err));
     TD_TRY(td_expect(zeros, TD_I32, 2, err));
     weight->scales = td_plane_of(scales, 1, span);
     weight->zeros = td_fields_of(zeros, bits, span);
     weight->scales.transposed = weight->zeros.transposed = true;
     weight->codes = td_fields_of(layer->stored, bits, 1);
-    weight->codes.turned = true;
+    weight->codes.words_transposed = true;
 
     uint64_t elements;
     if (!td_mul_size(&elements, outputs, inputs) || !elements || elements > TD_MAX_ELEMENTS)
@@ -98,7 +98,7 @@ static td_status describe_gptq(td_layer *layer, td_error *err)
     weight->zero_offset = is_v2 ? 0 : 1;
     if (!is_v2)
         TD_TRY(check_no_zero_borrowed(layer, (unsigned)bits, err));
-    const td_tensor *index = td_layer_take(layer, "g_idx");
+    const td_tensor *index = td_layer_optional(layer, "g_idx");
     if (index) {
         weight->group_index = td_plane_of(index, TD_WHOLE, 1);
         return td_expect(index, TD_I32, 1, err);

@@ -6,7 +6,7 @@
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 #include "core/json/parse.h"
-#include "kernels/scaled/scaled.h"
+#include "kernels/quant/scaled.h"
 
 enum { MAX_ENDING_BYTES = 64, MAX_JSON_BYTES = 4096 };
 
@@ -33,15 +33,15 @@ const td_tensor *td_layer_apply(td_layer *layer, const td_tensor *companion)
     return companion;
 }
 
-const td_tensor *td_layer_take(td_layer *layer, const char *ending)
+const td_tensor *td_layer_optional(td_layer *layer, const char *ending)
 {
     return td_layer_apply(layer, td_tensor_named(layer->model, layer->stem, ending));
 }
 
-td_status td_layer_need(const td_tensor **tensor, td_layer *layer, const char *ending,
-                        td_error *err)
+td_status td_layer_require(const td_tensor **tensor, td_layer *layer, const char *ending,
+                           td_error *err)
 {
-    *tensor = td_layer_take(layer, ending);
+    *tensor = td_layer_optional(layer, ending);
     return *tensor ? TD_OK
                    : td_refuse(err, "'%.*s%s' is not in this model", TD_SHOW(layer->stem), ending);
 }
@@ -189,7 +189,7 @@ static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err
     uint64_t lines = plane->transposed ? across : down, cells = plane->transposed ? down : across;
     uint64_t unit = td_dtypes[tensor->dtype].block_bytes;
     uint64_t length = td_ceil_div(td_bit_of_cell(plane, cells - 1) + plane->bits, 8 * unit);
-    if (plane->turned) {
+    if (plane->words_transposed) {
         uint64_t words = length;
         length = lines;
         lines = words;

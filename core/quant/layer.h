@@ -37,9 +37,9 @@ td_scheme_fn td_describe_scaled, td_describe_gptq_or_awq, td_describe_compressed
 const td_tensor *td_tensor_named(const td_model *model, td_text stem, const char *ending);
 /* These note a companion as applied, and return it. NULL is passed on. */
 const td_tensor *td_layer_apply(td_layer *layer, const td_tensor *companion);
-const td_tensor *td_layer_take(td_layer *layer, const char *ending);
-td_status td_layer_need(const td_tensor **tensor, td_layer *layer, const char *ending,
-                        td_error *err);
+const td_tensor *td_layer_optional(td_layer *layer, const char *ending);
+td_status td_layer_require(const td_tensor **tensor, td_layer *layer, const char *ending,
+                           td_error *err);
 /* Reads all of a small tensor. */
 td_status td_layer_read(void *dst, size_t room, td_layer *layer, const td_tensor *tensor,
                         td_error *err);
@@ -76,7 +76,8 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
 td_status td_describe_fp4(td_layer *layer, const td_tensor *scales, td_dtype scale_type,
                           uint64_t group, td_error *err);
 /* The same, with E4M3 scales and one more for the whole tensor. */
-td_status td_describe_nvfp4(td_layer *layer, const char *global, td_finish finish, td_error *err);
+td_status td_describe_nvfp4(td_layer *layer, const char *global, td_last_step last_step,
+                            td_error *err);
 bool td_is_fp8(td_dtype dtype);
 /* What ComfyUI's metadata says of the layer, or NULL. */
 json_t *td_comfy_entry(const td_layer *layer);

@@ -48,7 +48,7 @@ static td_status describe_affine(td_layer *layer, td_error *err)
 {
     td_weight *weight = &layer->weight;
     const td_tensor *biases;
-    TD_TRY(td_layer_need(&biases, layer, "biases", err));
+    TD_TRY(td_layer_require(&biases, layer, "biases", err));
     TD_TRY(td_expect_float(layer->clue, err));
     weight->scheme = "mlx";
     weight->biases = td_plane_of(biases, 1, weight->scales.column_span);

@@ -3,7 +3,7 @@
  *
  *     value = (code - (zero + zero_offset)) * scale + bias
  *
- * followed by at most one more step, its td_finish. */
+ * followed by at most one more step, its td_last_step. */
 #pragma once
 
 #include "core/formats/table.h"
@@ -34,16 +34,16 @@ typedef struct td_plane {
     td_dtype dtype;      /* what a cell means; TD_DTYPE_UNKNOWN: an unsigned number */
     td_packing packing;
     unsigned bits;
-    bool transposed; /* lines are columns of the weight, not rows */
-    bool turned;     /* the file holds the transpose of the lines' 32-bit words */
+    bool transposed;       /* lines are columns of the weight, not rows */
+    bool words_transposed; /* the file holds the transpose of the lines' 32-bit words */
 } td_plane;
 
-typedef enum td_finish {
-    TD_FINISH_NONE,
-    TD_FINISH_MULTIPLY, /* by `outer` */
-    TD_FINISH_DIVIDE,   /* by `outer`, or without one by `constant` */
-    TD_FINISH_NESTED,   /* not after but before: scale = scale_map[scale] * outer + constant */
-} td_finish;
+typedef enum td_last_step {
+    TD_LAST_NONE,
+    TD_LAST_MULTIPLY, /* by `outer` */
+    TD_LAST_DIVIDE,   /* by `outer`, or without one by `constant` */
+    TD_LAST_NESTED,   /* not after but before: scale = scale_map[scale] * outer + constant */
+} td_last_step;
 
 typedef enum td_index_state {
     TD_INDEX_UNREAD,
@@ -63,7 +63,7 @@ typedef struct td_weight {
     td_plane group_index;                  /* each column's group, in place of column / span */
     const td_tensor *code_map, *scale_map; /* 16 and 256 F32 values that the cells select */
     float zero_offset, constant;
-    td_finish finish;
+    td_last_step last_step;
     _Atomic(td_index_state) index_state;
 
     const td_tensor *companions[TD_MAX_COMPANIONS];

@@ -37,7 +37,7 @@ static box box_of(const td_weight *weight, const td_plane *plane, td_area area)
                      cells[0] / TILE_CELLS * TILE_BYTES,
                      (cells[1] / TILE_CELLS - cells[0] / TILE_CELLS + 1) * TILE_BYTES};
 
-    uint64_t unit = plane->turned || plane->packing == TD_PACK_AWQ ? 4 : 1;
+    uint64_t unit = plane->words_transposed || plane->packing == TD_PACK_AWQ ? 4 : 1;
     uint64_t first = td_bit_of_cell(plane, cells[0]) / (8 * unit) * unit;
     uint64_t end = td_ceil_div(td_bit_of_cell(plane, cells[1]) + plane->bits, 8 * unit) * unit;
     return (box){lines[0], lines[1] - lines[0] + 1, first, end - first};
@@ -66,7 +66,7 @@ static size_t reading_pitch(uint64_t width, uint64_t line_bytes)
 
 /* Transposing a few lines at a time, while they are in the cache, leaves each row's words side by
  * side, where they decode like any other's. */
-static td_status load_turned(td_window *window, td_loader *loader, box wanted, td_error *err)
+static td_status load_transposed(td_window *window, td_loader *loader, box wanted, td_error *err)
 {
     const td_plane *plane = window->plane;
     box stored = {wanted.byte / 4, wanted.width / 4, wanted.line * 4, wanted.height * 4};
@@ -95,14 +95,14 @@ td_status td_window_load(td_window *window, td_loader *loader, const td_weight *
                           .first_byte = b.byte,
                           .pitch = b.width};
     /* Lines a power of two apart would all compete for one set of the cache. */
-    if (plane->turned && b.width % (8 * CACHE_LINE) == 0)
+    if (plane->words_transposed && b.width % (8 * CACHE_LINE) == 0)
         window->pitch += CACHE_LINE;
     /* A cell is read as a whole word, which may reach past the last. */
     TD_TRY(td_scratch_reserve(&window->memory, b.height * window->pitch + sizeof(uint64_t), err));
     TD_TRY(
         td_source_open_file(loader->source, td_model_file_of(loader->model, plane->tensor), err));
-    if (plane->turned)
-        TD_TRY(load_turned(window, loader, b, err));
+    if (plane->words_transposed)
+        TD_TRY(load_transposed(window, loader, b, err));
     else
         TD_TRY(read_box(window->memory.data, b.width, loader->source, plane->tensor,
                         plane->line_bytes * (plane->packing == TD_PACK_TILES ? TILE_LINES : 1), b,

@@ -5,7 +5,7 @@
 #include "core/model/model.h"
 #include "core/quant/weight.h"
 #include "core/source/source.h"
-#include "kernels/scaled/scaled.h"
+#include "kernels/quant/scaled.h"
 
 /* Rows [top, bottom) and columns [left, right) of a weight. */
 typedef struct td_area {

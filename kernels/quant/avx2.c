@@ -1,7 +1,7 @@
 /* AVX2. Only the loops that a compiler does not vectorise are written out. */
 #include <immintrin.h>
 
-#include "kernels/scaled/loops.h"
+#include "kernels/quant/loops.h"
 
 TD_INLINE void look_up(float *dst, const uint8_t *src, size_t words, const float *table,
                        __m256i shifts)

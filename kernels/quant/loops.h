@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/number.h"
-#include "kernels/scaled/scaled.h"
+#include "kernels/quant/scaled.h"
 
 extern const td_scaled_kernels td_scaled_avx2;
 

@@ -1,5 +1,5 @@
 /* Plain C, with whatever vectors every CPU of the architecture has. */
-#include "kernels/scaled/loops.h"
+#include "kernels/quant/loops.h"
 
 const td_scaled_kernels *td_scaled_kernels_for(td_isa isa)
 {
