@@ -41,7 +41,6 @@ pkg_check_modules(inih REQUIRED IMPORTED_TARGET inih)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 
 add_subdirectory(kernels)
-add_subdirectory(kernels/quant)
 add_subdirectory(kernels/cuda)
 add_subdirectory(core)
 add_subdirectory(config)

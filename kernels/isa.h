@@ -11,6 +11,10 @@ typedef struct td_unpacked {
     float scales[TD_MAX_GROUPS], offsets[TD_MAX_GROUPS];
 } td_unpacked;
 
+extern const td_quant_loops td_quant_loops_c, td_quant_loops_avx2;
+extern const td_reducers td_reducers_c, td_reducers_avx2;
+
+/* These fill in the converters. */
 void td_kernels_use_scalar(td_kernels *kernels);
 void td_kernels_use_avx2(td_kernels *kernels);
 void td_kernels_use_avx512(td_kernels *kernels);

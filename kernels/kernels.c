@@ -37,7 +37,7 @@ unsigned td_isa_available(void)
 {
     unsigned mask = 1u << TD_ISA_SCALAR;
 #if defined(__x86_64__)
-    /* __builtin_cpu_supports also asks whether the system saves the wide registers. */
+    /* __builtin_cpu_supports also checks that the system saves the wide registers. */
     unsigned eax, ebx, ecx, edx;
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                 __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
@@ -60,12 +60,15 @@ unsigned td_isa_up_to(td_isa cap)
 
 void td_kernels_init(td_kernels *kernels, unsigned isa_mask)
 {
-    *kernels = (td_kernels){.isa = TD_ISA_SCALAR};
+    *kernels = (td_kernels){TD_ISA_SCALAR, .quant = td_quant_loops_c, .reduce = td_reducers_c};
     td_kernels_use_scalar(kernels);
     isa_mask &= td_isa_available();
 #if defined(__x86_64__)
-    if (isa_mask & 1u << TD_ISA_AVX2)
+    if (isa_mask & 1u << TD_ISA_AVX2) {
         td_kernels_use_avx2(kernels);
+        kernels->quant = td_quant_loops_avx2;
+        kernels->reduce = td_reducers_avx2;
+    }
     if (isa_mask & 1u << TD_ISA_AVX512)
         td_kernels_use_avx512(kernels);
 #elif defined(__aarch64__)

@@ -82,8 +82,7 @@ td_status td_decoder_open(td_decoder *d, const td_weight *weight, const td_model
     const td_kernels *kernels = td_pool_kernels(pool);
     d->weight = NULL;
     d->pool = pool;
-    d->loader =
-        (td_loader){model, source, kernels, td_scaled_kernels_for(kernels->isa), d->loader.lines};
+    d->loader = (td_loader){model, source, kernels, d->loader.lines};
     for (uint8_t code = 0; code < 16; code++)
         d->code_map[code] = td_read_f4(&code, 0);
     if (weight->code_map)
@@ -131,7 +130,7 @@ static void decode_scales(float *scales, float *spare, const td_decoder *d, uint
         run = td_min(count - done, each - (first + done) % each);
         td_window_cells(&outer, &d->outer, &d->loader, 0, (first + done) / each, 1);
         td_groups group = {&outer, spare, &weight->constant, 1};
-        d->loader.scaled->scale(scales + done, run, &group, run, run);
+        d->loader.kernels->quant.scale(scales + done, run, &group, run, run);
     }
 }
 
@@ -156,10 +155,10 @@ static void apply_groups(float *values, const td_decoder *d, uint64_t row, uint6
 
     td_groups groups = {scales, zeros, weight->biases.tensor ? biases : NULL, n};
     if (is_shuffled(weight))
-        loader->scaled->scale_indexed(values, count, &groups,
-                                      td_window_at(&d->group_index, 0, 4 * column));
+        loader->kernels->quant.scale_indexed(values, count, &groups,
+                                             td_window_at(&d->group_index, 0, 4 * column));
     else
-        loader->scaled->scale(values, count, &groups, span - column % span, span);
+        loader->kernels->quant.scale(values, count, &groups, span - column % span, span);
 }
 
 static void decode_piece(uint8_t *dst, const td_decoder *d, td_target to, uint64_t row,
@@ -175,8 +174,9 @@ static void decode_piece(uint8_t *dst, const td_decoder *d, td_target to, uint64
         float last = weight->constant;
         if (weight->outer.tensor)
             td_window_cells(&last, &d->outer, loader, row, 0, 1);
-        (weight->last_step == TD_LAST_DIVIDE ? loader->scaled->divide
-                                             : loader->scaled->multiply)(values, count, last);
+        (weight->last_step == TD_LAST_DIVIDE
+             ? loader->kernels->quant.divide
+             : loader->kernels->quant.multiply)(values, count, last);
     }
     loader->kernels->convert[TD_F32][to](dst, (const uint8_t *)values, count);
 }

@@ -6,7 +6,7 @@
 #include "core/base/util.h"
 #include "core/formats/limits.h"
 #include "core/json/parse.h"
-#include "kernels/quant/scaled.h"
+#include "kernels/kernels.h"
 
 enum { MAX_ENDING_BYTES = 64, MAX_JSON_BYTES = 4096 };
 

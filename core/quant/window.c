@@ -78,8 +78,8 @@ static td_status load_transposed(td_window *window, td_loader *loader, box wante
                     stored.width};
         TD_TRY(read_box(loader->lines.data, pitch, loader->source, plane->tensor, plane->line_bytes,
                         part, err));
-        loader->scaled->transpose(window->memory.data + 4 * done, window->pitch, loader->lines.data,
-                                  pitch, part.height, wanted.height);
+        loader->kernels->quant.transpose(window->memory.data + 4 * done, window->pitch,
+                                         loader->lines.data, pitch, part.height, wanted.height);
     }
     return TD_OK;
 }
@@ -170,21 +170,26 @@ void td_window_cells(float *dst, const td_window *window, const td_loader *loade
         widen((uint8_t *)dst, td_window_at(window, down, first * plane->bits / 8), count);
 }
 
+static float nibble_value(uint32_t code, const float *table)
+{
+    return table ? table[code] : (float)code;
+}
+
 void td_window_codes(float *dst, const td_window *window, const td_loader *loader,
                      const float *table, uint64_t row, uint64_t first, size_t count)
 {
     const td_plane *plane = window->plane;
     if (plane->packing == TD_PACK_AWQ_ROWS) {
-        loader->scaled->nibble_of_words(dst, td_window_at(window, row / 8, 4 * first), count,
-                                        awq_shift(row));
+        loader->kernels->quant.nibble_of_words(dst, td_window_at(window, row / 8, 4 * first), count,
+                                               awq_shift(row));
     } else if (plane->bits == 4) {
         size_t odd = first % 2, bytes = (count - odd) / 2;
         if (odd)
-            dst[0] = td_nibble_value(field_at(window, row, first), table);
-        loader->scaled->nibbles(dst + odd, td_window_at(window, row, (first + odd) / 2), bytes,
-                                table, plane->packing == TD_PACK_HIGH_FIRST);
+            dst[0] = nibble_value(field_at(window, row, first), table);
+        loader->kernels->quant.nibbles(dst + odd, td_window_at(window, row, (first + odd) / 2),
+                                       bytes, table, plane->packing == TD_PACK_HIGH_FIRST);
         if (odd + 2 * bytes < count)
-            dst[count - 1] = td_nibble_value(field_at(window, row, first + count - 1), table);
+            dst[count - 1] = nibble_value(field_at(window, row, first + count - 1), table);
     } else {
         td_window_cells(dst, window, loader, row, first, count);
     }

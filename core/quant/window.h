@@ -5,7 +5,7 @@
 #include "core/model/model.h"
 #include "core/quant/weight.h"
 #include "core/source/source.h"
-#include "kernels/quant/scaled.h"
+#include "kernels/kernels.h"
 
 /* Rows [top, bottom) and columns [left, right) of a weight. */
 typedef struct td_area {
@@ -26,7 +26,6 @@ typedef struct td_loader {
     const td_model *model;
     td_source *source;
     const td_kernels *kernels;
-    const td_scaled_kernels *scaled;
     td_scratch lines; /* as the file has them, on their way to a window */
 } td_loader;
 

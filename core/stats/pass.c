@@ -114,7 +114,7 @@ static td_status reduce_span(void *result, reader *readers, const spans *s, uint
     const td_tensor *tensor = pass->subjects[0].tensor;
     double stored_per_value =
         (double)td_stored_tensor(tensor)->bytes / (double)td_tensor_elements(tensor);
-    td_values tile = {.reducers = td_reducers_for(td_pool_kernels(s->work->engine->pool)->isa)};
+    td_values tile = {.reducers = &td_pool_kernels(s->work->engine->pool)->reduce};
     uint64_t end = td_min(first + s->length, pass->elements);
     for (size_t i = 0; i < pass->subject_count; i++) {
         TD_TRY(open_reader(&readers[i], s->work, &pass->subjects[i], false, err));

@@ -99,5 +99,5 @@ static void transpose_avx2(uint8_t *restrict dst, size_t dst_pitch, const uint8_
                   rows, columns - whole_columns);
 }
 
-const td_scaled_kernels td_scaled_avx2 = {
+const td_quant_loops td_quant_loops_avx2 = {
     nibbles_avx2, nibble_of_words, scale, scale_indexed_avx2, multiply, divide, transpose_avx2};

@@ -1,17 +1,20 @@
-/* The loops of scaled.h in plain C, which each instruction set's file compiles for itself. */
+/* td_quant_loops in plain C, which each instruction set's file compiles for itself. */
 #pragma once
 
+#include "kernels/isa.h"
 #include "kernels/number.h"
-#include "kernels/quant/scaled.h"
 
-extern const td_scaled_kernels td_scaled_avx2;
+static inline float nibble_value(uint32_t code, const float *table)
+{
+    return table ? table[code] : (float)code;
+}
 
 static void nibbles(float *restrict dst, const uint8_t *restrict src, size_t bytes,
                     const float *restrict table, bool high_first)
 {
     for (size_t i = 0; i < bytes; i++) {
-        dst[2 * i + high_first] = td_nibble_value(src[i] & 15, table);
-        dst[2 * i + !high_first] = td_nibble_value(src[i] >> 4, table);
+        dst[2 * i + high_first] = nibble_value(src[i] & 15, table);
+        dst[2 * i + !high_first] = nibble_value(src[i] >> 4, table);
     }
 }
 

@@ -1,6 +1,7 @@
-/* The reductions in AVX2. The lanes are two vectors, so that one's additions hide the other's. */
+/* The reductions in AVX2. Eight lanes make two vectors, whose additions overlap in the pipeline. */
 #include <immintrin.h>
 
+#include "kernels/isa.h"
 #include "kernels/reduce/reduce.h"
 
 enum { WIDTH = 4, HALVES = TD_LANES / WIDTH };
@@ -63,7 +64,7 @@ static inline __m256d keep_largest(__m256d largest, __m256d values)
     return _mm256_max_pd(largest, _mm256_andnot_pd(_mm256_set1_pd(-0.0), values));
 }
 
-/* Seven results fill the registers, so this takes one half of the lanes at a time. */
+/* Fourteen accumulators would not fit the registers, so this makes a pass for each four lanes. */
 static void pair_avx2(td_pair_lanes *lanes, const double *a, const double *b, size_t count,
                       const td_pair_scales *scales)
 {

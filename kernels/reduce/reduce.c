@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "kernels/isa.h"
+
 static void extent_c(td_extent_lanes *lanes, const double *values, size_t count, double scale)
 {
     for (size_t i = 0; i < count; i++) {
@@ -43,13 +45,3 @@ static void pair_c(td_pair_lanes *lanes, const double *a, const double *b, size_
 }
 
 const td_reducers td_reducers_c = {extent_c, spread_c, pair_c};
-
-const td_reducers *td_reducers_for(td_isa isa)
-{
-#if defined(__x86_64__)
-    if (isa == TD_ISA_AVX2 || isa == TD_ISA_AVX512)
-        return &td_reducers_avx2;
-#endif
-    (void)isa;
-    return &td_reducers_c;
-}
