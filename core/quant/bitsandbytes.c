@@ -3,13 +3,16 @@
 #include "core/quant/keys.h"
 #include "core/quant/layer.h"
 
-static td_status need_map(const td_tensor **map, td_layer *layer, const char *ending,
-                          uint64_t entries, td_error *err)
+static td_status require_map(td_layer *layer, td_plane_id id, const char *ending, unsigned entries,
+                             td_error *err)
 {
-    TD_TRY(td_layer_require(map, layer, ending, err));
-    TD_TRY(td_expect(*map, TD_F32, 1, err));
-    if (td_tensor_elements(*map) != entries)
-        return td_refuse(err, "'%.200s' does not have %" PRIu64 " entries", (*map)->name, entries);
+    const td_tensor *map;
+    TD_TRY(td_layer_require(&map, layer, ending, err));
+    TD_TRY(td_expect(map, TD_F32, 1, err));
+    if (td_tensor_elements(map) != entries)
+        return td_refuse(err, "'%.200s' does not have %u entries", map->name, entries);
+    layer->weight.tensors[id] = map;
+    layer->weight.layout.planes[id] = td_map_plane(entries);
     return TD_OK;
 }
 
@@ -25,8 +28,8 @@ static td_status read_shape(td_layer *layer, const json_t *shape, td_error *err)
     }
     if (!is_sound || elements > TD_MAX_ELEMENTS)
         return td_refuse(err, "'%.200s' gives no usable shape", layer->clue->name);
-    layer->weight.rows = layer->weight.matrix_rows = 1;
-    layer->weight.columns = elements;
+    layer->weight.layout.rows = layer->weight.layout.matrix_rows = 1;
+    layer->weight.layout.columns = elements;
     return TD_OK;
 }
 
@@ -37,15 +40,14 @@ static td_status describe_nested(td_layer *layer, const json_t *state, td_error 
     int64_t blocks = td_quant_number(state, "nested_blocksize");
     uint64_t span;
     if (!json_is_number(offset) || blocks < 1 ||
-        !td_mul_size(&span, weight->scales.column_span, (uint64_t)blocks))
+        !td_mul_size(&span, weight->layout.scales.column_span, (uint64_t)blocks))
         return td_refuse(err, "'%.200s' lacks nested_offset or nested_blocksize",
                          layer->clue->name);
     const td_tensor *outer;
-    TD_TRY(need_map(&weight->scale_map, layer, ".nested_quant_map", 256, err));
+    TD_TRY(require_map(layer, TD_PLANE_SCALE_MAP, ".nested_quant_map", 256, err));
     TD_TRY(td_layer_require(&outer, layer, ".nested_absmax", err));
-    weight->outer = td_plane_of(outer, 1, span);
-    weight->constant = (float)json_number_value(offset);
-    weight->last_step = TD_LAST_NESTED;
+    td_set_plane(weight, TD_PLANE_OUTER, outer, 1, span);
+    weight->layout.constant = (float)json_number_value(offset);
     return td_expect_float(outer, err);
 }
 
@@ -65,13 +67,13 @@ static td_status describe_by_state(td_layer *layer, json_t *state, td_error *err
         td_dtypes[stored->dtype].block_elements != 1)
         return td_refuse(err, "it is not the single column that bitsandbytes saves");
 
-    TD_TRY(need_map(&weight->code_map, layer, ".quant_map", 16, err));
+    TD_TRY(require_map(layer, TD_PLANE_CODE_MAP, ".quant_map", 16, err));
     TD_TRY(td_layer_require(&scales, layer, ".absmax", err));
     weight->scheme =
         td_ends_with(layer->clue->name, "nf4") ? "bitsandbytes-nf4" : "bitsandbytes-fp4";
-    weight->codes = td_fields_of(stored, 4, 1);
-    weight->codes.packing = TD_PACK_HIGH_FIRST;
-    weight->scales = td_plane_of(scales, 1, (uint64_t)block);
+    td_set_fields(weight, TD_PLANE_CODES, stored, 4, 1);
+    weight->layout.codes.packing = TD_PACK_HIGH_FIRST;
+    td_set_plane(weight, TD_PLANE_SCALES, scales, 1, (uint64_t)block);
     return scales->dtype == TD_U8 ? describe_nested(layer, state, err)
                                   : td_expect_float(scales, err);
 }
@@ -98,9 +100,9 @@ td_status td_describe_bitsandbytes_8bit(td_layer *layer, td_error *err)
         return td_refuse(err, "its weight_format says that it is tiled for a GPU");
 
     weight->scheme = "bitsandbytes-int8";
-    weight->codes = td_plane_of(stored, 1, 1);
-    weight->scales = td_plane_of(td_layer_apply(layer, layer->clue), 1, TD_WHOLE);
-    weight->last_step = TD_LAST_DIVIDE;
-    weight->constant = 127;
+    td_set_plane(weight, TD_PLANE_CODES, stored, 1, 1);
+    td_set_plane(weight, TD_PLANE_SCALES, td_layer_apply(layer, layer->clue), 1, TD_WHOLE);
+    weight->layout.last_step = TD_LAST_DIVIDE;
+    weight->layout.constant = 127;
     return td_layer_shape(layer, stored->ndim - 1u, stored->shape[stored->ndim - 1], err);
 }

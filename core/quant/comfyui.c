@@ -24,8 +24,8 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
     if (strcmp(format, "nvfp4") == 0) {
         TD_TRY(td_describe_nvfp4(layer, "weight_scale_2", TD_LAST_MULTIPLY, err));
         weight->scheme = "comfyui-nvfp4";
-        weight->codes.packing = TD_PACK_HIGH_FIRST;
-        weight->scales.packing = TD_PACK_TILES;
+        weight->layout.codes.packing = TD_PACK_HIGH_FIRST;
+        weight->layout.scales.packing = TD_PACK_TILES;
         return layer->ndim == 2 ? TD_OK : td_refuse(err, "it has more than two axes");
     }
 

@@ -21,7 +21,7 @@ static td_status read_spans(td_plane *scales, const td_layer *layer, const json_
     } else if (strcmp(strategy, "group") == 0 && group > 0) {
         scales->column_span = (uint64_t)group;
     } else if (strcmp(strategy, "block") == 0 && rows > 0 && columns > 0) {
-        scales->row_span = td_min((uint64_t)rows, layer->weight.matrix_rows);
+        scales->row_span = td_min((uint64_t)rows, layer->weight.layout.matrix_rows);
         scales->column_span = (uint64_t)columns;
     } else if (strcmp(strategy, "channel") != 0) {
         return td_refuse(err, "its strategy '%.40s' is unknown, or lacks its size", strategy);
@@ -33,11 +33,12 @@ static td_status read_spans(td_plane *scales, const td_layer *layer, const json_
 static td_status describe_groups(td_layer *layer, const json_t *settings, td_error *err)
 {
     td_weight *weight = &layer->weight;
-    TD_TRY(read_spans(&weight->scales, layer, settings, err));
+    td_quant_layout *layout = &weight->layout;
+    TD_TRY(read_spans(&layout->scales, layer, settings, err));
     const td_tensor *index = td_layer_optional(layer, "weight_g_idx");
     if (index) {
         TD_TRY(td_expect(index, TD_I32, 1, err));
-        weight->group_index = td_plane_of(index, TD_WHOLE, 1);
+        td_set_plane(weight, TD_PLANE_GROUP_INDEX, index, TD_WHOLE, 1);
     } else if (td_quant_is_set(json_object_get(settings, "actorder")) &&
                !td_matches_any(td_quant_text(settings, "actorder", ""), "weight static")) {
         return td_refuse(err, "actorder reorders its groups, and it has no weight_g_idx");
@@ -47,16 +48,17 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     bool is_symmetric = !json_is_false(json_object_get(settings, "symmetric"));
     if (!zeros)
         return is_symmetric ? TD_OK : td_refuse(err, "it is asymmetric, and has no zero points");
-    weight->zeros = td_plane_of(zeros, weight->scales.row_span, weight->scales.column_span);
+    td_set_plane(weight, TD_PLANE_ZEROS, zeros, layout->scales.row_span,
+                 layout->scales.column_span);
     if (zeros->dtype == TD_I8 || td_is_fp8(zeros->dtype))
         return TD_OK;
-    if (zeros->dtype != TD_I32 || weight->codes.dtype || is_symmetric || layer->ndim != 2)
+    if (zeros->dtype != TD_I32 || layout->codes.dtype || is_symmetric || layer->ndim != 2)
         return td_refuse(err, "'%.200s' is in a layout that tensord does not know", zeros->name);
-    weight->zeros.dtype = TD_DTYPE_UNKNOWN;
-    weight->zeros.bits = weight->codes.bits;
-    weight->zeros.packing = weight->codes.packing;
-    weight->zeros.transposed = weight->zeros.words_transposed = true;
-    weight->zero_offset = 0; /* they are offset as the codes are */
+    layout->zeros.dtype = TD_DTYPE_UNKNOWN;
+    layout->zeros.bits = layout->codes.bits;
+    layout->zeros.packing = layout->codes.packing;
+    layout->zeros.transposed = layout->zeros.words_transposed = true;
+    layout->zero_offset = 0; /* they are offset as the codes are */
     return TD_OK;
 }
 
@@ -105,16 +107,16 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
     TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
     TD_TRY(td_expect_float(scales, err));
     weight->scheme = "compressed-tensors";
-    weight->codes = td_fields_of(stored, (unsigned)bits, 1);
-    weight->scales = td_plane_of(scales, 1, 1);
-    weight->zero_offset = (float)(1 << (bits - 1));
+    td_set_fields(weight, TD_PLANE_CODES, stored, (unsigned)bits, 1);
+    td_set_plane(weight, TD_PLANE_SCALES, scales, 1, 1);
+    weight->layout.zero_offset = (float)(1 << (bits - 1));
 
     /* Before version 0.18, codes did not straddle words. Only the width tells. */
     uint64_t words = stored->shape[stored->ndim - 1];
-    if (32 % bits && words == td_ceil_div(weight->columns, (uint64_t)(32 / bits))) {
-        if (words == td_ceil_div(weight->columns * (uint64_t)bits, 32))
+    if (32 % bits && words == td_ceil_div(weight->layout.columns, (uint64_t)(32 / bits))) {
+        if (words == td_ceil_div(weight->layout.columns * (uint64_t)bits, 32))
             return td_refuse(err, "its width fits both ways of packing %d-bit codes", (int)bits);
-        weight->codes.packing = TD_PACK_WHOLE_WORDS;
+        weight->layout.codes.packing = TD_PACK_WHOLE_WORDS;
     }
     return describe_groups(layer, settings, err);
 }
@@ -142,7 +144,7 @@ static td_status describe_by_group(td_layer *layer, const json_t *group, td_erro
     return td_layer_fit(layer, err);
 }
 
-static bool decode_alike(const td_weight *a, const td_weight *b)
+static bool decode_alike(const td_quant_layout *a, const td_quant_layout *b)
 {
     return a->codes.bits == b->codes.bits && a->codes.packing == b->codes.packing &&
            td_min(a->scales.row_span, a->rows) == td_min(b->scales.row_span, b->rows) &&
@@ -182,7 +184,8 @@ td_status td_describe_compressed(td_layer *layer, td_error *err)
         td_status tried = describe_by_group(&trial, group, err);
         if (tried != TD_OK && tried != TD_NEEDS_SCALES)
             return tried;
-        if (tried == TD_OK && status == TD_OK && !decode_alike(&layer->weight, &trial.weight))
+        if (tried == TD_OK && status == TD_OK &&
+            !decode_alike(&layer->weight.layout, &trial.weight.layout))
             return td_refuse(err, "two config_groups fit it, '%.60s' and another, and they differ",
                              name);
         if (tried == TD_OK) {

@@ -40,7 +40,7 @@ static void make_tensor(td_weight *weight, const td_layer *layer, td_arena *aren
     tensor->dtype = TD_F32;
     tensor->shape = td_arena_copy(arena, layer->shape, layer->ndim * sizeof *layer->shape);
     tensor->ndim = (uint8_t)layer->ndim;
-    tensor->bytes = weight->rows * weight->columns * sizeof(float);
+    tensor->bytes = weight->layout.rows * weight->layout.columns * sizeof(float);
     tensor->flags = TD_TENSOR_DECODED;
     tensor->extra = &weight->extra;
     if (!layer->is_renamed)
@@ -73,7 +73,7 @@ static td_status add_weight(td_decoded *decoded, td_layer *layer, td_error *err)
     if (status == TD_OK)
         make_tensor(weight, layer, &decoded->arena);
     else
-        *weight = (td_weight){.codes.tensor = layer->stored,
+        *weight = (td_weight){.tensors[TD_PLANE_CODES] = layer->stored,
                               .refusal = td_arena_printf(&decoded->arena, "%s", err->message)};
     return td_arena_check(&decoded->arena, err);
 }

@@ -30,7 +30,8 @@ static inline bool td_tensor_is_decoded(const td_tensor *tensor)
 /* The tensor that holds a decoded one's codes. Any other tensor is its own. */
 static inline const td_tensor *td_stored_tensor(const td_tensor *tensor)
 {
-    return td_tensor_is_decoded(tensor) ? td_weight_behind(tensor)->codes.tensor : tensor;
+    return td_tensor_is_decoded(tensor) ? td_weight_behind(tensor)->tensors[TD_PLANE_CODES]
+                                        : tensor;
 }
 
 /* The quantized weight that a stored or a decoded tensor is; NULL if it holds its own values. */

@@ -4,181 +4,212 @@
 #include <stdlib.h>
 
 #include "core/base/util.h"
-#include "kernels/plain.h"
+#include "kernels/number.h"
 
 enum {
-    PIECE = TD_MAX_INDEXED_GROUPS, /* values that pass through all steps together, within L1 */
     JOB_VALUES = 128 * 1024,
     AREA_VALUES = 512 * 1024,
-    AHEAD_BYTES = 4 << 20, /* of codes */
+    AHEAD_BYTES = 4 << 20,    /* of codes */
+    BATCH_BYTES = 128 * 1024, /* read and then transposed at a time, which stays within L2 */
+    FREE_GAP = 256,           /* reading through a gap this short costs less than a system call */
+    CHEAP_GAP = 4096,         /* and through this one, if the lines around it are long */
+    CACHE_LINE = 64,
+    INDEX_BATCH = 4096, /* entries of a group index that are checked at a time */
 };
 
-static uint64_t count_groups(const td_weight *weight)
+/* Every byte of every plane is read here. */
+static td_status read_plane(uint8_t *dst, const td_decoder *d, td_plane_id id, uint64_t offset,
+                            size_t length, td_error *err)
 {
-    return td_ceil_div(weight->columns, weight->scales.column_span);
+    const td_tensor *tensor = d->weight->tensors[id];
+    const td_file *file = td_model_file_of(d->model, tensor);
+    TD_TRY(td_source_open_file(d->source, file, err));
+    return td_file_read(dst, file, d->source->fd, tensor->offset + offset, length, err);
 }
 
-typedef struct index_survey {
-    bool is_shuffled, leaves_first_group;
-} index_survey;
+/* ---- The group index ---- */
 
-static td_status check_groups(index_survey *survey, const td_weight *weight, const uint8_t *index,
+typedef struct index_summary {
+    bool is_shuffled, has_nonzero;
+} index_summary;
+
+static td_status check_groups(index_summary *summary, const td_weight *weight, const uint8_t *index,
                               uint64_t first, size_t count, td_error *err)
 {
-    uint64_t groups = count_groups(weight), span = weight->scales.column_span;
+    uint64_t groups = td_groups_in_row(&weight->layout), span = weight->layout.scales.column_span;
     for (size_t i = 0; i < count; i++) {
         uint64_t group = td_load_u32(index + 4 * i);
         if (group >= groups)
             return td_fail(err, TD_NEEDS_SCALES,
                            "entry %" PRIu64 " of '%.200s' is %" PRId32 ", but there are %" PRIu64
                            " groups, so the file is corrupt",
-                           first + i, weight->group_index.tensor->name, (int32_t)group, groups);
-        survey->is_shuffled |= first + i - group * span >= span;
-        survey->leaves_first_group |= group > 0;
+                           first + i, weight->tensors[TD_PLANE_GROUP_INDEX]->name, (int32_t)group,
+                           groups);
+        summary->is_shuffled |= first + i - group * span >= span;
+        summary->has_nonzero |= group > 0;
     }
     return TD_OK;
 }
 
 td_status td_check_group_index(const td_weight *weight, const td_model *model, td_error *err)
 {
-    const td_tensor *index = weight->group_index.tensor;
+    const td_tensor *index = weight->tensors[TD_PLANE_GROUP_INDEX];
     if (!index || weight->index_state != TD_INDEX_UNREAD)
         return TD_OK;
     td_source source = {0};
-    td_status status = td_source_open_tensor(&source, td_model_file_of(model, index), index, err);
-    index_survey survey = {0};
-    uint8_t entries[4 * PIECE];
-    for (uint64_t at = 0; at < weight->columns && status == TD_OK; at += PIECE) {
-        size_t count = td_min(weight->columns - at, PIECE);
-        status = td_source_read(&source, entries, at, count, err);
+    const td_decoder d = {.weight = weight, .model = model, .source = &source};
+    td_status status = TD_OK;
+    index_summary summary = {0};
+    uint8_t entries[4 * INDEX_BATCH];
+    for (uint64_t at = 0; at < weight->layout.columns && status == TD_OK; at += INDEX_BATCH) {
+        size_t count = td_min(weight->layout.columns - at, INDEX_BATCH);
+        status = read_plane(entries, &d, TD_PLANE_GROUP_INDEX, 4 * at, 4 * count, err);
         if (status == TD_OK)
-            status = check_groups(&survey, weight, entries, at, count, err);
+            status = check_groups(&summary, weight, entries, at, count, err);
     }
-    if (status == TD_OK && survey.is_shuffled && !survey.leaves_first_group)
+    if (status == TD_OK && summary.is_shuffled && !summary.has_nonzero)
         status = td_fail(err, TD_NEEDS_SCALES,
                          "'%.200s' is all zeros, which some readers obey and others ignore",
                          index->name);
     if (td_source_check(&source, err) != TD_OK)
         status = err->code;
     td_source_close(&source);
-    if (status == TD_OK) /* a cache, to which every thread would write the same */
+    if (status == TD_OK) /* threads may race here, but they all store the same value */
         ((td_weight *)weight)->index_state =
-            survey.is_shuffled ? TD_INDEX_SHUFFLED : TD_INDEX_IN_ORDER;
+            summary.is_shuffled ? TD_INDEX_SHUFFLED : TD_INDEX_IN_ORDER;
     return status;
 }
 
-static td_status read_map(float *map, td_loader *loader, const td_tensor *tensor, td_error *err)
+/* ---- Filling the windows ---- */
+
+/* Reads a box of the file's lines. `pitch` is the box's width, which skips the gaps between the
+ * lines, or the length of a line, which reads through them. */
+static td_status read_box(uint8_t *dst, size_t pitch, const td_decoder *d, td_plane_id id,
+                          td_box box, td_error *err)
 {
-    const td_file *file = td_model_file_of(loader->model, tensor);
-    TD_TRY(td_source_open_file(loader->source, file, err));
-    return td_file_read(map, file, loader->source->fd, tensor->offset, tensor->bytes, err);
+    const td_plane *plane = &d->input.layout.planes[id];
+    uint64_t line_bytes = plane->line_bytes * (plane->packing == TD_PACK_TILES ? TD_TILE_LINES : 1);
+    uint64_t at = box.line * line_bytes + box.byte;
+    if (pitch == line_bytes)
+        return read_plane(dst, d, id, at, (box.height - 1) * pitch + box.width, err);
+    for (uint64_t i = 0; i < box.height; i++)
+        TD_TRY(read_plane(dst + i * pitch, d, id, at + i * line_bytes, box.width, err));
+    return TD_OK;
 }
+
+static size_t reading_pitch(uint64_t width, uint64_t line_bytes)
+{
+    uint64_t gap = line_bytes - width;
+    return gap <= td_min(FREE_GAP, 16 * width) || gap <= td_min(CHEAP_GAP, 8 * width) ? line_bytes
+                                                                                      : width;
+}
+
+/* Fills a window of a words_transposed plane, from a batch of the file's lines at a time so that
+ * they are transposed while they are in the cache. */
+static td_status read_transposed(uint8_t *dst, size_t dst_pitch, td_decoder *d, td_plane_id id,
+                                 td_box wanted, td_error *err)
+{
+    td_box stored = {wanted.byte / 4, wanted.width / 4, wanted.line * 4, wanted.height * 4};
+    size_t pitch = reading_pitch(stored.width, d->input.layout.planes[id].line_bytes);
+    uint64_t batch = td_min(td_max(BATCH_BYTES / pitch / 16, 1) * 16, stored.height);
+    TD_TRY(td_scratch_reserve(&d->file_lines, batch * pitch, err));
+    for (uint64_t done = 0; done < stored.height; done += batch) {
+        td_box part = {stored.line + done, td_min(batch, stored.height - done), stored.byte,
+                       stored.width};
+        TD_TRY(read_box(d->file_lines.data, pitch, d, id, part, err));
+        td_pool_kernels(d->pool)->quant.transpose(dst + 4 * done, dst_pitch, d->file_lines.data,
+                                                  pitch, part.height, wanted.height);
+    }
+    return TD_OK;
+}
+
+/* The area, extended by as much of d->ahead as fits in AHEAD_BYTES. */
+static td_area with_ahead(const td_decoder *d, td_area area)
+{
+    const td_quant_layout *layout = &d->input.layout;
+    td_area wide = {area.top, 0, td_min(area.left, d->ahead.left),
+                    td_max(area.right, d->ahead.right)};
+    /* Small groups can make the scales larger than the codes. */
+    uint64_t width = wide.right - wide.left;
+    uint64_t groups = td_plane_exists(&layout->group_index) ? td_groups_in_row(layout)
+                                                            : width / layout->scales.column_span;
+    uint64_t row_bytes =
+        td_max(width * layout->codes.bits / layout->codes.row_span / 8, 16 * (groups + 1));
+    wide.bottom = td_min(d->ahead.bottom, area.top + AHEAD_BYTES / row_bytes);
+    return wide.bottom > area.bottom ? wide : area;
+}
+
+static td_status load_window(td_decoder *d, td_plane_id id, td_area area, td_error *err)
+{
+    const td_plane *plane = &d->input.layout.planes[id];
+    if (plane->words_transposed || plane->transposed)
+        area = with_ahead(d, area);
+    td_window window = td_window_for(&d->input.layout, id, area);
+    /* Lines a power of two apart would all compete for one set of the cache. */
+    if (plane->words_transposed && window.pitch % (8 * CACHE_LINE) == 0)
+        window.pitch += CACHE_LINE;
+
+    td_scratch *memory = &d->memory[id];
+    d->input.windows[id] = (td_window){0}; /* which it stays if anything fails */
+    TD_TRY(td_scratch_reserve(memory, window.box.height * window.pitch + TD_WINDOW_PADDING, err));
+    if (plane->words_transposed)
+        TD_TRY(read_transposed(memory->data, window.pitch, d, id, window.box, err));
+    else
+        TD_TRY(read_box(memory->data, window.pitch, d, id, window.box, err));
+    /* The index was checked once already, but the file may have been written to since. */
+    if (id == TD_PLANE_GROUP_INDEX)
+        TD_TRY(check_groups(&(index_summary){0}, d->weight, memory->data, window.box.byte / 4,
+                            window.box.width / 4, err));
+    window.data = memory->data;
+    d->input.windows[id] = window;
+    return TD_OK;
+}
+
+static bool contains(const td_area *outer, td_area inner)
+{
+    return outer->top <= inner.top && inner.bottom <= outer->bottom && outer->left <= inner.left &&
+           inner.right <= outer->right;
+}
+
+static td_status load_windows(td_decoder *d, td_area area, td_error *err)
+{
+    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
+        if (td_plane_exists(&d->input.layout.planes[id]) &&
+            !contains(&d->input.windows[id].area, area))
+            TD_TRY(load_window(d, id, area, err));
+    return TD_OK;
+}
+
+/* ---- The decoder ---- */
 
 td_status td_decoder_open(td_decoder *d, const td_weight *weight, const td_model *model,
                           td_source *source, td_pool *pool, td_error *err)
 {
+    (void)err;
     if (d->weight == weight)
         return TD_OK;
-    const td_kernels *kernels = td_pool_kernels(pool);
-    d->weight = NULL;
-    d->pool = pool;
-    d->loader = (td_loader){model, source, kernels, d->loader.lines};
-    for (uint8_t code = 0; code < 16; code++)
-        d->code_map[code] = td_read_f4(&code, 0);
-    if (weight->code_map)
-        TD_TRY(read_map(d->code_map, &d->loader, weight->code_map, err));
-    if (weight->scale_map)
-        TD_TRY(read_map(d->scale_map, &d->loader, weight->scale_map, err));
     d->weight = weight;
+    d->model = model;
+    d->source = source;
+    d->pool = pool;
+    d->input = (td_quant_input){.layout = weight->layout};
+    if (weight->index_state != TD_INDEX_SHUFFLED) /* the same values, and faster */
+        d->input.layout.group_index = (td_plane){0};
     return TD_OK;
 }
 
 uint64_t td_decoder_memory(const td_weight *weight)
 {
-    uint64_t codes = weight->codes.transposed ? AHEAD_BYTES : AREA_VALUES;
-    return td_min(codes, weight->rows * weight->columns) + AREA_VALUES;
+    const td_quant_layout *layout = &weight->layout;
+    uint64_t codes = layout->codes.transposed ? AHEAD_BYTES : AREA_VALUES;
+    return td_min(codes, layout->rows * layout->columns) + AREA_VALUES;
 }
 
 void td_decoder_free(td_decoder *d)
 {
-    td_window *windows[] = {&d->codes,  &d->scales, &d->zeros,
-                            &d->biases, &d->outer,  &d->group_index};
-    for (size_t i = 0; i < TD_COUNT(windows); i++)
-        free(windows[i]->memory.data);
-    free(d->loader.lines.data);
-}
-
-/* ---- Decoding what is in the windows ---- */
-
-static bool is_shuffled(const td_weight *weight)
-{
-    return weight->index_state == TD_INDEX_SHUFFLED;
-}
-
-/* bitsandbytes' double quantization. `spare` has room for `count` floats. */
-static void decode_scales(float *scales, float *spare, const td_decoder *d, uint64_t first,
-                          size_t count)
-{
-    const td_weight *weight = d->weight;
-    uint64_t each = weight->outer.column_span / weight->scales.column_span;
-    for (size_t i = 0; i < count; i++) {
-        scales[i] = d->scale_map[(size_t)scales[i]];
-        spare[i] = 0;
-    }
-    for (size_t done = 0, run; done < count; done += run) {
-        float outer;
-        run = td_min(count - done, each - (first + done) % each);
-        td_window_cells(&outer, &d->outer, &d->loader, 0, (first + done) / each, 1);
-        td_groups group = {&outer, spare, &weight->constant, 1};
-        d->loader.kernels->quant.scale(scales + done, run, &group, run, run);
-    }
-}
-
-static void apply_groups(float *values, const td_decoder *d, uint64_t row, uint64_t column,
-                         size_t count)
-{
-    const td_weight *weight = d->weight;
-    const td_loader *loader = &d->loader;
-    uint64_t span = weight->scales.column_span, first = is_shuffled(weight) ? 0 : column / span;
-    size_t n = is_shuffled(weight) ? count_groups(weight) : (column + count - 1) / span - first + 1;
-    float scales[PIECE], zeros[PIECE], biases[PIECE];
-
-    td_window_cells(scales, &d->scales, loader, row, first, n);
-    if (weight->last_step == TD_LAST_NESTED)
-        decode_scales(scales, zeros, d, first, n);
-    if (weight->biases.tensor)
-        td_window_cells(biases, &d->biases, loader, row, first, n);
-    if (weight->zeros.tensor)
-        td_window_cells(zeros, &d->zeros, loader, row, first, n);
-    for (size_t i = 0; i < n; i++)
-        zeros[i] = (weight->zeros.tensor ? zeros[i] : 0) + weight->zero_offset;
-
-    td_groups groups = {scales, zeros, weight->biases.tensor ? biases : NULL, n};
-    if (is_shuffled(weight))
-        loader->kernels->quant.scale_indexed(values, count, &groups,
-                                             td_window_at(&d->group_index, 0, 4 * column));
-    else
-        loader->kernels->quant.scale(values, count, &groups, span - column % span, span);
-}
-
-static void decode_piece(uint8_t *dst, const td_decoder *d, td_target to, uint64_t row,
-                         uint64_t column, size_t count)
-{
-    const td_weight *weight = d->weight;
-    const td_loader *loader = &d->loader;
-    _Alignas(64) float values[PIECE];
-    const float *table = weight->code_map || weight->codes.dtype == TD_F4 ? d->code_map : NULL;
-    td_window_codes(values, &d->codes, loader, table, row, column, count);
-    apply_groups(values, d, row, column, count);
-    if (weight->last_step == TD_LAST_MULTIPLY || weight->last_step == TD_LAST_DIVIDE) {
-        float last = weight->constant;
-        if (weight->outer.tensor)
-            td_window_cells(&last, &d->outer, loader, row, 0, 1);
-        (weight->last_step == TD_LAST_DIVIDE
-             ? loader->kernels->quant.divide
-             : loader->kernels->quant.multiply)(values, count, last);
-    }
-    loader->kernels->convert[TD_F32][to](dst, (const uint8_t *)values, count);
+    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
+        free(d->memory[id].data);
+    free(d->file_lines.data);
 }
 
 typedef struct area_jobs {
@@ -192,86 +223,27 @@ typedef struct area_jobs {
 static void decode_job(void *context, size_t index)
 {
     const area_jobs *jobs = context;
+    const td_kernels *kernels = td_pool_kernels(jobs->decoder->pool);
     uint64_t width = jobs->area.right - jobs->area.left;
     size_t end = td_min((index + 1) * JOB_VALUES, jobs->count);
     for (size_t at = index * JOB_VALUES, count; at < end; at += count) {
-        count = td_min(td_min(end - at, width - at % width), PIECE);
-        decode_piece(jobs->dst + at * TD_TARGET_BYTES(jobs->to), jobs->decoder, jobs->to,
-                     jobs->area.top + at / width, jobs->area.left + at % width, count);
+        count = td_min(end - at, width - at % width);
+        td_quant_decode(jobs->dst + at * TD_TARGET_BYTES(jobs->to), kernels, &jobs->decoder->input,
+                        jobs->to, jobs->area.top + at / width, jobs->area.left + at % width, count);
     }
 }
 
-/* ---- Filling the windows ---- */
-
-/* The area, with as much of what will be wanted after it as the budget holds. */
-static td_area with_ahead(const td_decoder *d, td_area area)
-{
-    const td_weight *weight = d->weight;
-    td_area wide = {area.top, 0, td_min(area.left, d->ahead.left),
-                    td_max(area.right, d->ahead.right)};
-    /* Small groups can make the scales larger than the codes. */
-    uint64_t width = wide.right - wide.left;
-    uint64_t groups =
-        is_shuffled(weight) ? count_groups(weight) : width / weight->scales.column_span;
-    uint64_t row_bytes =
-        td_max(width * weight->codes.bits / weight->codes.row_span / 8, 16 * (groups + 1));
-    wide.bottom = td_min(d->ahead.bottom, area.top + AHEAD_BYTES / row_bytes);
-    return wide.bottom > area.bottom ? wide : area;
-}
-
-static td_status load(td_decoder *d, td_window *window, const td_plane *plane, td_area area,
-                      td_error *err)
-{
-    const td_weight *weight = d->weight;
-    if (!plane->tensor || td_window_covers(window, plane, area))
-        return TD_OK;
-    if (plane->words_transposed || plane->transposed)
-        area = with_ahead(d, area);
-    if (plane != &weight->codes && is_shuffled(weight)) {
-        area.left = 0;
-        area.right = weight->columns;
-    }
-    return td_window_load(window, &d->loader, weight, plane, area, err);
-}
-
-static td_status load_group_index(td_decoder *d, td_area area, td_error *err)
-{
-    const td_weight *weight = d->weight;
-    area = (td_area){0, 1, area.left, area.right};
-    if (td_window_covers(&d->group_index, &weight->group_index, area))
-        return TD_OK;
-    TD_TRY(td_window_load(&d->group_index, &d->loader, weight, &weight->group_index, area, err));
-    /* Checked once already, but the file may be being written to. */
-    index_survey unused = {0};
-    td_status status = check_groups(&unused, weight, d->group_index.memory.data, area.left,
-                                    area.right - area.left, err);
-    if (status != TD_OK)
-        d->group_index.plane = NULL;
-    return status;
-}
-
-static td_status load_area(td_decoder *d, td_area area, td_error *err)
-{
-    const td_weight *weight = d->weight;
-    TD_TRY(load(d, &d->codes, &weight->codes, area, err));
-    TD_TRY(load(d, &d->scales, &weight->scales, area, err));
-    TD_TRY(load(d, &d->zeros, &weight->zeros, area, err));
-    TD_TRY(load(d, &d->biases, &weight->biases, area, err));
-    TD_TRY(load(d, &d->outer, &weight->outer, area, err));
-    return is_shuffled(weight) ? load_group_index(d, area, err) : TD_OK;
-}
-
-/* A run is the end of one row, some whole rows, and the start of another. */
+/* The run is cut into areas: the end of one row, some whole rows, and the start of another. */
 td_status td_decoder_read(uint8_t *dst, td_decoder *d, td_target to, uint64_t first, size_t count,
                           td_error *err)
 {
-    uint64_t columns = d->weight->columns;
+    uint64_t columns = d->input.layout.columns;
     while (count) {
         uint64_t row = first / columns, column = first % columns, most = td_min(count, AREA_VALUES);
         td_area area = {row, row + 1, column, td_min(columns, column + most)};
         if (!column && most >= columns)
             area.bottom = row + most / columns;
-        TD_TRY(load_area(d, area, err));
+        TD_TRY(load_windows(d, area, err));
 
         area_jobs jobs = {d, dst, to, area, (area.bottom - area.top) * (area.right - area.left)};
         td_pool_run(d->pool, decode_job, &jobs, td_ceil_div(jobs.count, JOB_VALUES));

@@ -5,10 +5,10 @@ static td_status describe_planes(td_layer *layer, const td_tensor *scales, td_dt
                                  uint64_t group, td_error *err)
 {
     td_weight *weight = &layer->weight;
-    weight->codes = td_fields_of(layer->stored, 4, 1);
-    weight->codes.dtype = TD_F4;
-    weight->scales = td_plane_of(td_layer_apply(layer, scales), 1, group);
-    weight->scales.dtype = scale_type;
+    td_set_fields(weight, TD_PLANE_CODES, layer->stored, 4, 1);
+    weight->layout.codes.dtype = TD_F4;
+    td_set_plane(weight, TD_PLANE_SCALES, td_layer_apply(layer, scales), 1, group);
+    weight->layout.scales.dtype = scale_type;
     return scales->dtype == TD_U8 ? TD_OK : td_expect(scales, scale_type, 1, err);
 }
 
@@ -29,8 +29,8 @@ td_status td_describe_nvfp4(td_layer *layer, const char *global, td_last_step la
     TD_TRY(td_layer_require(&outer, layer, global, err));
     TD_TRY(td_expect_float(outer, err));
     layer->weight.scheme = "nvfp4";
-    layer->weight.outer = td_plane_of(outer, TD_WHOLE, TD_WHOLE);
-    layer->weight.last_step = last_step;
+    td_set_plane(&layer->weight, TD_PLANE_OUTER, outer, TD_WHOLE, TD_WHOLE);
+    layer->weight.layout.last_step = last_step;
     return td_describe_fp4(layer, scales, TD_F8_E4M3, 16, err);
 }
 

@@ -24,17 +24,17 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
     TD_TRY(td_layer_require(&zeros, layer, "qzeros", err));
     TD_TRY(td_expect_float(scales, err));
     TD_TRY(td_expect(zeros, TD_I32, 2, err));
-    weight->scales = td_plane_of(scales, 1, span);
-    weight->zeros = td_fields_of(zeros, bits, span);
-    weight->scales.transposed = weight->zeros.transposed = true;
-    weight->codes = td_fields_of(layer->stored, bits, 1);
-    weight->codes.words_transposed = true;
+    td_set_plane(weight, TD_PLANE_SCALES, scales, 1, span);
+    td_set_fields(weight, TD_PLANE_ZEROS, zeros, bits, span);
+    weight->layout.scales.transposed = weight->layout.zeros.transposed = true;
+    td_set_fields(weight, TD_PLANE_CODES, layer->stored, bits, 1);
+    weight->layout.codes.words_transposed = true;
 
     uint64_t elements;
     if (!td_mul_size(&elements, outputs, inputs) || !elements || elements > TD_MAX_ELEMENTS)
         return td_refuse(err, "its shape is empty or impossibly large");
-    layer->shape[0] = weight->rows = weight->matrix_rows = outputs;
-    layer->shape[1] = weight->columns = inputs;
+    layer->shape[0] = weight->layout.rows = weight->layout.matrix_rows = outputs;
+    layer->shape[1] = weight->layout.columns = inputs;
     layer->ndim = 2;
     layer->is_renamed = true;
     return TD_OK;
@@ -48,7 +48,7 @@ static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error
     const json_t *writer = json_object_get(json_object_get(settings, "meta"), "quantizer");
     const char *name =
         json_string_value(json_is_array(writer) ? json_array_get(writer, 0) : writer);
-    const td_tensor *zeros = layer->weight.zeros.tensor;
+    const td_tensor *zeros = layer->weight.tensors[TD_PLANE_ZEROS];
     bool may_be_asymmetric = json_is_false(json_object_get(settings, "sym")) ||
                              td_quant_is_set(json_object_get(settings, "dynamic"));
     if (!name || !td_starts_with(name, "gptqmodel") || !may_be_asymmetric ||
@@ -95,16 +95,16 @@ static td_status describe_gptq(td_layer *layer, td_error *err)
 
     td_weight *weight = &layer->weight;
     weight->scheme = is_v2 ? "gptq_v2" : "gptq";
-    weight->zero_offset = is_v2 ? 0 : 1;
+    weight->layout.zero_offset = is_v2 ? 0 : 1;
     if (!is_v2)
         TD_TRY(check_no_zero_borrowed(layer, (unsigned)bits, err));
     const td_tensor *index = td_layer_optional(layer, "g_idx");
     if (index) {
-        weight->group_index = td_plane_of(index, TD_WHOLE, 1);
+        td_set_plane(weight, TD_PLANE_GROUP_INDEX, index, TD_WHOLE, 1);
         return td_expect(index, TD_I32, 1, err);
     }
     if (json_is_true(json_object_get(settings, "desc_act")) &&
-        weight->scales.column_span < weight->columns)
+        weight->layout.scales.column_span < weight->layout.columns)
         return td_refuse(err, "desc_act reorders its groups, and it has no g_idx");
     return TD_OK;
 }
@@ -128,10 +128,10 @@ static td_status describe_awq(td_layer *layer, td_error *err)
 
     td_weight *weight = &layer->weight;
     weight->scheme = "awq";
-    weight->zeros.packing = TD_PACK_AWQ;
-    weight->codes.packing = TD_PACK_AWQ_ROWS;
-    weight->codes.bits = 32;
-    weight->codes.row_span = 8;
+    weight->layout.zeros.packing = TD_PACK_AWQ;
+    weight->layout.codes.packing = TD_PACK_AWQ_ROWS;
+    weight->layout.codes.bits = 32;
+    weight->layout.codes.row_span = 8;
     return TD_OK;
 }
 

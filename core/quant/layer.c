@@ -118,33 +118,36 @@ td_status td_expect_float(const td_tensor *tensor, td_error *err)
 
 td_status td_layer_shape(td_layer *layer, size_t axes, uint64_t columns, td_error *err)
 {
-    td_weight *weight = &layer->weight;
+    td_quant_layout *layout = &layer->weight.layout;
     memcpy(layer->shape, layer->stored->shape, axes * sizeof *layer->shape);
-    layer->shape[axes] = weight->columns = columns;
+    layer->shape[axes] = layout->columns = columns;
     layer->ndim = axes + 1;
-    weight->matrix_rows = axes ? td_max(layer->shape[axes - 1], 1) : 1;
-    weight->rows = 1;
+    layout->matrix_rows = axes ? td_max(layer->shape[axes - 1], 1) : 1;
+    layout->rows = 1;
     uint64_t reach = td_max(columns, 1);
     for (size_t axis = 0; axis < axes; axis++) {
-        weight->rows *= layer->shape[axis];
+        layout->rows *= layer->shape[axis];
         if (!td_mul_size(&reach, reach, td_max(layer->shape[axis], 1)))
             reach = INT64_MAX;
     }
     return reach <= TD_MAX_ELEMENTS ? TD_OK : td_refuse(err, "its shape is impossibly large");
 }
 
-td_plane td_plane_of(const td_tensor *tensor, uint64_t row_span, uint64_t column_span)
+void td_set_plane(td_weight *weight, td_plane_id id, const td_tensor *tensor, uint64_t row_span,
+                  uint64_t column_span)
 {
-    return (td_plane){.tensor = tensor,
-                      .row_span = row_span,
-                      .column_span = column_span,
-                      .dtype = tensor->dtype,
-                      .bits = 8 * td_dtypes[tensor->dtype].block_bytes};
+    weight->tensors[id] = tensor;
+    weight->layout.planes[id] = (td_plane){.row_span = row_span,
+                                           .column_span = column_span,
+                                           .dtype = tensor->dtype,
+                                           .bits = 8 * td_dtypes[tensor->dtype].block_bytes};
 }
 
-td_plane td_fields_of(const td_tensor *tensor, unsigned bits, uint64_t column_span)
+void td_set_fields(td_weight *weight, td_plane_id id, const td_tensor *tensor, unsigned bits,
+                   uint64_t column_span)
 {
-    return (td_plane){.tensor = tensor, .row_span = 1, .column_span = column_span, .bits = bits};
+    weight->tensors[id] = tensor;
+    weight->layout.planes[id] = (td_plane){.row_span = 1, .column_span = column_span, .bits = bits};
 }
 
 /* Whether the tensor's last axis is one line, since equal sizes alone let a transpose by. A line of
@@ -175,17 +178,17 @@ static td_status refuse_shape(const td_layer *layer, const td_tensor *tensor, ui
     return status;
 }
 
-static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err)
+static td_status fit_plane(td_layer *layer, td_plane_id id, td_error *err)
 {
-    const td_weight *weight = &layer->weight;
-    const td_tensor *tensor = plane->tensor;
+    td_quant_layout *layout = &layer->weight.layout;
+    td_plane *plane = &layout->planes[id];
+    const td_tensor *tensor = layer->weight.tensors[id];
     TD_TRY(expect_extent(tensor, err));
-    if (!weight->rows || !weight->columns) /* of an empty weight, only a g_idx is ever read */
-        return plane == &weight->group_index ? td_refuse(err, "it is empty, and has a g_idx")
-                                             : TD_OK;
+    if (!layout->rows || !layout->columns) /* of an empty weight, only a g_idx is ever read */
+        return id == TD_PLANE_GROUP_INDEX ? td_refuse(err, "it is empty, and has a g_idx") : TD_OK;
 
-    uint64_t down = td_cell_of_row(weight, plane, weight->rows - 1) + 1;
-    uint64_t across = td_ceil_div(weight->columns, plane->column_span);
+    uint64_t down = td_cell_of_row(layout, plane, layout->rows - 1) + 1;
+    uint64_t across = td_ceil_div(layout->columns, plane->column_span);
     uint64_t lines = plane->transposed ? across : down, cells = plane->transposed ? down : across;
     uint64_t unit = td_dtypes[tensor->dtype].block_bytes;
     uint64_t length = td_ceil_div(td_bit_of_cell(plane, cells - 1) + plane->bits, 8 * unit);
@@ -194,14 +197,14 @@ static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err
         length = lines;
         lines = words;
     } else if (plane->packing == TD_PACK_TILES) {
-        lines = td_ceil_div(lines, 128) * 128;
-        length = td_ceil_div(length, 4) * 4;
+        lines = td_ceil_div(lines, TD_TILE_LINES) * TD_TILE_LINES;
+        length = td_ceil_div(length, TD_TILE_CELLS) * TD_TILE_CELLS;
     }
     plane->line_bytes = length * unit;
 
     uint64_t bytes;
     if (td_mul_size(&bytes, lines, plane->line_bytes) && bytes == tensor->bytes &&
-        has_lines_of(tensor, length, plane == &weight->codes))
+        has_lines_of(tensor, length, id == TD_PLANE_CODES))
         return TD_OK;
     return refuse_shape(layer, tensor, lines, length, err);
 }
@@ -209,14 +212,12 @@ static td_status fit_plane(const td_layer *layer, td_plane *plane, td_error *err
 td_status td_layer_fit(td_layer *layer, td_error *err)
 {
     td_weight *w = &layer->weight;
-    td_plane *planes[] = {&w->codes, &w->scales, &w->zeros, &w->biases, &w->outer, &w->group_index};
-    for (size_t i = 0; i < TD_COUNT(planes); i++)
-        if (planes[i]->tensor)
-            TD_TRY(fit_plane(layer, planes[i], err));
+    for (td_plane_id id = 0; id < TD_PLANE_CODE_MAP; id++) /* a map may have any shape */
+        if (w->tensors[id])
+            TD_TRY(fit_plane(layer, id, err));
     for (size_t i = 0; i < w->companion_count; i++)
         TD_TRY(expect_extent(w->companions[i], err));
-    if (w->group_index.tensor &&
-        td_ceil_div(w->columns, w->scales.column_span) > TD_MAX_INDEXED_GROUPS)
+    if (w->tensors[TD_PLANE_GROUP_INDEX] && td_groups_in_row(&w->layout) > TD_MAX_INDEXED_GROUPS)
         return td_refuse(err, "it has a g_idx and more than %d groups in a row",
                          TD_MAX_INDEXED_GROUPS);
     return TD_OK;

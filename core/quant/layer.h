@@ -61,9 +61,12 @@ td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t min_ndim, td
 td_status td_expect_float(const td_tensor *tensor, td_error *err);
 /* The weight has the first `axes` axes of the stored tensor, and then one of this size. */
 td_status td_layer_shape(td_layer *layer, size_t axes, uint64_t columns, td_error *err);
-/* A plane of the tensor's own elements, and one of unsigned fields. */
-td_plane td_plane_of(const td_tensor *tensor, uint64_t row_span, uint64_t column_span);
-td_plane td_fields_of(const td_tensor *tensor, unsigned bits, uint64_t column_span);
+/* Makes the tensor a plane whose cells are its own elements. */
+void td_set_plane(td_weight *weight, td_plane_id id, const td_tensor *tensor, uint64_t row_span,
+                  uint64_t column_span);
+/* Makes it a plane whose cells are unsigned numbers of `bits` bits, each within one row. */
+void td_set_fields(td_weight *weight, td_plane_id id, const td_tensor *tensor, unsigned bits,
+                   uint64_t column_span);
 /* Refuses unless each plane's tensor is exactly what the plane needs. Sets line_bytes. */
 td_status td_layer_fit(td_layer *layer, td_error *err);
 

@@ -51,7 +51,7 @@ static td_status describe_affine(td_layer *layer, td_error *err)
     TD_TRY(td_layer_require(&biases, layer, "biases", err));
     TD_TRY(td_expect_float(layer->clue, err));
     weight->scheme = "mlx";
-    weight->biases = td_plane_of(biases, 1, weight->scales.column_span);
+    td_set_plane(weight, TD_PLANE_BIASES, biases, 1, weight->layout.scales.column_span);
     return td_expect_float(biases, err);
 }
 
@@ -78,8 +78,8 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
                          (int)bits);
     TD_TRY(td_layer_shape(layer, stored->ndim - 1u, row_bits / (uint64_t)bits, err));
     td_weight *weight = &layer->weight;
-    weight->codes = td_fields_of(stored, (unsigned)bits, 1);
-    weight->scales = td_plane_of(td_layer_apply(layer, layer->clue), 1, (uint64_t)group);
+    td_set_fields(weight, TD_PLANE_CODES, stored, (unsigned)bits, 1);
+    td_set_plane(weight, TD_PLANE_SCALES, td_layer_apply(layer, layer->clue), 1, (uint64_t)group);
 
     /* A layer's own settings are affine unless they say otherwise; its scales' type shows which. */
     const char *implied =
@@ -92,8 +92,8 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
             group != float_modes[i].group)
             continue;
         weight->scheme = float_modes[i].scheme;
-        weight->codes.dtype = float_modes[i].codes;
-        weight->scales.dtype = float_modes[i].scales;
+        weight->layout.codes.dtype = float_modes[i].codes;
+        weight->layout.scales.dtype = float_modes[i].scales;
         return td_expect(layer->clue, TD_U8, 2, err);
     }
     return td_refuse(err, "tensord does not know MLX's mode '%.40s' with %d bits in groups of %d",

@@ -11,25 +11,26 @@ bool td_is_fp8(td_dtype dtype)
 /* A convolution's scale for each output covers all the other axes. */
 static void join_inner_axes(td_layer *layer)
 {
-    td_weight *weight = &layer->weight;
-    weight->columns *= weight->rows / layer->shape[0];
-    weight->rows = weight->matrix_rows = layer->shape[0];
+    td_quant_layout *layout = &layer->weight.layout;
+    layout->columns *= layout->rows / layer->shape[0];
+    layout->rows = layout->matrix_rows = layer->shape[0];
 }
 
 static bool is_one_per_output(const td_layer *layer, const td_tensor *scales)
 {
-    return layer->ndim > 1 && layer->weight.rows && scales->ndim &&
+    return layer->ndim > 1 && layer->weight.layout.rows && scales->ndim &&
            scales->shape[0] == layer->shape[0] && td_tensor_elements(scales) == layer->shape[0];
 }
 
-static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)
+static td_status infer_spans(td_layer *layer, td_error *err)
 {
-    const td_tensor *scales = plane->tensor;
-    const td_weight *weight = &layer->weight;
+    const td_tensor *scales = layer->weight.tensors[TD_PLANE_SCALES];
+    td_quant_layout *layout = &layer->weight.layout;
+    td_plane *plane = &layout->scales;
     if (td_tensor_elements(scales) == 1)
         return TD_OK;
     if (is_one_per_output(layer, scales)) {
-        if (scales->ndim == 1 && layer->shape[0] == weight->columns && !layer->config->method)
+        if (scales->ndim == 1 && layer->shape[0] == layout->columns && !layer->config->method)
             return td_refuse(err, "'%.200s' could be one scale for each row or for each column",
                              scales->name);
         join_inner_axes(layer);
@@ -40,8 +41,8 @@ static td_status infer_spans(td_layer *layer, td_plane *plane, td_error *err)
     /* The last group may be partial, so only an exact power of two is taken from the shapes. */
     size_t ndim = scales->ndim;
     uint64_t groups = ndim ? scales->shape[ndim - 1] : 0;
-    uint64_t size = groups && weight->columns % groups == 0 ? weight->columns / groups : 0;
-    if (ndim < 2 || ndim != layer->ndim || scales->shape[ndim - 2] != weight->matrix_rows ||
+    uint64_t size = groups && layout->columns % groups == 0 ? layout->columns / groups : 0;
+    if (ndim < 2 || ndim != layer->ndim || scales->shape[ndim - 2] != layout->matrix_rows ||
         !size || (groups > 1 && (size & (size - 1) || plane->bits == 8)))
         return td_refuse(err,
                          "'%.200s' is not one scale for the tensor or for each row, and no "
@@ -61,22 +62,22 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
     if (scales->dtype != TD_F8_E8M0)
         TD_TRY(td_expect_float(scales, err));
     TD_TRY(td_layer_shape(layer, stored->ndim - 1u, stored->shape[stored->ndim - 1], err));
-    weight->codes = td_plane_of(stored, 1, 1);
-    weight->codes.dtype = codes;
-    weight->scales = td_plane_of(td_layer_apply(layer, scales), TD_WHOLE, TD_WHOLE);
+    td_set_plane(weight, TD_PLANE_CODES, stored, 1, 1);
+    weight->layout.codes.dtype = codes;
+    td_set_plane(weight, TD_PLANE_SCALES, td_layer_apply(layer, scales), TD_WHOLE, TD_WHOLE);
 
     const json_t *block = json_object_get(layer->config->settings, "weight_block_size");
     if (td_method_is(layer, "compressed-tensors"))
         return TD_OK; /* which states the spans */
     if (!td_quant_is_set(block) || (scales->ndim < 2 && td_tensor_elements(scales) == 1))
-        return infer_spans(layer, &weight->scales, err);
+        return infer_spans(layer, err);
 
     json_int_t rows = json_integer_value(json_array_get(block, 0));
     json_int_t columns = json_integer_value(json_array_get(block, 1));
     if (json_array_size(block) != 2 || rows < 1 || columns < 1)
         return td_refuse(err, "weight_block_size is not two positive numbers");
-    weight->scales.row_span = td_min((uint64_t)rows, weight->matrix_rows);
-    weight->scales.column_span = (uint64_t)columns;
+    weight->layout.scales.row_span = td_min((uint64_t)rows, weight->layout.matrix_rows);
+    weight->layout.scales.column_span = (uint64_t)columns;
     return TD_OK;
 }
 

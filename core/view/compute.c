@@ -184,7 +184,7 @@ static td_status decode(uint8_t *dst, td_computer *c, const td_model *model,
     c->output = output;
     size_t size = element_bytes(c->output);
     TD_TRY(td_decoder_open(&c->decoder, weight, model, &c->source, c->pool, err));
-    c->decoder.ahead = reach_of(&c->output->selection.walk, weight->columns, at / size,
+    c->decoder.ahead = reach_of(&c->output->selection.walk, weight->layout.columns, at / size,
                                 (td_max(c->wanted_end, at + length) - 1) / size);
     return fill_bytes(dst, c, decode_and_gather, size, at, length, err);
 }

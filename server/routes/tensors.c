@@ -13,11 +13,13 @@ static json_t *describe_weight(const td_weight *weight)
     for (size_t i = 0; i < weight->companion_count; i++)
         companions = td_json_push(companions, td_json_text(td_tensor_name(weight->companions[i])));
     json_t *info = td_json_with(json_object(), "scheme", json_string(weight->scheme));
-    info = td_json_with(info, "bits",
-                        json_integer((json_int_t)(weight->codes.bits / weight->codes.row_span)));
+    info = td_json_with(
+        info, "bits",
+        json_integer((json_int_t)(weight->layout.codes.bits / weight->layout.codes.row_span)));
     info = td_json_with(info, "name", td_json_text(td_tensor_name(tensor)));
     info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->ndim));
-    info = td_json_with(info, "stored", td_json_text(td_tensor_name(weight->codes.tensor)));
+    info =
+        td_json_with(info, "stored", td_json_text(td_tensor_name(weight->tensors[TD_PLANE_CODES])));
     return td_json_with(info, "companions", companions);
 }
 
