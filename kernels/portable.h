@@ -25,7 +25,7 @@
 #define TD_UNROLL(count) TD_PRAGMA(GCC unroll count)
 #endif
 
-/* td_f16_to_f32 and blocks/steps.h use the instructions that the including file is compiled for.
+/* td_f16_to_f32 and blocks/unpack.h use the instructions that the including file is compiled for.
  * All of AArch64 has NEON, so there the file must ask: the reference stays plain C. */
 #if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>

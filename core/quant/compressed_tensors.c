@@ -173,23 +173,23 @@ td_status td_describe_compressed(td_layer *layer, td_error *err)
     if (!json_object_size(groups))
         return describe_without_groups(layer, err);
 
-    const td_layer untried = *layer;
+    const td_layer initial = *layer;
     const char *name;
     td_status status = td_refuse(err, "none of the config_groups quantizes weights");
     json_object_foreach(groups, name, group)
     {
         if (!json_is_object(json_object_get(group, "weights")))
             continue;
-        td_layer trial = untried;
-        td_status tried = describe_by_group(&trial, group, err);
+        td_layer candidate = initial;
+        td_status tried = describe_by_group(&candidate, group, err);
         if (tried != TD_OK && tried != TD_NEEDS_SCALES)
             return tried;
         if (tried == TD_OK && status == TD_OK &&
-            !decode_alike(&layer->weight.layout, &trial.weight.layout))
+            !decode_alike(&layer->weight.layout, &candidate.weight.layout))
             return td_refuse(err, "two config_groups fit it, '%.60s' and another, and they differ",
                              name);
         if (tried == TD_OK) {
-            *layer = trial;
+            *layer = candidate;
             status = TD_OK;
         }
     }
