@@ -24,33 +24,33 @@ typedef struct cuda {
     int ordinal;
     uint64_t capacity;
     td_cuda_card card;
-    td_lanes *lanes;
+    td_workspaces *workspaces;
     td_calibration calibration;
-    bool serving;              /* the trial is over */
-    td_cuda_fault trial_fault; /* the last one before that */
+    bool serving;                /* the trial is over */
+    td_cuda_error startup_error; /* the last one before that */
     atomic_bool lost;
     _Atomic uint64_t conversions, fallbacks, errors, quiet_until;
 } cuda;
 
 /* Afterwards no stream has work left, or none ever runs again. */
-static void handle_fault(cuda *c, td_cuda_fault fault)
+static void handle_error(cuda *c, td_cuda_error error)
 {
     bool newly_lost = c->driver->recover(c->ordinal) && !atomic_exchange(&c->lost, true);
     if (!c->serving) {
-        c->trial_fault = fault;
+        c->startup_error = error;
         return;
     }
     uint64_t errors = ++c->errors, now = td_now_ms(), quiet_until = c->quiet_until;
     if (newly_lost)
         td_log("cuda:%d is lost: %s. The CPU converts everything until tensord is restarted",
-               c->ordinal, fault);
+               c->ordinal, error);
     else if (!c->lost && now >= quiet_until &&
              atomic_compare_exchange_strong(&c->quiet_until, &quiet_until, now + QUIET_MS))
         td_log("cuda:%d: %s (error %" PRIu64 "; /info counts them all). Answers are not affected",
-               c->ordinal, fault, errors);
+               c->ordinal, error, errors);
 }
 
-/* One call of convert, cut into pieces that go round its lanes. */
+/* One call of convert, cut into pieces that go round its workspaces. */
 typedef struct pipeline {
     uint8_t *dst;
     const uint8_t *src;
@@ -58,7 +58,7 @@ typedef struct pipeline {
     td_target to;
     size_t in_bytes, out_bytes; /* of one block */
     size_t blocks, blocks_per_piece, pieces, depth;
-    td_lane *lanes[PIPELINE_DEPTH];
+    td_workspace *workspaces[PIPELINE_DEPTH];
 } pipeline;
 
 static size_t blocks_in_piece(const pipeline *p, size_t piece)
@@ -71,43 +71,45 @@ static uint8_t *output_half(void *buffer)
     return (uint8_t *)buffer + TD_PIECE_BYTES;
 }
 
-static td_cuda_fault send_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
+static td_cuda_error send_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
 {
-    const td_lane *lane = p->lanes[piece % p->depth];
+    const td_workspace *workspace = p->workspaces[piece % p->depth];
     size_t blocks = blocks_in_piece(p, piece);
-    td_cuda_job job = {output_half(lane->device), lane->device, p->from, p->to,
+    td_cuda_job job = {output_half(workspace->device), workspace->device, p->from, p->to,
                        (uint32_t)blocks * td_dtypes[p->from].block_elements};
-    memcpy(lane->pinned, p->src + piece * p->blocks_per_piece * p->in_bytes, blocks * p->in_bytes);
-    td_cuda_fault fault =
-        driver->upload(lane->stream, lane->device, lane->pinned, blocks * p->in_bytes);
-    if (!fault)
-        fault = driver->launch(lane->stream, job);
-    if (!fault)
-        fault = driver->download(lane->stream, output_half(lane->pinned), job.dst,
+    memcpy(workspace->pinned, p->src + piece * p->blocks_per_piece * p->in_bytes,
+           blocks * p->in_bytes);
+    td_cuda_error error = driver->upload(workspace->stream, workspace->device, workspace->pinned,
+                                         blocks * p->in_bytes);
+    if (!error)
+        error = driver->launch(workspace->stream, job);
+    if (!error)
+        error = driver->download(workspace->stream, output_half(workspace->pinned), job.dst,
                                  blocks * p->out_bytes);
-    return fault;
+    return error;
 }
 
-static td_cuda_fault collect_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
+static td_cuda_error collect_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
 {
-    const td_lane *lane = p->lanes[piece % p->depth];
-    td_cuda_fault fault = driver->wait(lane->stream);
-    if (!fault)
-        memcpy(p->dst + piece * p->blocks_per_piece * p->out_bytes, output_half(lane->pinned),
+    const td_workspace *workspace = p->workspaces[piece % p->depth];
+    td_cuda_error error = driver->wait(workspace->stream);
+    if (!error)
+        memcpy(p->dst + piece * p->blocks_per_piece * p->out_bytes, output_half(workspace->pinned),
                blocks_in_piece(p, piece) * p->out_bytes);
-    return fault;
+    return error;
 }
 
-/* Waits for one lane, which is enough, and takes more if they are to be had. */
-static td_cuda_fault take_lanes(cuda *c, pipeline *p)
+/* Waits for one workspace, which is enough, and takes more if they are to be had. */
+static td_cuda_error acquire_workspaces(cuda *c, pipeline *p)
 {
     for (; p->depth < td_min(p->pieces, PIPELINE_DEPTH); p->depth++) {
-        td_cuda_fault fault = td_lanes_take(&p->lanes[p->depth], c->lanes, p->depth == 0);
-        if (fault && p->depth == 0)
-            return fault;
-        if (fault)
-            handle_fault(c, fault);
-        if (!p->lanes[p->depth])
+        td_cuda_error error =
+            td_workspaces_acquire(&p->workspaces[p->depth], c->workspaces, p->depth == 0);
+        if (error && p->depth == 0)
+            return error;
+        if (error)
+            handle_error(c, error);
+        if (!p->workspaces[p->depth])
             break;
     }
     return NULL;
@@ -115,20 +117,20 @@ static td_cuda_fault take_lanes(cuda *c, pipeline *p)
 
 static bool run_pipeline(cuda *c, pipeline *p)
 {
-    td_cuda_fault fault = c->driver->use(c->ordinal);
-    if (!fault)
-        fault = take_lanes(c, p);
-    for (size_t sent = 0, collected = 0; !fault && collected < p->pieces;) {
+    td_cuda_error error = c->driver->use(c->ordinal);
+    if (!error)
+        error = acquire_workspaces(c, p);
+    for (size_t sent = 0, collected = 0; !error && collected < p->pieces;) {
         if (sent < p->pieces && sent - collected < p->depth)
-            fault = send_piece(c->driver, p, sent++);
+            error = send_piece(c->driver, p, sent++);
         else
-            fault = collect_piece(c->driver, p, collected++);
+            error = collect_piece(c->driver, p, collected++);
     }
-    if (fault)
-        handle_fault(c, fault);
+    if (error)
+        handle_error(c, error);
     for (size_t i = 0; i < p->depth; i++)
-        td_lanes_give_back(c->lanes, p->lanes[i]);
-    return !fault;
+        td_workspaces_release(c->workspaces, p->workspaces[i]);
+    return !error;
 }
 
 static bool convert(td_accelerator *self, uint8_t *dst, const uint8_t *src, td_dtype from,
@@ -154,7 +156,7 @@ static bool helps(td_accelerator *self, td_dtype from, td_target to, uint64_t bl
 {
     cuda *c = (cuda *)self;
     return td_calibration_favours_gpu(&c->calibration, from, to, blocks, idle_cores) && !c->lost &&
-           td_now_ms() >= c->quiet_until && !td_lanes_all_taken(c->lanes);
+           td_now_ms() >= c->quiet_until && !td_workspaces_all_in_use(c->workspaces);
 }
 
 static td_accelerator_usage usage(td_accelerator *self)
@@ -163,7 +165,7 @@ static td_accelerator_usage usage(td_accelerator *self)
     return (td_accelerator_usage){.name = c->card.name,
                                   .ordinal = c->ordinal,
                                   .lost = c->lost,
-                                  .bytes = td_lanes_bytes(c->lanes),
+                                  .bytes = td_workspaces_bytes(c->workspaces),
                                   .capacity = c->capacity,
                                   .conversions = c->conversions,
                                   .fallbacks = c->fallbacks,
@@ -173,7 +175,7 @@ static td_accelerator_usage usage(td_accelerator *self)
 static void cuda_free(td_accelerator *self)
 {
     cuda *c = (cuda *)self;
-    td_lanes_free(c->lanes);
+    td_workspaces_free(c->workspaces);
     c->driver->use(c->ordinal);
     c->driver->close();
     free(c);
@@ -181,13 +183,14 @@ static void cuda_free(td_accelerator *self)
 
 static td_status prepare(cuda *c, const td_cuda_options *options, td_error *err)
 {
-    TD_TRY(td_lanes_new(&c->lanes, c->driver, c->ordinal, c->capacity, options->idle_ms, err));
+    TD_TRY(td_workspaces_new(&c->workspaces, c->driver, c->ordinal, c->capacity, options->idle_ms,
+                             err));
     td_status status = td_self_check(&c->base, err);
     if (status == TD_OK)
         status = td_calibrate(&c->calibration, &c->base, options->cpu, err);
-    if (status != TD_OK && c->trial_fault)
-        return td_fail(err, status, "%s: %s", err->message, c->trial_fault);
-    td_lanes_trim(c->lanes);
+    if (status != TD_OK && c->startup_error)
+        return td_fail(err, status, "%s: %s", err->message, c->startup_error);
+    td_workspaces_trim(c->workspaces);
     c->serving = true;
     return status;
 }
@@ -201,11 +204,11 @@ td_status td_cuda_new(td_accelerator **gpu, const td_cuda_options *options, td_e
                 .driver = options->driver,
                 .ordinal = options->ordinal,
                 .capacity = options->memory};
-    td_cuda_fault fault = c->driver->open(&c->card, c->ordinal);
-    if (fault) {
+    td_cuda_error error = c->driver->open(&c->card, c->ordinal);
+    if (error) {
         free(c);
         return td_fail(err, TD_DEVICE_UNAVAILABLE, "cannot use cuda:%d: %s", options->ordinal,
-                       fault);
+                       error);
     }
     if (prepare(c, options, err) != TD_OK) {
         td_error_context(err, "cannot use cuda:%d (%s, sm_%d%d)", c->ordinal, c->card.name,

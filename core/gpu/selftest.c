@@ -158,8 +158,9 @@ bool td_calibration_favours_gpu(const td_calibration *calibration, td_dtype from
 {
     /* With cores to spare, the sooner answer wins. With none, the one that takes less of them. */
     const td_cost *cost = idle_cores ? &calibration->elapsed : &calibration->on_host;
-    size_t widest = td_max(td_dtypes[from].block_bytes, td_converted_block_bytes(from, to));
-    uint64_t calls = td_ceil_div(blocks, calibration->chunk_bytes / widest);
+    size_t max_block_bytes =
+        td_max(td_dtypes[from].block_bytes, td_converted_block_bytes(from, to));
+    uint64_t calls = td_ceil_div(blocks, calibration->chunk_bytes / max_block_bytes);
     double gpu = (double)calls * cost->per_call + bytes_moved(from, to, blocks) * cost->per_byte;
     double cpu = (double)blocks * calibration->cpu_per_block[from][to];
     return gpu * GPU_HANDICAP < cpu / (double)td_max(idle_cores, 1);

@@ -20,13 +20,13 @@ static td_status read_shape(td_layer *layer, const json_t *shape, td_error *err)
 {
     uint64_t elements = 1;
     layer->ndim = json_array_size(shape);
-    bool is_sound = layer->ndim && layer->ndim <= TD_MAX_RANK;
-    for (size_t axis = 0; is_sound && axis < layer->ndim; axis++) {
+    bool is_valid = layer->ndim && layer->ndim <= TD_MAX_RANK;
+    for (size_t axis = 0; is_valid && axis < layer->ndim; axis++) {
         json_int_t size = json_integer_value(json_array_get(shape, axis));
         layer->shape[axis] = (uint64_t)size;
-        is_sound = size > 0 && td_mul_size(&elements, elements, (uint64_t)size);
+        is_valid = size > 0 && td_mul_size(&elements, elements, (uint64_t)size);
     }
-    if (!is_sound || elements > TD_MAX_ELEMENTS)
+    if (!is_valid || elements > TD_MAX_ELEMENTS)
         return td_refuse(err, "'%.200s' gives no usable shape", layer->clue->name);
     layer->weight.layout.rows = layer->weight.layout.matrix_rows = 1;
     layer->weight.layout.columns = elements;

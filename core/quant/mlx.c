@@ -26,7 +26,8 @@ static int64_t group_of(const json_t *settings)
 
 /* A layer's own settings may be filed under a name that it had when it was converted. If such
  * settings would fit the same shapes, the common ones cannot be trusted. */
-static td_status check_strays(const td_layer *layer, int64_t bits, int64_t group, td_error *err)
+static td_status check_stray_settings(const td_layer *layer, int64_t bits, int64_t group,
+                                      td_error *err)
 {
     const char *name;
     json_t *own;
@@ -69,7 +70,7 @@ td_status td_describe_mlx(td_layer *layer, td_error *err)
     if (bits < 2 || bits > 8 || bits == 7 || group < 1 || group > INT32_MAX)
         return td_refuse(err, "the configuration has no usable bits and group_size for it");
     if (settings == common)
-        TD_TRY(check_strays(layer, bits, group, err));
+        TD_TRY(check_stray_settings(layer, bits, group, err));
 
     TD_TRY(td_expect(stored, TD_U32, 2, err));
     uint64_t row_bits = 32 * stored->shape[stored->ndim - 1];

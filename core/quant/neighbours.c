@@ -44,7 +44,7 @@ static bool is_applied(const td_layer *layer, const td_tensor *other)
     return found;
 }
 
-static bool may_bear_on(const td_layer *layer, const td_tensor *other)
+static bool may_affect(const td_layer *layer, const td_tensor *other)
 {
     const char *rest = other->name + layer->stem.length;
     bool ends_word = !layer->stem.length || strchr("._", rest[-1]);
@@ -67,7 +67,7 @@ static td_status check_own_module(const td_layer *layer, td_error *err)
     const td_tensor *end = model->tensors + model->tensor_count;
     for (const td_tensor *other = model->tensors + td_model_seek(model, layer->stem);
          other < end && td_text_starts_with(td_tensor_name(other), layer->stem); other++) {
-        if (!is_applied(layer, other) && may_bear_on(layer, other))
+        if (!is_applied(layer, other) && may_affect(layer, other))
             return td_refuse(
                 err, "'%.200s' lies beside it, and is no part of %s as tensord knows it",
                 other->name, layer->weight.scheme ? layer->weight.scheme : "any scheme");

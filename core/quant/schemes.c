@@ -170,7 +170,7 @@ bool td_logical_name(char name[TD_MAX_NAME_BYTES], const td_model *model, const 
     return false;
 }
 
-static td_status describe_wholly(td_layer *layer, td_scheme_fn *describe, td_error *err)
+static td_status describe_and_check(td_layer *layer, td_scheme_fn *describe, td_error *err)
 {
     td_status status = describe(layer, err);
     if (status == TD_OK)
@@ -182,8 +182,8 @@ static td_status describe_wholly(td_layer *layer, td_scheme_fn *describe, td_err
         return status;
     if (status == TD_OK)
         return (*err = *setting).code;
-    td_error misfit = *err;
-    return td_refuse(err, "%.400s, and %.400s", setting->message, misfit.message);
+    td_error reason = *err;
+    return td_refuse(err, "%.400s, and %.400s", setting->message, reason.message);
 }
 
 td_status td_recognise(td_layer *layer, td_error *err)
@@ -209,7 +209,7 @@ td_status td_recognise(td_layer *layer, td_error *err)
     }
 
     if (describe)
-        return describe_wholly(layer, describe, err);
+        return describe_and_check(layer, describe, err);
     if (found && layer->clue == stored)
         return td_refuse(err, "it holds packed integers, which %s files do not explain",
                          layer->model->format);

@@ -22,17 +22,17 @@ TD_INLINE void td_put_evenly_signed(int8_t *codes, const uint64_t rows[2], uint3
                   td_even_masks[word >> (14 * h + 7) & 127]);
 }
 
-TD_TABLE uint64_t td_nudges[2] = {TD_EACH_BYTE, UINT64_MAX};
+TD_TABLE uint64_t td_deltas[2] = {TD_EACH_BYTE, UINT64_MAX};
 
 /* 16 codes: two rows of the IQ1 grid, each moved up by one, or down if its flag is 1. */
-TD_INLINE void td_put_nudged(int8_t *codes, uint32_t index0, uint32_t index1, uint32_t down0,
-                             uint32_t down1)
+TD_INLINE void td_put_with_deltas(int8_t *codes, uint32_t index0, uint32_t index1, uint32_t down0,
+                                  uint32_t down1)
 {
-    int8_t nudges[16];
+    int8_t deltas[16];
     td_put_words(codes, td_grid_iq1[index0], td_grid_iq1[index1]);
-    td_put_words(nudges, td_nudges[down0], td_nudges[down1]);
+    td_put_words(deltas, td_deltas[down0], td_deltas[down1]);
     for (int i = 0; i < 16; i++)
-        codes[i] = (int8_t)(codes[i] + nudges[i]);
+        codes[i] = (int8_t)(codes[i] + deltas[i]);
 }
 
 /* Eight scales: for each byte v of the word, 2v + 1 units. */
@@ -140,7 +140,7 @@ TD_UNPACKER(iq3_s)
     }
 }
 
-/* f16 scale, 32 indices; for each group a word of 4 x 3 more index bits, a 3-bit scale, a nudge */
+/* f16 scale, 32 indices; for each group a word of 4 x 3 more index bits, a 3-bit scale, a delta */
 TD_UNPACKER(iq1_s)
 {
     td_scale_by_odd(scales, td_leading_f16(block, 0) / 8,
@@ -151,13 +151,13 @@ TD_UNPACKER(iq1_s)
         for (int h = 0; h < 2; h++) {
             const uint8_t *index = block + 2 + 4 * g + 2 * h;
             uint32_t top = word << (8 - 6 * h);
-            td_put_nudged(codes + 32 * g + 16 * h, index[0] | (top & 0x700),
-                          index[1] | (top >> 3 & 0x700), word >> 15, word >> 15);
+            td_put_with_deltas(codes + 32 * g + 16 * h, index[0] | (top & 0x700),
+                               index[1] | (top >> 3 & 0x700), word >> 15, word >> 15);
         }
     }
 }
 
-/* 32 indices; for each a nibble of 3 more bits and a nudge; 4 words of four 3-bit scales and a
+/* 32 indices; for each a nibble of 3 more bits and a delta; 4 words of four 3-bit scales and a
  * quarter of the f16 scale */
 TD_UNPACKER(iq1_m)
 {
@@ -170,7 +170,7 @@ TD_UNPACKER(iq1_m)
     td_scale_by_odd_nibbles(scales, td_f16_to_f32((uint16_t)half) / 8, nibbles);
     for (int k = 0; k < 16; k++) {
         uint32_t top = block[32 + k];
-        td_put_nudged(codes + 16 * k, block[2 * k] | (top << 8 & 0x700),
-                      block[2 * k + 1] | (top << 4 & 0x700), top >> 3 & 1, top >> 7);
+        td_put_with_deltas(codes + 16 * k, block[2 * k] | (top << 8 & 0x700),
+                           block[2 * k + 1] | (top << 4 & 0x700), top >> 3 & 1, top >> 7);
     }
 }

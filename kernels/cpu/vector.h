@@ -27,12 +27,12 @@ enum { CACHE_LINE = 64, FAR_BYTES = 32768, NEAR_BYTES = 4096, NEAR_STEP = 3072 }
  * distances. Short blocks ask once, since several of them share a line. */
 TD_INLINE void prefetch(const uint8_t *block, size_t size, size_t from, size_t to)
 {
-    size_t asks = size < CACHE_LINE / 2 ? 1 : 4;
+    size_t distances = size < CACHE_LINE / 2 ? 1 : 4;
     TD_UNROLL(2)
     for (size_t at = (from + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; at < to; at += CACHE_LINE) {
         TD_UNROLL(4)
-        for (size_t ask = 0; ask < asks; ask++)
-            __builtin_prefetch(block + at + NEAR_BYTES + ask * NEAR_STEP, 0, 3);
+        for (size_t i = 0; i < distances; i++)
+            __builtin_prefetch(block + at + NEAR_BYTES + i * NEAR_STEP, 0, 3);
         __builtin_prefetch(block + at + FAR_BYTES, 0, 2);
     }
 }

@@ -1,7 +1,7 @@
 /* The driver of a build without nvcc. It never opens, so nothing else of it is called. */
 #include "kernels/cuda/driver.h"
 
-static td_cuda_fault refuse(td_cuda_card *card, int ordinal)
+static td_cuda_error refuse(td_cuda_card *card, int ordinal)
 {
     (void)card;
     (void)ordinal;

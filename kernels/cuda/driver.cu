@@ -15,14 +15,14 @@ static __global__ void __launch_bounds__(TD_GPU_THREADS) convert_tiles(td_cuda_j
     td_gpu_store(&tile, job, blockIdx.x, threadIdx.x);
 }
 
-static td_cuda_fault fault_of(cudaError_t error)
+static td_cuda_error error_of(cudaError_t status)
 {
-    return error == cudaSuccess ? NULL : cudaGetErrorString(error);
+    return status == cudaSuccess ? NULL : cudaGetErrorString(status);
 }
 
-static td_cuda_fault use(int ordinal)
+static td_cuda_error use(int ordinal)
 {
-    return fault_of(cudaSetDevice(ordinal));
+    return error_of(cudaSetDevice(ordinal));
 }
 
 static void close_device(void)
@@ -31,7 +31,7 @@ static void close_device(void)
 }
 
 /* CUDA has one error, and one misleading sentence, for a driver that is old and for none. */
-static td_cuda_fault driver_fault(void)
+static td_cuda_error driver_error(void)
 {
     int version = 0;
     cudaDriverGetVersion(&version);
@@ -39,21 +39,21 @@ static td_cuda_fault driver_fault(void)
                    : "no NVIDIA driver was found";
 }
 
-static td_cuda_fault open_device(td_cuda_card *card, int ordinal)
+static td_cuda_error open_device(td_cuda_card *card, int ordinal)
 {
     int count = 0;
-    cudaError_t error = cudaGetDeviceCount(&count);
-    if (error != cudaSuccess)
-        return error == cudaErrorInsufficientDriver ? driver_fault() : fault_of(error);
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status != cudaSuccess)
+        return status == cudaErrorInsufficientDriver ? driver_error() : error_of(status);
     if (ordinal >= count)
         return "there is no GPU with that number";
 
     cudaDeviceProp properties;
-    error = cudaGetDeviceProperties(&properties, ordinal);
-    if (error == cudaSuccess)
-        error = cudaSetDevice(ordinal);
-    if (error != cudaSuccess)
-        return fault_of(error);
+    status = cudaGetDeviceProperties(&properties, ordinal);
+    if (status == cudaSuccess)
+        status = cudaSetDevice(ordinal);
+    if (status != cudaSuccess)
+        return error_of(status);
     /* By default a thread that waits for the GPU spins, using the core that it was to spare. Where
      * that cannot be changed, the calibration sees the cost. */
     cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync);
@@ -63,12 +63,12 @@ static td_cuda_fault open_device(td_cuda_card *card, int ordinal)
     return NULL;
 }
 
-static td_cuda_fault stream_new(td_cuda_stream **stream)
+static td_cuda_error stream_new(td_cuda_stream **stream)
 {
     cudaStream_t made;
-    cudaError_t error = cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking);
-    *stream = error == cudaSuccess ? (td_cuda_stream *)made : NULL;
-    return fault_of(error);
+    cudaError_t status = cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking);
+    *stream = status == cudaSuccess ? (td_cuda_stream *)made : NULL;
+    return error_of(status);
 }
 
 static void stream_free(td_cuda_stream *stream)
@@ -76,14 +76,14 @@ static void stream_free(td_cuda_stream *stream)
     cudaStreamDestroy((cudaStream_t)stream);
 }
 
-static td_cuda_fault allocated(void **memory, cudaError_t error)
+static td_cuda_error allocated(void **memory, cudaError_t status)
 {
-    if (error != cudaSuccess)
+    if (status != cudaSuccess)
         *memory = NULL;
-    return fault_of(error);
+    return error_of(status);
 }
 
-static td_cuda_fault device_new(void **memory, size_t bytes)
+static td_cuda_error device_new(void **memory, size_t bytes)
 {
     return allocated(memory, cudaMalloc(memory, bytes));
 }
@@ -93,7 +93,7 @@ static void device_free(void *memory)
     cudaFree(memory);
 }
 
-static td_cuda_fault pinned_new(void **memory, size_t bytes)
+static td_cuda_error pinned_new(void **memory, size_t bytes)
 {
     return allocated(memory, cudaHostAlloc(memory, bytes, cudaHostAllocDefault));
 }
@@ -103,37 +103,37 @@ static void pinned_free(void *memory)
     cudaFreeHost(memory);
 }
 
-static td_cuda_fault upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
+static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
 {
-    return fault_of(
+    return error_of(
         cudaMemcpyAsync(device, pinned, bytes, cudaMemcpyHostToDevice, (cudaStream_t)stream));
 }
 
 /* Unlike <<<>>> with cudaGetLastError, this cannot report an earlier call's error as its own. */
-static td_cuda_fault launch(td_cuda_stream *stream, td_cuda_job job)
+static td_cuda_error launch(td_cuda_stream *stream, td_cuda_job job)
 {
     void *arguments[] = {&job};
-    return fault_of(cudaLaunchKernel((const void *)convert_tiles, dim3(TD_GPU_TILES(job)),
+    return error_of(cudaLaunchKernel((const void *)convert_tiles, dim3(TD_GPU_TILES(job)),
                                      dim3(TD_GPU_THREADS), arguments, 0, (cudaStream_t)stream));
 }
 
-static td_cuda_fault download(td_cuda_stream *stream, void *pinned, const void *device,
+static td_cuda_error download(td_cuda_stream *stream, void *pinned, const void *device,
                               size_t bytes)
 {
-    return fault_of(
+    return error_of(
         cudaMemcpyAsync(pinned, device, bytes, cudaMemcpyDeviceToHost, (cudaStream_t)stream));
 }
 
-static td_cuda_fault wait_for(td_cuda_stream *stream)
+static td_cuda_error wait_for(td_cuda_stream *stream)
 {
-    return fault_of(cudaStreamSynchronize((cudaStream_t)stream));
+    return error_of(cudaStreamSynchronize((cudaStream_t)stream));
 }
 
-static td_cuda_fault recover(int ordinal)
+static td_cuda_error recover(int ordinal)
 {
-    /* The fault may have been that of use, which would leave this thread on device 0. */
-    td_cuda_fault fault = use(ordinal);
-    return fault ? fault : fault_of(cudaDeviceSynchronize());
+    /* The error may have been that of use, which would leave this thread on device 0. */
+    td_cuda_error error = use(ordinal);
+    return error ? error : error_of(cudaDeviceSynchronize());
 }
 
 const td_cuda_driver td_cuda = {

@@ -6,7 +6,7 @@
 TD_BEGIN_C
 
 /* NULL for success, else a static phrase that says what went wrong. */
-typedef const char *td_cuda_fault;
+typedef const char *td_cuda_error;
 
 typedef struct td_cuda_stream td_cuda_stream;
 
@@ -26,29 +26,29 @@ typedef struct td_cuda_job {
 } td_cuda_job;
 
 typedef struct td_cuda_driver {
-    td_cuda_fault (*open)(td_cuda_card *card, int ordinal);
+    td_cuda_error (*open)(td_cuda_card *card, int ordinal);
     /* CUDA's current device belongs to the thread, so each calls this before any call below. */
-    td_cuda_fault (*use)(int ordinal);
+    td_cuda_error (*use)(int ordinal);
     /* Gives up the device. No other thread may be using it. */
     void (*close)(void);
 
-    td_cuda_fault (*stream_new)(td_cuda_stream **stream);
+    td_cuda_error (*stream_new)(td_cuda_stream **stream);
     void (*stream_free)(td_cuda_stream *stream);
-    td_cuda_fault (*device_new)(void **memory, size_t bytes);
+    td_cuda_error (*device_new)(void **memory, size_t bytes);
     void (*device_free)(void *memory);
-    td_cuda_fault (*pinned_new)(void **memory, size_t bytes);
+    td_cuda_error (*pinned_new)(void **memory, size_t bytes);
     void (*pinned_free)(void *memory);
 
     /* These three only queue. A stream does its work in order, at any time until wait returns. */
-    td_cuda_fault (*upload)(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes);
-    td_cuda_fault (*launch)(td_cuda_stream *stream, td_cuda_job job);
-    td_cuda_fault (*download)(td_cuda_stream *stream, void *pinned, const void *device,
+    td_cuda_error (*upload)(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes);
+    td_cuda_error (*launch)(td_cuda_stream *stream, td_cuda_job job);
+    td_cuda_error (*download)(td_cuda_stream *stream, void *pinned, const void *device,
                               size_t bytes);
-    td_cuda_fault (*wait)(td_cuda_stream *stream);
+    td_cuda_error (*wait)(td_cuda_stream *stream);
 
-    /* After a fault: waits for every stream. If this fails too, the fault is one that CUDA calls
+    /* After an error: waits for every stream. If this fails too, the error is one that CUDA calls
      * sticky, and the process cannot use the device again. */
-    td_cuda_fault (*recover)(int ordinal);
+    td_cuda_error (*recover)(int ordinal);
 } td_cuda_driver;
 
 extern const td_cuda_driver td_cuda;

@@ -66,7 +66,7 @@ static bool is_ordered(const char *fault)
     return has_file(fault) && !(gettid() == getpid() && has_file("other_threads"));
 }
 
-static td_cuda_fault injected(const char *call)
+static td_cuda_error injected(const char *call)
 {
     bool fails =
         the_double.failing && strcmp(the_double.failing, call) == 0 && the_double.spared-- == 0;
@@ -78,34 +78,34 @@ static td_cuda_fault injected(const char *call)
 }
 
 /* Every call but open and use begins here, and ends in leave. */
-static td_cuda_fault enter(const char *call)
+static td_cuda_error enter(const char *call)
 {
     pthread_mutex_lock(&lock);
     REQUIRE(the_double.is_open && current == opened);
     return injected(call);
 }
 
-static td_cuda_fault leave(td_cuda_fault fault)
+static td_cuda_error leave(td_cuda_error error)
 {
     pthread_mutex_unlock(&lock);
-    return fault;
+    return error;
 }
 
-static td_cuda_fault open_device(td_cuda_card *card, int ordinal)
+static td_cuda_error open_device(td_cuda_card *card, int ordinal)
 {
     pthread_mutex_lock(&lock);
     REQUIRE(!the_double.is_open);
     lost = false;
-    td_cuda_fault fault = ordinal < CARDS ? injected("open") : "there is no GPU with that number";
-    if (!fault) {
+    td_cuda_error error = ordinal < CARDS ? injected("open") : "there is no GPU with that number";
+    if (!error) {
         *card = (td_cuda_card){"Test double", 0, 0};
         the_double.is_open = true;
         current = opened = ordinal;
     }
-    return leave(fault);
+    return leave(error);
 }
 
-static td_cuda_fault use(int ordinal)
+static td_cuda_error use(int ordinal)
 {
     pthread_mutex_lock(&lock);
     REQUIRE(the_double.is_open && ordinal == opened);
@@ -144,11 +144,11 @@ static bool has_work_queued(const region *r)
     return false;
 }
 
-static td_cuda_fault region_new(void **memory, size_t bytes, bool on_device)
+static td_cuda_error region_new(void **memory, size_t bytes, bool on_device)
 {
-    td_cuda_fault fault = enter(on_device ? "device_new" : "pinned_new");
-    if (fault)
-        return leave(fault);
+    td_cuda_error error = enter(on_device ? "device_new" : "pinned_new");
+    if (error)
+        return leave(error);
     region *r = malloc(sizeof *r);
     *memory = malloc(bytes);
     REQUIRE(r && *memory);
@@ -176,7 +176,7 @@ static void region_free(void *memory, bool on_device)
     leave(NULL);
 }
 
-static td_cuda_fault device_new(void **memory, size_t bytes)
+static td_cuda_error device_new(void **memory, size_t bytes)
 {
     return region_new(memory, bytes, true);
 }
@@ -186,7 +186,7 @@ static void device_free(void *memory)
     region_free(memory, true);
 }
 
-static td_cuda_fault pinned_new(void **memory, size_t bytes)
+static td_cuda_error pinned_new(void **memory, size_t bytes)
 {
     return region_new(memory, bytes, false);
 }
@@ -196,11 +196,11 @@ static void pinned_free(void *memory)
     region_free(memory, false);
 }
 
-static td_cuda_fault stream_new(td_cuda_stream **stream)
+static td_cuda_error stream_new(td_cuda_stream **stream)
 {
-    td_cuda_fault fault = enter("stream_new");
-    if (fault)
-        return leave(fault);
+    td_cuda_error error = enter("stream_new");
+    if (error)
+        return leave(error);
     *stream = calloc(1, sizeof **stream);
     REQUIRE(*stream);
     (*stream)->next = streams;
@@ -252,57 +252,57 @@ static void enqueue(td_cuda_stream *stream, work w)
         drain(stream);
 }
 
-static td_cuda_fault copy(td_cuda_stream *stream, void *dst, const void *src, size_t bytes,
+static td_cuda_error copy(td_cuda_stream *stream, void *dst, const void *src, size_t bytes,
                           bool to_device)
 {
-    td_cuda_fault fault = enter(to_device ? "upload" : "download");
+    td_cuda_error error = enter(to_device ? "upload" : "download");
     REQUIRE(bytes && is_allocated(dst, bytes, to_device) && is_allocated(src, bytes, !to_device));
-    if (!fault)
+    if (!error)
         enqueue(stream, (work){{.dst = dst, .src = src}, bytes});
-    return leave(fault);
+    return leave(error);
 }
 
-static td_cuda_fault upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
+static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
 {
     return copy(stream, device, pinned, bytes, true);
 }
 
-static td_cuda_fault download(td_cuda_stream *stream, void *pinned, const void *device,
+static td_cuda_error download(td_cuda_stream *stream, void *pinned, const void *device,
                               size_t bytes)
 {
     return copy(stream, pinned, device, bytes, false);
 }
 
-static td_cuda_fault launch(td_cuda_stream *stream, td_cuda_job job)
+static td_cuda_error launch(td_cuda_stream *stream, td_cuda_job job)
 {
-    td_cuda_fault fault = enter("launch");
+    td_cuda_error error = enter("launch");
     const td_dtype_info *type = &td_dtypes[job.from];
     size_t blocks = job.elements / type->block_elements;
     REQUIRE(td_can_convert(job.from, job.to) && blocks && job.elements % type->block_elements == 0);
     REQUIRE(is_allocated(job.src, blocks * type->block_bytes, true));
     REQUIRE(is_allocated(job.dst, job.elements * TD_TARGET_BYTES(job.to), true));
     REQUIRE((uintptr_t)job.dst % 8 == 0);
-    the_double.launches += !fault;
-    if (!fault)
+    the_double.launches += !error;
+    if (!error)
         enqueue(stream, (work){job, 0});
-    return leave(fault);
+    return leave(error);
 }
 
-static td_cuda_fault wait_for(td_cuda_stream *stream)
+static td_cuda_error wait_for(td_cuda_stream *stream)
 {
-    td_cuda_fault fault = enter("wait");
-    if (!fault)
+    td_cuda_error error = enter("wait");
+    if (!error)
         drain(stream);
-    return leave(fault);
+    return leave(error);
 }
 
-static td_cuda_fault recover(int ordinal)
+static td_cuda_error recover(int ordinal)
 {
     current = ordinal;
-    td_cuda_fault fault = enter("recover");
+    td_cuda_error error = enter("recover");
     for (td_cuda_stream *s = streams; s; s = s->next)
         drain(s);
-    return leave(fault);
+    return leave(error);
 }
 
 const td_cuda_driver td_cuda = {

@@ -13,8 +13,8 @@
 
 enum {
     CALLERS = 4,
-    MEMORY = 6 * TD_LANE_BYTES, /* so that the callers compete for it */
-    IDLE_MS = 200,              /* so that some is freed while the rest is in use */
+    MEMORY = 6 * TD_WORKSPACE_BYTES, /* so that the callers compete for it */
+    IDLE_MS = 200,                   /* so that some is freed while the rest is in use */
     TIMINGS = 3,
 };
 

@@ -30,19 +30,19 @@ static void slow_kernel(uint8_t *restrict dst, const uint8_t *restrict source, s
     usleep(20 * 1000);
 }
 
-static td_status try_to_start(uint64_t lanes, uint64_t idle_ms, td_error *err)
+static td_status try_to_start(uint64_t workspaces, uint64_t idle_ms, td_error *err)
 {
     td_kernels timed = cpu;
     timed.convert[TD_Q8_0][TD_TO_F16] = slow_kernel;
-    td_cuda_options options = {&td_cuda, 1, lanes * TD_LANE_BYTES, idle_ms, &timed};
+    td_cuda_options options = {&td_cuda, 1, workspaces * TD_WORKSPACE_BYTES, idle_ms, &timed};
     TD_TRY(td_cuda_new(&gpu, &options, err));
     return td_pool_new(&pool, 2, ~0u, gpu, err);
 }
 
-static void start(uint64_t lanes, uint64_t idle_ms)
+static void start(uint64_t workspaces, uint64_t idle_ms)
 {
     td_error err;
-    if (try_to_start(lanes, idle_ms, &err) != TD_OK)
+    if (try_to_start(workspaces, idle_ms, &err) != TD_OK)
         fail_msg("%s", err.message);
     the_double.launches = the_double.allocations = the_double.most_busy_streams = 0;
 }
@@ -101,7 +101,7 @@ static void four_pieces_are_in_flight_and_their_memory_is_reused(void **state)
     assert_int_equal(the_double.most_busy_streams, 4);
     assert_true(converts_exactly(1, 5 * PIECE));
     assert_int_equal(the_double.allocations, 2 * 4);
-    assert_int_equal(the_double.device_bytes, 4 * TD_LANE_BYTES);
+    assert_int_equal(the_double.device_bytes, 4 * TD_WORKSPACE_BYTES);
     assert_int_equal(gpu->usage(gpu).bytes, the_double.device_bytes);
 }
 
@@ -128,10 +128,10 @@ static void convert_on_threads(void)
 
 static void threads_share_the_capped_memory_while_it_is_swept(void **state)
 {
-    for (uint64_t lanes = 1; lanes <= 3; lanes += 2) {
-        start(lanes, 1);
+    for (uint64_t workspaces = 1; workspaces <= 3; workspaces += 2) {
+        start(workspaces, 1);
         convert_on_threads();
-        assert_int_equal(double_snapshot().most_device_bytes, lanes * TD_LANE_BYTES);
+        assert_int_equal(double_snapshot().most_device_bytes, workspaces * TD_WORKSPACE_BYTES);
         assert_int_equal(gpu->usage(gpu).conversions, 36);
         assert_int_equal(stop(state), 0);
     }
@@ -175,7 +175,7 @@ static void a_fault_in_any_call_costs_no_byte(void **state)
     start(8, FOREVER_MS);
     for (size_t i = 0; i < TD_COUNT(allocating); i++)
         expect_fault_survived(allocating[i], 0, false);
-    /* Once there is one lane, the lack of another is no reason to give up. */
+    /* Once there is one workspace, the lack of another is no reason to give up. */
     for (size_t i = 0; i < TD_COUNT(allocating); i++)
         expect_fault_survived(allocating[i], 1, true);
     expect_fault_survived("use", 0, false);
