@@ -87,8 +87,6 @@ td_status td_describe_scaled(td_layer *layer, td_error *err)
 {
     td_dtype codes = layer->stored->dtype;
     bool is_modelopt = td_method_is(layer, "modelopt");
-    if (td_method_is(layer, "compressed-tensors"))
-        return td_describe_compressed(layer, err);
     if (codes != TD_I8 && !td_is_fp8(codes))
         return td_refuse(err, "it is %s with '%.200s', a layout that tensord does not know",
                          td_tensor_dtype_name(layer->stored), layer->clue->name);

@@ -17,6 +17,13 @@ typedef struct scheme {
     bool any_dtype;         /* else only types too narrow to hold the real values */
 } scheme;
 
+/* compressed-tensors names its FP8 and INT8 tensors as the other quantizers do. */
+static td_status describe_by_method(td_layer *layer, td_error *err)
+{
+    return td_method_is(layer, "compressed-tensors") ? td_describe_compressed(layer, err)
+                                                     : td_describe_scaled(layer, err);
+}
+
 static const scheme schemes[] = {
     /* bitsandbytes may label its bytes as floats */
     {"", ".quant_state.bitsandbytes__nf4", td_describe_bitsandbytes_4bit, true},
@@ -26,23 +33,23 @@ static const scheme schemes[] = {
     {"weight", "comfy_quant", td_describe_comfy, false},
     {"weight", "SCB", td_describe_bitsandbytes_8bit, false},
     {"weight", "weight_scale_2", td_describe_modelopt_nvfp4, false},
-    {"weight", "weight_scale_inv", td_describe_scaled, false},
-    {"weight", "weight_scale", td_describe_scaled, false},
+    {"weight", "weight_scale_inv", describe_by_method, false},
+    {"weight", "weight_scale", describe_by_method, false},
     {"weight", "scale_weight", td_describe_old_comfy, false},
-    {"weight", "qscale_weight", td_describe_scaled, false}, /* Mistral's own files */
+    {"weight", "qscale_weight", describe_by_method, false}, /* Mistral's own files */
     {"weight", "scales", td_describe_mlx, false},
     {"wq", "scales", td_describe_mlx, false},
     {"qweight", "qweight", td_describe_gptq_or_awq, false},
     {"weight_packed", "weight_packed", td_describe_compressed, false},
     {"blocks", "scales", td_describe_gpt_oss, false},
-    {"", "_scale_inv", td_describe_scaled, false}, /* experts, stacked in one tensor */
-    {"", "_scale", td_describe_scaled, false},
+    {"", "_scale_inv", describe_by_method, false}, /* experts, stacked in one tensor */
+    {"", "_scale", describe_by_method, false},
     {"", "_scale_2", NULL, false},
     {"", "_scales", NULL, false},
     {"", "_weight_scale", NULL, false},
     {"", ".scale", NULL, false}, /* Ollama */
     {"", ".scales", NULL, false},
-    {"weight", "scale", td_describe_scaled, false}, /* DeepSeek's own files */
+    {"weight", "scale", describe_by_method, false}, /* DeepSeek's own files */
     {"weight", "weight_scaler", NULL, false},
     {"weight", "biases", NULL, false},
     {"W_q", "scale", NULL, true},   /* HQQ */
