@@ -7,8 +7,8 @@
 
 // clang-format off
 
-/* Types of one element a unit. `exact` is the C type that holds every value; plain.h has the
- * reader td_read_<name>(src).
+/* Types whose elements are whole bytes. `exact` is the C type that holds every value; plain.h has
+ * the reader td_read_<name>(src).
  *    ID, name, class, bytes, exact, ggml id, NumPy descr */
 #define TD_PLAIN_TYPES(X) \
     X(BOOL,        b8,       TD_CLASS_BOOL,     1, int64_t,  TD_NO_GGML_ID, "|b1") \

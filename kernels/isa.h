@@ -1,4 +1,4 @@
-/* What each instruction set's file offers to td_kernels_init, and what those files share. */
+/* What td_kernels_init gets from each instruction set's files, and what those files share. */
 #pragma once
 
 #include "kernels/kernels.h"
@@ -20,14 +20,15 @@ void td_kernels_use_avx2(td_kernels *kernels);
 void td_kernels_use_avx512(td_kernels *kernels);
 void td_kernels_use_neon(td_kernels *kernels);
 
-/* The reference for a block type, and every set's way with a block that may give a NaN. */
+/* The plain C decoder of each block type. The vector kernels also call it, for a block whose scale
+ * is infinite or NaN. */
 #define TD_DECLARE_DECODER(ID, name, ...)                                                        \
     void td_decode_##name##_c(uint8_t *restrict dst, const uint8_t *restrict src, size_t blocks, \
                               td_target to);
 TD_BLOCK_TYPES(TD_DECLARE_DECODER)
 #undef TD_DECLARE_DECODER
 
-/* Makes convert(dst, src, blocks, to) into the kernel of a type for one target. */
+/* Defines the td_convert_fn name_to_TARGET, which calls convert(dst, src, blocks, to). */
 #define TD_DEFINE_KERNEL(name, convert, TARGET)                                                  \
     static void name##_to_##TARGET(uint8_t *restrict dst, const uint8_t *restrict src, size_t n) \
     {                                                                                            \

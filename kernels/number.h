@@ -93,8 +93,8 @@ TD_INLINE uint16_t td_f32_to_bf16(float value)
     return (uint16_t)(value != value ? TD_NAN_BF16 : td_round_off(td_bits_of(value), 16));
 }
 
-/* Rounding to odd (truncate, then set the last bit if anything was lost) keeps enough for a later
- * narrowing to f16 or bf16 to be the only rounding that shows. */
+/* Rounds to odd: truncates, then sets the last bit if anything was lost. Rounding the result to f16
+ * or bf16 then gives the same as rounding the f64 directly. */
 TD_INLINE float td_f64_to_odd_f32(double value)
 {
     float nearest = (float)value;
@@ -106,7 +106,7 @@ TD_INLINE float td_f64_to_odd_f32(double value)
 
 TD_INLINE float td_u64_to_odd_f32(uint64_t value)
 {
-    /* Folding the low bits into one makes the step to f64 exact and keeps "something was lost". */
+    /* Replaces the low 11 bits by one sticky bit, so that the conversion to f64 is exact. */
     if (value >> 53)
         value = (value & ~UINT64_C(0x7FF)) | (value & 0x7FFu ? 0x800u : 0u);
     return td_f64_to_odd_f32((double)value);

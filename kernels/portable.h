@@ -1,4 +1,4 @@
-/* What lets number.h, plain.h and blocks/ compile as C, as C++ and as CUDA device code. */
+/* Macros that let a header compile as C, as C++ and as CUDA device code. */
 #pragma once
 
 #ifdef __cplusplus
@@ -26,7 +26,8 @@
 #endif
 
 /* td_f16_to_f32 and blocks/unpack.h use the instructions that the including file is compiled for.
- * All of AArch64 has NEON, so there the file must ask: the reference stays plain C. */
+ * Every AArch64 build has NEON, so there a file opts in by defining TD_USE_NEON, and the reference
+ * stays plain C. */
 #if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
 #define TD_USE_AVX2

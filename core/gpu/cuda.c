@@ -11,10 +11,10 @@
 #include "core/gpu/selftest.h"
 
 enum {
-    /* One piece each can be uploading, converting, downloading, and being copied by the host. */
+    /* Four pieces can be under way: uploading, converting, downloading, and copied by the host. */
     PIPELINE_DEPTH = 4,
     IDLE_MS = 5 * 1000,
-    /* After an error, `auto` keeps away for this long, and no other error is logged. */
+    /* After an error, `auto` avoids the GPU for this long, and no other error is logged. */
     QUIET_MS = 60 * 1000,
 };
 
@@ -26,13 +26,13 @@ typedef struct cuda {
     td_cuda_card card;
     td_workspaces *workspaces;
     td_calibration calibration;
-    bool serving;                /* the trial is over */
-    td_cuda_error startup_error; /* the last one before that */
+    bool serving;                /* the self-check and the calibration are done */
+    td_cuda_error startup_error; /* the last error during those */
     atomic_bool lost;
     _Atomic uint64_t conversions, fallbacks, errors, quiet_until;
 } cuda;
 
-/* Afterwards no stream has work left, or none ever runs again. */
+/* Waits until every stream is idle, or marks the device lost. Then counts and logs the error. */
 static void handle_error(cuda *c, td_cuda_error error)
 {
     bool newly_lost = c->driver->recover(c->ordinal) && !atomic_exchange(&c->lost, true);
@@ -50,7 +50,7 @@ static void handle_error(cuda *c, td_cuda_error error)
                c->ordinal, error, errors);
 }
 
-/* One call of convert, cut into pieces that go round its workspaces. */
+/* One call of convert, cut into pieces. Piece i uses workspace i % depth. */
 typedef struct pipeline {
     uint8_t *dst;
     const uint8_t *src;
@@ -99,7 +99,7 @@ static td_cuda_error collect_piece(const td_cuda_driver *driver, const pipeline 
     return error;
 }
 
-/* Waits for one workspace, which is enough, and takes more if they are to be had. */
+/* Waits for the first workspace, and acquires more only if that needs no waiting. */
 static td_cuda_error acquire_workspaces(cuda *c, pipeline *p)
 {
     for (; p->depth < td_min(p->pieces, PIPELINE_DEPTH); p->depth++) {

@@ -8,7 +8,7 @@ typedef struct td_cuda_options {
     const td_cuda_driver *driver;
     int ordinal;
     uint64_t memory;       /* the cap on device memory; at least TD_WORKSPACE_BYTES */
-    uint64_t idle_ms;      /* memory unused for this long is given back */
+    uint64_t idle_ms;      /* memory unused for this long is freed */
     const td_kernels *cpu; /* what the calibration compares the device with */
 } td_cuda_options;
 

@@ -105,7 +105,7 @@ typedef struct timing {
     double bytes, elapsed, on_host;
 } timing;
 
-/* Copies decide the GPU's time, not arithmetic, so one conversion stands for all. */
+/* The GPU's time goes on copies and not on arithmetic, so timing one conversion is enough. */
 static td_status time_gpu(timing *best, td_accelerator *gpu, uint8_t *dst, const uint8_t *src,
                           size_t dst_bytes, td_error *err)
 {
@@ -156,7 +156,7 @@ td_status td_calibrate(td_calibration *calibration, td_accelerator *gpu, const t
 bool td_calibration_favours_gpu(const td_calibration *calibration, td_dtype from, td_target to,
                                 uint64_t blocks, unsigned idle_cores)
 {
-    /* With cores to spare, the sooner answer wins. With none, the one that takes less of them. */
+    /* With idle cores, compare elapsed time. With none, compare the CPU time that each uses. */
     const td_cost *cost = idle_cores ? &calibration->elapsed : &calibration->on_host;
     size_t max_block_bytes =
         td_max(td_dtypes[from].block_bytes, td_converted_block_bytes(from, to));

@@ -1,4 +1,4 @@
-/* What an accelerator goes through before it serves: is it right, and when is it faster? */
+/* The start-up checks of an accelerator: that its bytes are right, and when it beats the CPU. */
 #pragma once
 
 #include "core/base/error.h"
@@ -6,7 +6,7 @@
 
 /* Seeded random bytes. As any type, they hold NaNs, subnormals and values that overflow. */
 void td_sample_anything(uint8_t *bytes, size_t length, uint64_t seed);
-/* The same without those, which real weights lack and which take slow paths on a CPU. */
+/* The same without such values. Real weights lack them, and a CPU is slower on them. */
 void td_sample_ordinary(uint8_t *bytes, size_t length, uint64_t seed);
 
 /* Runs every conversion on a sample, and fails unless the bytes are those of plain C. */

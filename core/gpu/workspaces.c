@@ -13,8 +13,8 @@ struct td_workspaces {
 
     pthread_mutex_t lock;
     pthread_cond_t available, sweep;
-    td_workspace *idle; /* the last used first, so that a light load lets the others grow old */
-    uint64_t count; /* from before a workspace is made until after it is freed, so the cap holds */
+    td_workspace *idle; /* most recently used first, so that spare ones expire */
+    uint64_t count;     /* includes those being made or freed, so that the cap holds */
     unsigned waiting;
     bool stopping;
     pthread_t sweeper;
@@ -55,7 +55,7 @@ static void free_from(td_workspaces *workspaces, td_workspace **link)
     uint64_t freed = 0;
     *link = NULL;
     pthread_mutex_unlock(&workspaces->lock);
-    /* If the device is lost this fails, as do the frees, and there is no more to be done. */
+    /* On a lost device this and the frees fail, which is harmless. */
     workspaces->driver->use(workspaces->ordinal);
     for (td_workspace *next; workspace; workspace = next, freed++) {
         next = workspace->next;
@@ -134,7 +134,7 @@ td_cuda_error td_workspaces_acquire(td_workspace **workspace, td_workspaces *wor
 {
     *workspace = NULL;
     pthread_mutex_lock(&workspaces->lock);
-    /* One conversion's second workspace does not come before another's first. */
+    /* A caller that only wants an extra workspace yields to those waiting for their first. */
     if (!wait && (workspaces->waiting || all_in_use(workspaces))) {
         pthread_mutex_unlock(&workspaces->lock);
         return NULL;

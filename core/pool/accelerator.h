@@ -1,4 +1,4 @@
-/* The seam between the pool and a device that can convert for it. */
+/* The interface of a device that can convert for the pool. */
 #pragma once
 
 #include "kernels/kernels.h"
@@ -29,7 +29,7 @@ struct td_accelerator {
     void (*free)(td_accelerator *self);
 };
 
-/* What one block of `from` becomes. */
+/* The bytes of output for one block of `from`. */
 static inline size_t td_converted_block_bytes(td_dtype from, td_target to)
 {
     return td_dtypes[from].block_elements * TD_TARGET_BYTES(to);

@@ -7,7 +7,7 @@
 
 #include "core/base/util.h"
 
-/* A job's output fits the L2 cache with its input, and is worth more than the wake-up it costs. */
+/* A job's input and output fit the L2 cache, and it runs longer than waking a worker does. */
 enum { JOB_BYTES = 256 * 1024, CPU_CHUNK_BYTES = 1024 * 1024 };
 
 const char *const td_device_names[TD_DEVICE_COUNT] = {"auto", "cpu", "cuda"};
@@ -101,7 +101,8 @@ static void run_batch(td_pool *pool, td_job_fn *job, void *context, size_t count
     pthread_cond_destroy(&b.finished);
 }
 
-/* A job that forks is counted as busy once, or workers would sleep beside idle cores. */
+/* A job that calls this is already counted as busy. Counting it twice would keep a worker asleep
+ * while a core is idle. */
 void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count)
 {
     bool nested = in_job;
@@ -184,7 +185,7 @@ td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *
         "this server uses no CUDA device; leave device= out, which gives the same bytes");
 }
 
-/* The idle cores that a conversion could keep busy, given that it comes a chunk at a time. */
+/* How many idle cores a conversion could use. It arrives one chunk at a time, which limits them. */
 static unsigned cores_for(const td_pool *pool, const td_conversion *conversion, uint64_t blocks)
 {
     size_t blocks_per_job = JOB_BYTES / td_converted_block_bytes(conversion->from, conversion->to);

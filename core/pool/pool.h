@@ -1,6 +1,6 @@
-/* The worker pool. It forks and joins straight into the caller's buffer: the caller splits its work
- * into jobs and runs them itself, and idle workers take what they can. So nothing is queued for a
- * client that has left, and small work never changes thread. */
+/* The worker pool. A caller splits its work into jobs that write straight into its buffer, and runs
+ * them itself while idle workers help. So nothing is queued for a client that has left, and small
+ * work stays on the calling thread. */
 #pragma once
 
 #include "core/base/error.h"
@@ -28,14 +28,13 @@ unsigned td_pool_workers(const td_pool *pool);
 const td_kernels *td_pool_kernels(const td_pool *pool);
 td_accelerator *td_pool_accelerator(const td_pool *pool);
 
-/* Calls job(context, i) for every i below count, in any order and thread, and waits for them all.
- */
+/* Calls job(context, i) for each i below count, in any order and thread, and waits for all. */
 typedef void td_job_fn(void *context, size_t index);
 void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count);
 
 /* Fails when the device that a client asked for is not there. */
 td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *err);
-/* Settles TD_DEVICE_AUTO for a conversion of this size. A lost GPU gives way to the CPU. */
+/* Sets conversion->device to the CPU or the GPU, for this many blocks. Never to a lost GPU. */
 void td_pool_choose_device(td_conversion *conversion, td_pool *pool, uint64_t blocks);
 /* How much output to ask for at a time. */
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device);

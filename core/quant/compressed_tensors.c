@@ -58,7 +58,7 @@ static td_status describe_groups(td_layer *layer, const json_t *settings, td_err
     layout->zeros.bits = layout->codes.bits;
     layout->zeros.packing = layout->codes.packing;
     layout->zeros.transposed = layout->zeros.words_transposed = true;
-    layout->zero_offset = 0; /* they are offset as the codes are */
+    layout->zero_offset = 0; /* these zero points have the same offset as the codes */
     return TD_OK;
 }
 
@@ -111,7 +111,7 @@ static td_status describe_packed(td_layer *layer, const json_t *settings, td_err
     td_set_plane(weight, TD_PLANE_SCALES, scales, 1, 1);
     weight->layout.zero_offset = (float)(1 << (bits - 1));
 
-    /* Before version 0.18, codes did not straddle words. Only the width tells. */
+    /* Before version 0.18, codes did not straddle words. The row's length shows which. */
     uint64_t words = stored->shape[stored->ndim - 1];
     if (32 % bits && words == td_ceil_div(weight->layout.columns, (uint64_t)(32 / bits))) {
         if (words == td_ceil_div(weight->layout.columns * (uint64_t)bits, 32))

@@ -5,21 +5,21 @@
 
 #include "core/model/model.h"
 
-/* Zeroed means that nothing is said. */
+/* Zeroed means that there are no settings. */
 typedef struct td_quant_config {
-    const char *method;  /* quant_method, or what stands for it; NULL without settings */
-    json_t *settings;    /* from config.json, completed by the quantizer's own file */
-    json_t *comfy;       /* ComfyUI's settings by layer, from the metadata */
-    td_error unreadable; /* TD_NEEDS_SCALES if something speaks of quantization, but not clearly */
-    td_error not_understood; /* what td_check_settings said */
+    const char *method;      /* quant_method, or what stands for it; NULL without settings */
+    json_t *settings;        /* from config.json, completed by the quantizer's own file */
+    json_t *comfy;           /* ComfyUI's settings by layer, from the metadata */
+    td_error unreadable;     /* TD_NEEDS_SCALES if the settings are malformed or contradictory */
+    td_error not_understood; /* the result of td_check_settings */
 } td_quant_config;
 
-/* Fails only for reasons that may pass. */
+/* Fails only with errors that a retry may cure. Bad settings are noted in config->unreadable. */
 td_status td_quant_config_read(td_quant_config *config, const td_model *model, td_error *err);
 void td_quant_config_free(td_quant_config *config);
 bool td_is_quant_config_file(const char *name);
-/* Takes the settings out of a parsed config.json, and out of the configs of its parts. Unless they
- * are applied, only those go that name no method, which no loader can read. */
+/* Removes quantization settings from a parsed config.json and its nested configs. If are_applied,
+ * all of them go. Otherwise only those go that name no method, since no loader can read them. */
 void td_quant_config_remove(json_t *root, bool are_applied);
 
 /* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */

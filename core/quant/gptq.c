@@ -4,7 +4,7 @@
 #include "core/base/util.h"
 #include "core/quant/layer.h"
 
-/* The first of these settings that is there. */
+/* The setting `key`, or `old_key` if that is absent. */
 static int64_t either_number(const json_t *settings, const char *key, const char *old_key)
 {
     return td_quant_number(settings, json_object_get(settings, key) ? key : old_key);
@@ -40,8 +40,9 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
     return TD_OK;
 }
 
-/* GPTQModel takes one from each zero point of format gptq by a subtraction on the whole word. A
- * true zero then shows as all ones and borrows from its neighbour, and readers disagree on both. */
+/* Format gptq stores each zero point minus 1. GPTQModel subtracts on the whole word, so a zero
+ * point of 0 becomes all ones and borrows from the next field. Readers disagree on both values, so
+ * such a file is refused. */
 static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error *err)
 {
     const json_t *settings = layer->config->settings;

@@ -8,7 +8,8 @@
 #include "core/base/util.h"
 #include "core/quant/layer.h"
 
-/* Which layers are quantized shows in their tensors, and activations are no part of a weight. */
+/* Harmless under any method: the tensors show which layers are quantized, and settings for
+ * activations do not affect weights. */
 #define ANY_METHOD                                                                             \
     "quant_method dequantize modules_to_not_convert modules_to_convert ignore ignored_layers " \
     "ignore_patterns exclude_modules activation_scheme activation_scale_ub kv_cache_* "        \
@@ -31,12 +32,12 @@
 
 typedef struct key_set key_set;
 
-/* A key whose value needs a look of its own. */
+/* A key whose value is checked too. */
 typedef struct special_key {
     const char *key;
-    const char *values;   /* that it may have; or NULL, and then it holds: */
-    const key_set *inner; /* more settings, */
-    bool is_map;          /* or a map from names to such settings */
+    const char *values;   /* the allowed strings, or NULL */
+    const key_set *inner; /* or else the keys of the object that it holds */
+    bool is_map;          /* it holds one such object for each name */
 } special_key;
 
 struct key_set {
@@ -66,7 +67,7 @@ static const key_set fp8 = {
     SPECIAL({"fmt", "*e4m3* *e5m2*", NULL, false}, {"scale_fmt", "float* ue8m0", NULL, false},
             {"expert_dtype", "fp8 fp4", NULL, false}, {"store_dtype", "fp8", NULL, false})};
 
-/* Its weights describe themselves. */
+/* Each weight has its own quant_state, so no key here is needed. */
 static const key_set bitsandbytes = {
     "",
     ANY_METHOD "load_in_[48]bit _load_in_[48]bit llm_int8_threshold llm_int8_skip_modules "
@@ -153,7 +154,7 @@ static void collect_unknown(td_buffer *unknown, json_t *settings, const key_set 
         check_key(unknown, json_object_iter_key(at), json_object_iter_value(at), set);
 }
 
-/* MLX files a layer's own settings, or just true, under its name, beside the common ones. */
+/* Beside the common settings, MLX has a key for each layer with that layer's settings, or true. */
 static void collect_unknown_of_mlx(td_buffer *unknown, json_t *settings, const td_model *model)
 {
     for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at)) {

@@ -150,8 +150,8 @@ void td_set_fields(td_weight *weight, td_plane_id id, const td_tensor *tensor, u
     weight->layout.planes[id] = (td_plane){.row_span = 1, .column_span = column_span, .bits = bits};
 }
 
-/* Whether the tensor's last axis is one line, since equal sizes alone let a transpose by. A line of
- * codes may take several axes. */
+/* Whether the tensor's last axis has `length` elements. Comparing total sizes alone would accept a
+ * transposed tensor. For codes, the product of the last few axes may be the length instead. */
 static bool has_lines_of(const td_tensor *tensor, uint64_t length, bool is_codes)
 {
     uint64_t elements = 1;

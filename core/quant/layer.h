@@ -1,5 +1,7 @@
-/* What the schemes share. Each looks at one stored tensor, its neighbours and the settings, and
- * either describes the weight or refuses it: TD_NEEDS_SCALES, with the reason as a clause. */
+/* What the schemes share. A scheme's function looks at one stored tensor, its neighbours and the
+ * settings. It either fills in layer->weight, or refuses with TD_NEEDS_SCALES and a reason that can
+ * follow "it cannot be decoded: ". A companion is a tensor, other than the codes, that a weight
+ * needs. */
 #pragma once
 
 #include <inttypes.h>
@@ -22,7 +24,7 @@ typedef struct td_layer {
     td_weight weight;
     uint64_t shape[TD_MAX_RANK];
     size_t ndim;
-    bool is_renamed; /* to the stem and "weight" */
+    bool is_renamed; /* the weight is served as its stem + "weight" */
 } td_layer;
 
 typedef td_status td_scheme_fn(td_layer *layer, td_error *err);
@@ -35,7 +37,8 @@ td_scheme_fn td_describe_scaled, td_describe_gptq_or_awq, td_describe_compressed
 
 /* The tensor whose name is the stem and then the ending, or NULL. */
 const td_tensor *td_tensor_named(const td_model *model, td_text stem, const char *ending);
-/* These note a companion as applied, and return it. NULL is passed on. */
+/* These three add a tensor to the weight's companions. The first two return it, or NULL if there is
+ * none; the third refuses the weight then. */
 const td_tensor *td_layer_apply(td_layer *layer, const td_tensor *companion);
 const td_tensor *td_layer_optional(td_layer *layer, const char *ending);
 td_status td_layer_require(const td_tensor **tensor, td_layer *layer, const char *ending,
@@ -51,13 +54,13 @@ td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *
 bool td_method_is(const td_layer *layer, const char *method);
 /* Refuses a weight that only `needed` would explain, and says what the configuration has. */
 td_status td_refuse_method(const td_layer *layer, const char *needed, td_error *err);
-/* The stem without its last dot, which settings for one layer are filed under. */
+/* The settings that `object` has for one layer. Their key is the stem without its last dot. */
 json_t *td_layer_entry(const json_t *object, td_text stem);
 
 /* ---- Geometry ---- */
 
 td_status td_expect(const td_tensor *tensor, td_dtype dtype, size_t min_ndim, td_error *err);
-/* Scales that are F32, F16 or BF16. */
+/* Refuses a tensor that is not F32, F16 or BF16. */
 td_status td_expect_float(const td_tensor *tensor, td_error *err);
 /* The weight has the first `axes` axes of the stored tensor, and then one of this size. */
 td_status td_layer_shape(td_layer *layer, size_t axes, uint64_t columns, td_error *err);
@@ -67,12 +70,12 @@ void td_set_plane(td_weight *weight, td_plane_id id, const td_tensor *tensor, ui
 /* Makes it a plane whose cells are unsigned numbers of `bits` bits, each within one row. */
 void td_set_fields(td_weight *weight, td_plane_id id, const td_tensor *tensor, unsigned bits,
                    uint64_t column_span);
-/* Refuses unless each plane's tensor is exactly what the plane needs. Sets line_bytes. */
+/* Sets each plane's line_bytes, and refuses a tensor whose size does not match the layout. */
 td_status td_layer_fit(td_layer *layer, td_error *err);
 
 /* ---- Parts of schemes that others build on ---- */
 
-/* One byte a value, with the scale's shape saying what it covers. */
+/* Codes of one byte each. The settings, or else the shape of `scales`, give the spans. */
 td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *scales,
                             td_error *err);
 /* E2M1 codes in bytes, with a one-byte scale of this type for each `group`. */

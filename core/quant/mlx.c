@@ -24,8 +24,9 @@ static int64_t group_of(const json_t *settings)
     return AFFINE_GROUP;
 }
 
-/* A layer's own settings may be filed under a name that it had when it was converted. If such
- * settings would fit the same shapes, the common ones cannot be trusted. */
+/* Per-layer settings may be keyed by a name that the layer had before it was converted, and so
+ * match no layer. If such settings would fit this layer's shapes too, they may be meant for it, and
+ * it is refused. */
 static td_status check_stray_settings(const td_layer *layer, int64_t bits, int64_t group,
                                       td_error *err)
 {

@@ -11,7 +11,7 @@ static const char by_whole_name[] =
     "*input_quantizer._amax *output_quantizer._amax *_bmm_quantizer._amax *_quantizer.qscale_act "
     "*k_proj.k_bias *v_proj.v_bias *_proj_input_scale *_proj_activation_scale *scaled_fp8";
 
-/* A router has the second and third. */
+/* The second and third belong to the router of a mixture of experts. */
 static const char own_parameters[] = "bias e_score_correction_bias expert_bias";
 
 static bool has_weight(const td_model *model, td_text stem)
@@ -54,7 +54,8 @@ static bool may_affect(const td_layer *layer, const td_tensor *other)
     if (td_matches_any(rest, own_parameters) || td_is_activation_scale(layer->model, other))
         return false;
     bool is_other_module = strchr(rest, '.') && !td_matches_any(rest, "weight* *_quantizer.*");
-    /* Anything may lie beside integers, a name without a module, or what MLX's quantize() gave. */
+    /* In three cases unrelated neighbours are normal, and only names like a scale's count: plain
+     * integers, a weight outside any module, and the output of MLX's quantize(). */
     bool is_quantized = layer->weight.scheme || td_is_fp8(layer->stored->dtype);
     if (!is_quantized || !layer->stem.length || td_ends_with(layer->stored->name, ".wq"))
         return !is_other_module && td_matches_any(rest, "*scale* *zero* *max* weight[._]*");

@@ -1,5 +1,5 @@
 /* The tensors near a quantized weight. One that is neither applied nor known to be harmless may
- * bear on its values, and so refuses it. */
+ * affect its values, so the weight is refused. */
 #pragma once
 
 #include "core/quant/layer.h"
@@ -7,10 +7,10 @@
 /* Whether it only serves to quantize activations, or the cache of keys and values. */
 bool td_is_activation_scale(const td_model *model, const td_tensor *tensor);
 
-/* Appends a copy of each tensor that is named as a quantizer's and belongs to no weight. */
+/* Appends a copy of each loose scale: one named like a scale or rotation, that no weight owns. */
 void td_find_loose_scales(td_buffer *found, const td_model *model);
 
-/* For a layer that has its stem, and is described unless it has no scheme. */
+/* layer->stem must be set, and layer->weight too if it has a scheme. */
 td_status td_check_neighbours(const td_layer *layer, td_error *err);
 /* A file or a tensor that is named as part of a map from layers to scales; or NULL. */
 const char *td_find_scale_map(const td_model *model);

@@ -40,7 +40,8 @@ static td_status infer_spans(td_layer *layer, td_error *err)
         return TD_OK;
     }
 
-    /* The last group may be partial, so only an exact power of two is taken from the shapes. */
+    /* A last group may be partial, and then the shapes do not give the group size. So the size is
+     * inferred only if it divides the row exactly and is a power of two. */
     size_t ndim = scales->ndim;
     uint64_t groups = ndim ? scales->shape[ndim - 1] : 0;
     uint64_t size = groups && layout->columns % groups == 0 ? layout->columns / groups : 0;
@@ -70,7 +71,7 @@ td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *sc
 
     const json_t *block = json_object_get(layer->config->settings, "weight_block_size");
     if (td_method_is(layer, "compressed-tensors"))
-        return TD_OK; /* which states the spans */
+        return TD_OK; /* the caller reads the spans from its config group */
     if (!td_quant_is_set(block) || (scales->ndim < 2 && td_tensor_elements(scales) == 1))
         return infer_spans(layer, err);
 
@@ -90,7 +91,7 @@ td_status td_describe_scaled(td_layer *layer, td_error *err)
     if (codes != TD_I8 && !td_is_fp8(codes))
         return td_refuse(err, "it is %s with '%.200s', a layout that tensord does not know",
                          td_tensor_dtype_name(layer->stored), layer->clue->name);
-    /* Others keep two 4-bit codes in an I8, or divide by the scale. */
+    /* Other quantizers keep two 4-bit codes in an I8, or divide by the scale. */
     if (codes == TD_I8 && !is_modelopt)
         return td_refuse_method(layer, "compressed-tensors or modelopt", err);
     bool is_plain_name = strcmp(layer->clue->name + layer->stem.length, "scale") == 0;

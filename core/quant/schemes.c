@@ -1,5 +1,6 @@
-/* The table of schemes. Nothing but names says that a tensor is quantized, so whatever looks as if
- * it were and fits no scheme is refused: a bare cast would give plausible wrong numbers. */
+/* The table of schemes. Only its name and its neighbours show that a tensor is quantized. One that
+ * looks quantized and fits no scheme is refused, because a plain cast would give wrong numbers that
+ * look right. */
 #include "core/quant/schemes.h"
 
 #include <stdio.h>
@@ -8,9 +9,9 @@
 #include "core/quant/neighbours.h"
 #include "kernels/plain.h"
 
-/* A row fits a tensor whose name ends in the word `ending` if, with that swapped for `clue`, the
- * name is a tensor's. The first that fits counts. An ending that is its own clue marks a packed
- * weight, whose logical name ends in "weight" instead. */
+/* A row matches the tensor STEM + ending if the model also has a tensor STEM + clue. The first
+ * match wins. Where ending and clue are the same, the tensor is a packed weight such as X.qweight,
+ * which is served as X.weight. */
 typedef struct scheme {
     const char *ending, *clue;
     td_scheme_fn *describe; /* NULL: a layout that is not decoded */
@@ -63,7 +64,7 @@ static const scheme schemes[] = {
 static bool is_narrow(const td_tensor *tensor)
 {
     const td_dtype_info *type = &td_dtypes[tensor->dtype];
-    if (type->type_class == TD_CLASS_BLOCK) /* a second level of scale may lie beside it */
+    if (type->type_class == TD_CLASS_BLOCK) /* it may have a second scale in another tensor */
         return true;
     if (type->type_class == TD_CLASS_FLOAT)
         return type->block_bytes <= type->block_elements;
@@ -101,7 +102,7 @@ bool td_has_schemes(const td_model *model)
     return strcmp(model->format, "safetensors") == 0 || strcmp(model->format, "pytorch") == 0;
 }
 
-/* Masks and index tables are integers in quantized models too. */
+/* Even a quantized model has integer tensors that are not codes, such as masks and index tables. */
 static bool could_be_codes(const td_model *model, const td_tensor *tensor)
 {
     td_text name = td_tensor_name(tensor);
@@ -110,9 +111,11 @@ static bool could_be_codes(const td_model *model, const td_tensor *tensor)
            !ends_in_word(name, "ids") && !ends_in_word(name, "index");
 }
 
-/* A wide float with one of FP8's own scales beside it may be codes that were cast bare, or real
- * values whose scale was left behind. llama.cpp applies X.scale to a weight of any type, but some
- * architectures have a vector of that name for the layer's input. */
+/* The scale that lies beside an F16, BF16 or wider weight, or NULL. Such a weight is ambiguous: it
+ * may be FP8 codes that were cast without the scale, or real values whose scale was left behind.
+ *
+ * In a GGUF, llama.cpp applies X.scale to a weight of any type. But some architectures have a
+ * vector of that name for the layer's input, which does not count. */
 static const td_tensor *scale_of_wide(const td_model *model, const td_tensor *tensor)
 {
     if (td_dtypes[tensor->dtype].type_class != TD_CLASS_FLOAT || is_narrow(tensor) ||

@@ -76,7 +76,11 @@ TD_UNPACKER(q2_k)
     td_unpack_bit_pairs(codes + 128, block + 48, 0);
 }
 
-/* 32 bytes of third bits, 64 bytes of bit pairs, 16 six-bit scales in 12 bytes, f16 scale */
+/* 32 bytes of third bits, 64 bytes of bit pairs, 16 six-bit scales in 12 bytes, f16 scale.
+ * The 12 bytes hold the low 4 bits of each scale, and then the top 2:
+ *
+ *     byte j, j < 8       |        s[8 + j]       |       s[j]      |
+ *     byte 8 + j, j < 4   | s[12 + j] | s[8 + j]  | s[4 + j] | s[j] | */
 TD_UNPACKER(q3_k)
 {
     uint64_t low = td_load_u64(block + 96), top = td_load_u32(block + 104);
@@ -92,8 +96,12 @@ TD_UNPACKER(q3_k)
     td_add_bit_planes(codes, block, 4);
 }
 
-/* The head of Q4_K and Q5_K: f16 scale, f16 minimum, then 8 + 8 six-bit factors in 12 bytes. The
- * last four of each borrow their top two bits from the bytes of the first four. */
+/* The head of Q4_K and Q5_K: f16 scale, f16 minimum, then 8 six-bit scales s and 8 six-bit minimums
+ * m in 12 bytes. For j < 4:
+ *
+ *     byte j       | s[4 + j], top 2 |              s[j]              |
+ *     byte 4 + j   | m[4 + j], top 2 |              m[j]              |
+ *     byte 8 + j   |     m[4 + j], low 4     |     s[4 + j], low 4    | */
 TD_INLINE void td_unpack_k_head(float *restrict scales, float *restrict offsets,
                                 const uint8_t *restrict block)
 {
@@ -128,7 +136,12 @@ TD_TABLE int8_t td_q6_k_tops[2][16] = {
     {-32, -16, 0, 16, -32, -16, 0, 16, -32, -16, 0, 16, -32, -16, 0, 16},
     {-32, -32, -32, -32, -16, -16, -16, -16, 0, 0, 0, 0, 16, 16, 16, 16}};
 
-/* 128 bytes of nibbles, 64 bytes of top bit pairs, 16 int8 scales, f16 scale */
+/* 128 bytes of nibbles, 64 bytes of top bit pairs, 16 int8 scales, f16 scale.
+ * Each half of the block, 128 codes, has 64 bytes `low` and 32 bytes `top`. For i < 32:
+ *
+ *     low[i]        |      64 + i     |      i     |
+ *     low[32 + i]   |      96 + i     |   32 + i   |
+ *     top[i]        | 96 + i | 64 + i | 32 + i | i | */
 TD_UNPACKER(q6_k)
 {
     float scale = td_load_f16(block + 208);
@@ -176,7 +189,7 @@ TD_UNPACKER(q1_0)
 TD_TABLE int8_t td_byte_of_pair[16] = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
 TD_TABLE uint8_t td_pair_in_byte[16] = {3, 12, 48, 192, 3, 12, 48, 192,
                                         3, 12, 48, 192, 3, 12, 48, 192};
-/* The code of a bit pair that is alone in either half of a nibble. */
+/* Maps a nibble that holds one bit pair, in its low or its high half, to that pair minus 1. */
 TD_TABLE int8_t td_pair_codes[16] = {-1, 0, 1, 2, 0, 0, 0, 0, 1, 0, 0, 0, 2};
 
 /* f16 scale, 64 bit pairs in order */
@@ -197,8 +210,8 @@ TD_UNPACKER(q2_0)
     }
 }
 
-/* A byte is a fraction of 256 written in base 3. `width` bytes give all their first digits, then
- * their second ones, and so on. */
+/* Each byte b packs several codes as the digits of b / 256 in base 3. Digit d of byte i is code
+ * width * d + i, and the digits 0, 1 and 2 mean -1, 0 and 1. */
 TD_INLINE void td_unpack_trits(int8_t *restrict codes, const uint8_t *restrict src, int width,
                                int digits)
 {
@@ -234,7 +247,7 @@ TD_UNPACKER(tq2_0)
 TD_TABLE int8_t td_levels_iq4[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                      1,    13,   25,  38,  53,  69,  89,  113};
 
-/* Twice the E2M1 values. Unlike a lone F4, and like ggml, these have no negative zero. */
+/* Twice the E2M1 values. As in ggml, and unlike the dtype F4, code 8 is +0 and not -0. */
 TD_TABLE int8_t td_levels_fp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* 16 bytes give the levels of their low nibbles, then of their high ones. */
@@ -279,7 +292,8 @@ TD_UNPACKER(mxfp4)
 /* 4 unsigned E4M3 scales, 32 bytes of nibbles. To ggml 0x7F is zero, and 0xFF a number. */
 TD_UNPACKER(nvfp4)
 {
-    /* Moved under an f16's exponent, which is biased by 15 where these are by 7, and halved. */
+    /* Each scale is shifted into an f16, whose exponent bias is 15 and not 7, so it needs a factor
+     * of 2^8. It gets 2^7, because the levels are doubled. */
     uint64_t halves = 0;
     TD_UNROLL(4)
     for (int k = 0; k < 4; k++)
@@ -288,7 +302,8 @@ TD_UNPACKER(nvfp4)
     for (int k = 0; k < 4; k++)
         scales[k] = td_leading_f16((const uint8_t *)&halves, k) * 0x1p7f;
 
-    /* Runs are 8 bytes here, so of two unpacked together the middle quarters change places. */
+    /* Each 8 bytes hold 16 codes. Unpacking 16 bytes at once gives the four runs of 8 codes in the
+     * order 0 2 1 3. */
     TD_UNROLL(2)
     for (int half = 0; half < 2; half++) {
         int8_t levels[32];

@@ -15,7 +15,10 @@ TD_INLINE void td_put_signed(int8_t *codes, const uint64_t rows[2], uint64_t mas
         codes[i] = (int8_t)((codes[i] ^ masks[i]) - masks[i]);
 }
 
-/* Half h of a group whose word holds four sets of 7 signs. */
+/* Half h of a group of 32 codes. Each row has 7 sign bits in `word`, and an eighth that makes their
+ * count even. The top of the word is the group's scale:
+ *
+ *     | scale: 4 | row 3: 7 | row 2: 7 | row 1: 7 | row 0: 7 | */
 TD_INLINE void td_put_evenly_signed(int8_t *codes, const uint64_t rows[2], uint32_t word, int h)
 {
     td_put_signed(codes, rows, td_even_masks[word >> 14 * h & 127],
@@ -140,7 +143,10 @@ TD_UNPACKER(iq3_s)
     }
 }
 
-/* f16 scale, 32 indices; for each group a word of 4 x 3 more index bits, a 3-bit scale, a delta */
+/* f16 scale, 32 low bytes of indices, and for each group a 16-bit word with its scale and the top
+ * bits of its four indices:
+ *
+ *     | sign of delta: 1 | scale: 3 | index 3: 3 | index 2: 3 | index 1: 3 | index 0: 3 | */
 TD_UNPACKER(iq1_s)
 {
     td_scale_by_odd(scales, td_leading_f16(block, 0) / 8,
@@ -157,8 +163,10 @@ TD_UNPACKER(iq1_s)
     }
 }
 
-/* 32 indices; for each a nibble of 3 more bits and a delta; 4 words of four 3-bit scales and a
- * quarter of the f16 scale */
+/* 32 low bytes of indices, 16 bytes with their top bits, and four 16-bit words of scales:
+ *
+ *     byte k   | sign of delta: 1 | index 2k + 1: 3 | sign of delta: 1 | index 2k: 3 |
+ *     word k   | nibble k of the f16 scale: 4 | s[4k + 3]: 3 | ... | s[4k]: 3 | */
 TD_UNPACKER(iq1_m)
 {
     uint64_t words = td_load_u64(block + 48);

@@ -1,17 +1,18 @@
-/* An unpacker turns one block into int8 codes, and a scale (and perhaps an offset) for each group
+/* An unpacker splits one block into int8 codes, and a scale (and perhaps an offset) for each group
  * of them, so that element i is scales[i / group] * codes[i] - offsets[i / group]. If the first
- * scale and offset are finite, all must be: the vector kernels check no other.
+ * scale and offset are finite, all must be, because the vector kernels check only those.
  *
  * Unpackers are portable C, compiled into each instruction set's kernels. Their byte loops have
- * fixed lengths and no branches so that the compiler vectorises them. */
+ * fixed lengths and no branches so that the compiler vectorises them.
+ *
+ * Drawings show a byte or a little-endian word with its highest bit on the left. */
 #pragma once
 
 #include "kernels/number.h"
 
 /* ---- Steps for which compilers do not find the instructions by themselves ---- */
 
-/* One of the four f16 at the start of a block. Widening four at once saves moving one into place.
- */
+/* One of the four f16 at the start of a block. Converting all four is faster than isolating one. */
 TD_INLINE float td_leading_f16(const uint8_t *block, int which)
 {
 #if defined(TD_USE_AVX2)
@@ -42,7 +43,7 @@ TD_INLINE void td_look_up(int8_t *restrict indices, int count, const void *restr
 #endif
 }
 
-/* Stores two words as 16 bytes. Loading them together is slow unless they were stored together. */
+/* Stores two words as 16 bytes. A 16-byte load would stall after two separate 8-byte stores. */
 TD_INLINE void td_put_words(int8_t *bytes, uint64_t first, uint64_t second)
 {
 #if defined(TD_USE_AVX2)
@@ -92,7 +93,9 @@ TD_INLINE uint64_t td_spread_nibbles(uint64_t word)
     return (word | word << 4) & 15 * TD_EACH_BYTE;
 }
 
-/* `width` bytes give their low nibbles, then their high ones. */
+/* `width` bytes hold 2 * width codes, from which `bias` is subtracted:
+ *
+ *     byte i   | code width + i | code i | */
 TD_INLINE void td_unpack_nibbles(int8_t *restrict codes, const uint8_t *restrict src, int width,
                                  int bias)
 {
@@ -102,7 +105,9 @@ TD_INLINE void td_unpack_nibbles(int8_t *restrict codes, const uint8_t *restrict
     }
 }
 
-/* 32 bytes give 128 codes: all their lowest two bits, then the next two, and so on. */
+/* 32 bytes hold 128 codes, from which `bias` is subtracted:
+ *
+ *     byte i   | code 96 + i | code 64 + i | code 32 + i | code i | */
 TD_INLINE void td_unpack_bit_pairs(int8_t *restrict codes, const uint8_t *restrict src, int bias)
 {
     for (int i = 0; i < 32; i++) {
@@ -113,7 +118,9 @@ TD_INLINE void td_unpack_bit_pairs(int8_t *restrict codes, const uint8_t *restri
     }
 }
 
-/* Adds `weight` to code 32 * g + i where bit g of src[i] is set, for 256 codes. */
+/* 32 bytes hold one more bit of 256 codes. Adds `weight` to each code whose bit is set:
+ *
+ *     byte i   | 224 + i | 192 + i | 160 + i | 128 + i | 96 + i | 64 + i | 32 + i | i | */
 TD_INLINE void td_add_bit_planes(int8_t *restrict codes, const uint8_t *restrict src, int weight)
 {
     TD_UNROLL(8)
@@ -126,8 +133,8 @@ TD_INLINE void td_add_bit_planes(int8_t *restrict codes, const uint8_t *restrict
 TD_TABLE int8_t td_byte_of_bit[16] = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
 TD_TABLE uint8_t td_bit_in_byte[16] = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
 
-/* Adds `weight` to each of 16 codes whose bit is set in bytes `first` and `first + 1` of the 16 at
- * src. */
+/* Adds `weight` to code i, of 16, if bit i of the 16-bit word at src + first is set. All of src[0]
+ * to src[15] must be readable. */
 TD_INLINE void td_add_bits(int8_t *restrict codes, const uint8_t *restrict src, int first,
                            int weight)
 {

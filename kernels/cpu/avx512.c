@@ -1,6 +1,6 @@
 /* AVX-512 F, BW, DQ and VL. vector.h says what each primitive does.
  *
- * The BF16 extension is no use: its conversions turn subnormals into zero. */
+ * The BF16 extension is not used, because its conversions flush subnormals to zero. */
 #include <immintrin.h>
 
 #define LANES 16

@@ -8,7 +8,7 @@ typedef int32_t v_i32 __attribute__((vector_size(4 * LANES)));
 typedef uint32_t v_u32 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t v_u16 __attribute__((vector_size(4 * LANES)));
 
-/* Kernels advance two registers a step, which narrow into one. */
+/* A step of a kernel handles two registers of f32, which fill one register of f16 or bf16. */
 enum { STEP = 2 * LANES };
 typedef struct v_pair {
     v_f32 low, high;

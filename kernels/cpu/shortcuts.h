@@ -47,7 +47,7 @@ TD_INLINE __m256i load_nibbles(const uint8_t *block, size_t at, block_type type)
     return bytes & _mm256_set1_epi8(15);
 }
 
-/* Stores the whole group at its first step, and nothing at its second. */
+/* A group is two steps long. The first call stores all of it, and the second does nothing. */
 TD_INLINE void store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpacked *parts,
                              size_t at, block_type type, td_target to)
 {
@@ -104,7 +104,8 @@ TD_INLINE void store_nibbles(uint8_t *dst, const uint8_t *block, const td_unpack
         return;
     }
 
-    /* A permutation of halves reads five bits of each index, so the values are listed twice. */
+    /* vpermw reads five bits of each index, and the fifth is not part of the code, so the table
+     * holds the 16 values twice. */
     __m512i twice = to == TD_TO_F16
                         ? _mm512_broadcast_i64x4(narrow_f16(values))
                         : (__m512i)high_halves(round_to_bf16(values), round_to_bf16(values));
@@ -151,9 +152,9 @@ TD_INLINE __m512i load_q6_k(const uint8_t *block, size_t at)
                                     _mm512_sub_epi8((__m512i)codes, _mm512_set1_epi8(32)));
 }
 
-/* A code widens to the top byte of its lane, which keeps its sign, so the scales are 2^24 times
- * smaller. That is exact: even the least f16 stays a normal f32. Shrinking the unpacker's scales
- * instead, which it stores eight at a time, makes the kernel a fifth slower. */
+/* store_q6_k puts each code in the top byte of its lane, which keeps its sign and multiplies it by
+ * 2^24. So the scales are divided by 2^24, which is exact: even the smallest f16 stays a normal
+ * f32. Dividing the unpacker's scales instead makes the kernel a fifth slower. */
 TD_INLINE void scale_q6_k(td_unpacked *parts, const uint8_t *block)
 {
     v_f32 factors = __builtin_convertvector(load_codes((const int8_t *)block + 192), v_f32);

@@ -19,12 +19,12 @@
 
 enum { CACHE_LINE = 64, FAR_BYTES = 32768, NEAR_BYTES = 4096, NEAR_STEP = 3072 };
 
-/* Asks early for the lines that start in [from, to) of a block of `size` bytes. They come from
- * memory into the second-level cache, since the first level's miss buffers are busy with our
- * stores, and move up before they are read.
+/* Prefetches ahead of the cache lines that start in bytes [from, to) of a block of `size` bytes.
+ * The far prefetch goes only to L2, because L1's miss buffers are busy with our stores. The near
+ * ones bring the line on to L1.
  *
- * Among such stores a Zen 5 seems to drop most prefetches, so a line is asked for at several
- * distances. Short blocks ask once, since several of them share a line. */
+ * Among such stores a Zen 5 seems to drop most prefetches, so the near one is repeated at several
+ * distances. Short blocks use one distance, since several of them share a line. */
 TD_INLINE void prefetch(const uint8_t *block, size_t size, size_t from, size_t to)
 {
     size_t distances = size < CACHE_LINE / 2 ? 1 : 4;
@@ -90,7 +90,8 @@ TD_INLINE v_f32 dequantize(const int8_t *codes, const td_unpacked *parts, size_t
 {
     v_i32 wide = load_codes(codes);
 #if LANES == 8
-    /* A short block is best left in registers, but gcc would move halves of them about. */
+    /* The codes of a short block are still in a register. Selecting its half here keeps gcc from
+     * adding moves. */
     if (type.elements == 32 && type.bytes < type.elements) {
         __m128i both = _mm_loadu_si128((const __m128i_u *)(codes - at % STEP));
         wide = (v_i32)_mm256_cvtepi8_epi32(at % STEP ? _mm_unpackhi_epi64(both, both) : both);
@@ -101,7 +102,8 @@ TD_INLINE v_f32 dequantize(const int8_t *codes, const td_unpacked *parts, size_t
 
 #include "kernels/cpu/shortcuts.h"
 
-/* Where the codes lie in a block that they can be widened from as it is; else 0. */
+/* The offset of the codes in a block that already stores them as int8, if they are to be loaded
+ * straight from there. Otherwise 0. */
 TD_INLINE size_t codes_offset(block_type type)
 {
     size_t offset = type.dtype == TD_Q8_0                            ? 2
@@ -132,7 +134,7 @@ TD_INLINE void store_block(uint8_t *restrict dst, const uint8_t *restrict block,
     __asm__("" : "+r"(opaque));
     TD_UNROLL(32)
     for (size_t at = 0; at < type.elements; at += STEP, dst += STEP * TD_TARGET_BYTES(to)) {
-        /* Prefetches are spread among the stores, and the compiler is kept from bunching either. */
+        /* Prefetches alternate with stores. The empty asm keeps them in that order. */
         prefetch(opaque, type.bytes, at * type.bytes / type.elements,
                  (at + STEP) * type.bytes / type.elements);
         __asm__ volatile("");
@@ -172,8 +174,9 @@ TD_INLINE void convert_blocks(uint8_t *restrict dst, const uint8_t *restrict src
             convert_block(dst, src, &parts, type, to);
         }
     } else if (n) {
-        /* The others are unpacked into memory, where loads widen codes and broadcast scales for
-         * nothing, and one block ahead, so that those loads do not wait. */
+        /* Other blocks are unpacked into memory, because a load can widen codes or broadcast a
+         * scale at no extra cost. Unpacking runs one block ahead, so that those loads do not wait
+         * for its stores. */
         td_unpacked buffers[2], *now = &buffers[0], *next = &buffers[1];
         unpack(now, src, type, to);
         for (; n; n--, src += type.bytes, dst += dst_bytes) {

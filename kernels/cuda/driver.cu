@@ -30,7 +30,7 @@ static void close_device(void)
     cudaDeviceReset();
 }
 
-/* CUDA has one error, and one misleading sentence, for a driver that is old and for none. */
+/* CUDA reports a missing driver with the same code and text as an old one. */
 static td_cuda_error driver_error(void)
 {
     int version = 0;
@@ -54,8 +54,8 @@ static td_cuda_error open_device(td_cuda_card *card, int ordinal)
         status = cudaSetDevice(ordinal);
     if (status != cudaSuccess)
         return error_of(status);
-    /* By default a thread that waits for the GPU spins, using the core that it was to spare. Where
-     * that cannot be changed, the calibration sees the cost. */
+    /* By default a thread spins while it waits for the GPU, which wastes a core. If this call
+     * fails, the calibration measures that cost. */
     cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync);
     snprintf(card->name, sizeof card->name, "%s", properties.name);
     card->major = properties.major;
@@ -131,7 +131,7 @@ static td_cuda_error wait_for(td_cuda_stream *stream)
 
 static td_cuda_error recover(int ordinal)
 {
-    /* The error may have been that of use, which would leave this thread on device 0. */
+    /* The call that failed may have been use(), which would leave this thread on device 0. */
     td_cuda_error error = use(ordinal);
     return error ? error : error_of(cudaDeviceSynchronize());
 }

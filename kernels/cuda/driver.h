@@ -1,4 +1,4 @@
-/* All that tensord asks of CUDA. driver.cu implements it, or absent.c where there is no nvcc. */
+/* Every CUDA call that tensord makes. driver.cu implements them, or absent.c without nvcc. */
 #pragma once
 
 #include "kernels/kernels.h"
@@ -29,7 +29,7 @@ typedef struct td_cuda_driver {
     td_cuda_error (*open)(td_cuda_card *card, int ordinal);
     /* CUDA's current device belongs to the thread, so each calls this before any call below. */
     td_cuda_error (*use)(int ordinal);
-    /* Gives up the device. No other thread may be using it. */
+    /* Releases the device. No other thread may be using it. */
     void (*close)(void);
 
     td_cuda_error (*stream_new)(td_cuda_stream **stream);

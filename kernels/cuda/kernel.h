@@ -1,6 +1,6 @@
-/* The one CUDA kernel, for every type and target. A thread block takes a tile of elements in two
- * steps, with a barrier between them: each of its first threads unpacks one stored block into
- * shared memory, and then all of them store, neighbours writing neighbouring elements.
+/* The one CUDA kernel, for every type and target. A thread block converts a tile of elements in two
+ * steps, with a barrier between them. First, one thread for each stored block unpacks it into
+ * shared memory. Then all threads store, with adjacent threads writing adjacent elements.
  *
  * The type and the target are the same for every thread, so switching on them costs next to
  * nothing. The steps are portable C, which lets a machine without a GPU run them. */

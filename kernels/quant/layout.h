@@ -37,7 +37,7 @@ typedef enum td_packing {
      *     7       0   7       0 */
     TD_PACK_HIGH_FIRST,
 
-    /* Nibbles, eight to a word:
+    /* Nibbles, eight to a word. Not for the codes, which use the next packing:
      *
      *     | 7 | 5 | 3 | 1 | 6 | 4 | 2 | 0 |
      *     31                              0 */
@@ -47,8 +47,8 @@ typedef enum td_packing {
      * numbers in the drawing above are those rows. */
     TD_PACK_AWQ_ROWS,
 
-    /* Bytes, in cuBLAS's tiles of 128 lines by 4 cells. Tiles follow each other across and then
-     * down, and the plane is padded to whole ones. Within a tile, each box here is 4 cells:
+    /* Cells of a one-byte dtype, in cuBLAS's tiles of 128 lines by 4 cells. Tiles run across and
+     * then down, and the plane is padded to whole ones. In a tile, each box here is 4 cells:
      *
      *     byte   0   | line  0 | line 32 | line 64 | line  96 |
      *     byte  16   | line  1 | line 33 | line 65 | line  97 |

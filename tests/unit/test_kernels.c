@@ -83,7 +83,7 @@ static void every_short_length_matches_from_odd_addresses(void **state)
     uint8_t data[4096];
     uint64_t seed = 1;
     for (td_dtype from = 0; from < TD_DTYPE_COUNT; from++) {
-        /* Past two of the widest steps, or past two turns of the block kernels' double buffer. */
+        /* Past two of the widest steps, or past two rounds of the block kernels' double buffer. */
         size_t most = td_dtypes[from].type_class == TD_CLASS_BLOCK ? 5 : 70;
         for (size_t blocks = 0; blocks <= most; blocks++) {
             fill_random(data, blocks * td_dtypes[from].block_bytes, &seed);
