@@ -101,4 +101,5 @@ add_library(td_cuda STATIC driver.o)
 target_link_libraries(td_cuda
   PUBLIC td_kernels
   PRIVATE ${CUDA_cudart_static_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} rt)
-set_target_properties(td_cuda PROPERTIES LINKER_LANGUAGE C TD_PTX ${kept}/driver.ptx)
+set_target_properties(td_cuda PROPERTIES LINKER_LANGUAGE C
+  TD_PTX ${kept}/driver.ptx TD_NVCC "${nvcc}")

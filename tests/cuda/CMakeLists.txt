@@ -43,4 +43,17 @@ get_target_property(ptx td_cuda TD_PTX)
 if(ptx)
   add_test(NAME test_cuda_ptx
     COMMAND ${CMAKE_COMMAND} -DPTX=${ptx} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
+
+  # The same flags as the kernel's, but PTX alone, which needs no list of GPUs.
+  get_target_property(nvcc td_cuda TD_NVCC)
+  list(FILTER nvcc EXCLUDE REGEX "^-code=")
+  add_custom_command(OUTPUT quant_reference.ptx
+    COMMAND ${nvcc} -Werror=all-warnings -I${root} -ptx
+      ${CMAKE_CURRENT_SOURCE_DIR}/quant_reference.cu -o quant_reference.ptx
+    DEPENDS quant_reference.cu td_kernels ${root}/kernels/quant/reference.h
+    VERBATIM)
+  add_custom_target(quant_reference_ptx ALL DEPENDS quant_reference.ptx)
+  add_test(NAME test_cuda_quant_ptx
+    COMMAND ${CMAKE_COMMAND} -DPTX=quant_reference.ptx
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
 endif()

@@ -1,4 +1,4 @@
-/* The little of cmocka that test_kernels.c uses. The library itself cannot be installed for arm64
+/* The little of cmocka that the kernel tests use. The library cannot be installed for arm64
  * without adding that architecture to the whole system. The first failure ends the program. */
 #pragma once
 

@@ -1,25 +1,13 @@
-/* Every instruction set against plain C, and plain C's 16-bit floats against their definition.
- * It needs nothing but kernels/, so that tests/neon/run.sh can build it for another machine. */
+/* The converters: every instruction set against plain C, and plain C's 16-bit floats against their
+ * definition. */
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#include "kernels/kernels.h"
+#include "instruction_sets.h"
 #include "kernels/number.h"
-#include "unit.h"
 
 enum { GUARD = 64, GUARD_BYTE = 0xA5, CODES = 1 << 16 };
 
-static td_kernels sets[TD_ISA_COUNT];
-static size_t set_count;
 static const td_kernels *const reference = &sets[0];
-
-static void *allocate(size_t size)
-{
-    void *memory = malloc(size);
-    assert_non_null(memory);
-    return memory;
-}
 
 /* The input ends where its allocation does, so that AddressSanitizer sees any read past it. */
 static void check_against_plain_c(td_dtype from, td_target to, const uint8_t *data, size_t blocks,
@@ -216,12 +204,7 @@ static void narrowing_rounds_to_nearest_even_around_every_half(void **state)
 
 int main(void)
 {
-    for (td_isa isa = 0; isa < TD_ISA_COUNT; isa++) {
-        if (td_isa_available() & 1u << isa) {
-            td_kernels_init(&sets[set_count], td_isa_up_to(isa));
-            printf("testing %s\n", td_isa_names[sets[set_count++].isa]);
-        }
-    }
+    find_sets();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_kernel_exists_exactly_where_a_conversion_is_allowed),
         cmocka_unit_test(each_set_brings_its_own_kernels),
