@@ -3,9 +3,9 @@
 #include <stdio.h>
 
 #include "core/formats/builder.h"
-#include "core/formats/json_reader.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
+#include "core/json/reader.h"
 
 enum { DIGEST_DIGITS = 64 };
 

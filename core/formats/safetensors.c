@@ -1,9 +1,9 @@
 /* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
 #include "core/base/util.h"
 #include "core/formats/builder.h"
-#include "core/formats/json_reader.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
+#include "core/json/reader.h"
 #include "kernels/number.h"
 
 enum { LENGTH_BYTES = 8, MAX_DECLARATION_BYTES = 256 };

@@ -1,8 +1,8 @@
 /* Hugging Face's shard index: {"weight_map": {"tensor name": "shard file", ...}}. */
 #include "core/formats/builder.h"
-#include "core/formats/json_reader.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
+#include "core/json/reader.h"
 
 static td_status read_weight_map(td_builder *table, td_json_reader *json, td_error *err)
 {

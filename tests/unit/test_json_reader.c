@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "core/base/util.h"
-#include "core/formats/json_reader.h"
 #include "core/formats/meta.h"
+#include "core/json/reader.h"
 #include "tests/unit/unit.h"
 
 static const char *const documents[] = {

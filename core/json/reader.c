@@ -1,4 +1,4 @@
-#include "core/formats/json_reader.h"
+#include "core/json/reader.h"
 
 #include <stdlib.h>
 
