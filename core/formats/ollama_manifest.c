@@ -3,9 +3,9 @@
 #include <stdio.h>
 
 #include "core/formats/builder.h"
+#include "core/formats/json_cursor.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
-#include "core/json/reader.h"
 
 enum { DIGEST_DIGITS = 64 };
 
@@ -36,7 +36,7 @@ static td_status read_layer(td_builder *table, td_json_reader *json, td_error *e
 static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
 {
     td_json_reader json;
-    TD_TRY(td_json_reader_open_file(&json, in, err));
+    TD_TRY(td_json_open_file(&json, in, err));
     td_status status = TD_OK;
     for (td_json_enter(&json, '{'); status == TD_OK && td_json_next_key(&json);) {
         if (!td_text_is(td_text_in(&json.text), "layers") || td_json_peek(&json) != '[') {
@@ -46,7 +46,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
         for (td_json_enter(&json, '['); status == TD_OK && td_json_next_item(&json);)
             status = read_layer(table, &json, err);
     }
-    return td_json_reader_end(&json, status, err);
+    return td_json_close(&json, status, err);
 }
 
 const td_importer td_ollama_manifest_importer = {.abi = TD_PLUGIN_ABI,

@@ -1,9 +1,9 @@
 /* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
 #include "core/base/util.h"
 #include "core/formats/builder.h"
+#include "core/formats/json_cursor.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
-#include "core/json/reader.h"
 #include "kernels/number.h"
 
 enum { LENGTH_BYTES = 8, MAX_DECLARATION_BYTES = 256 };
@@ -45,7 +45,7 @@ static td_status open_header(td_json_reader *json, td_cursor *in, td_error *err)
         return td_fail_limit(err, "bytes of header", TD_MAX_HEADER_BYTES);
     if (length > td_remaining(in))
         return td_fail_truncated(err, size, LENGTH_BYTES + length);
-    td_json_reader_init(json, in, length);
+    td_json_open(json, in, length);
     td_json_enter(json, '{');
     return TD_OK;
 }
@@ -125,7 +125,7 @@ static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *
         bool is_string = td_json_peek(json) == '"';
         if (td_text_is(key, "DCP_SHARDING_INFO") || td_text_is(key, "dcp_custom_metadata")) {
             if (!is_string ||
-                !holds_whole_tensors(td_json_read_string(json), td_cursor_name(json->in)))
+                !holds_whole_tensors(td_json_read_string(json), td_base_name(table->file.name)))
                 return td_fail_dcp(err);
         } else if (is_string && !table->declared_architecture &&
                    td_text_is(key, "modelspec.architecture")) {
@@ -176,7 +176,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
     td_builder_set_data_start(table, data_start);
     td_builder_forbid_overlap(table);
     td_status status = read_entries(table, &json, td_cursor_size(in) - data_start, err);
-    return td_json_reader_end(&json, status, err);
+    return td_json_close(&json, status, err);
 }
 
 static td_status read_metadata(td_meta *out, td_cursor *in, td_error *err)
@@ -193,7 +193,7 @@ static td_status read_metadata(td_meta *out, td_cursor *in, td_error *err)
             td_json_read_value(&json, out);
         }
     }
-    return td_json_reader_end(&json, TD_OK, err);
+    return td_json_close(&json, TD_OK, err);
 }
 
 const td_format td_format_safetensors = {

@@ -1,8 +1,8 @@
 /* Hugging Face's shard index: {"weight_map": {"tensor name": "shard file", ...}}. */
 #include "core/formats/builder.h"
+#include "core/formats/json_cursor.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
-#include "core/json/reader.h"
 
 static td_status read_weight_map(td_builder *table, td_json_reader *json, td_error *err)
 {
@@ -23,7 +23,7 @@ static td_status read_weight_map(td_builder *table, td_json_reader *json, td_err
 static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
 {
     td_json_reader json;
-    TD_TRY(td_json_reader_open_file(&json, in, err));
+    TD_TRY(td_json_open_file(&json, in, err));
     td_status status = TD_OK;
     for (td_json_enter(&json, '{'); status == TD_OK && td_json_next_key(&json);) {
         if (td_text_is(td_text_in(&json.text), "weight_map"))
@@ -31,7 +31,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
         else
             td_json_read_value(&json, NULL);
     }
-    TD_TRY(td_json_reader_end(&json, status, err));
+    TD_TRY(td_json_close(&json, status, err));
     if (!table->placements.length)
         return td_fail(err, TD_INVALID_MODEL,
                        "the index has no weight_map that names a shard; download it again");

@@ -1,64 +1,75 @@
 #include "core/json/reader.h"
 
-#include <stdlib.h>
-
 #include "core/base/util.h"
-#include "core/formats/limits.h"
 #include "kernels/number.h"
 
-enum { END = -1, MAX_WORD_BYTES = 400, MAX_SAFE_DIGITS = 19 };
-
-void td_json_reader_init(td_json_reader *json, td_cursor *in, uint64_t length)
-{
-    *json = (td_json_reader){.in = in, .unfetched = length};
-}
-
-td_status td_json_reader_open_file(td_json_reader *json, td_cursor *in, td_error *err)
-{
-    if (td_cursor_size(in) > TD_MAX_HEADER_BYTES)
-        return td_fail_limit(err, "bytes of JSON", TD_MAX_HEADER_BYTES);
-    td_text head = td_cursor_peek(in, 3);
-    if (head.length >= 2 && (!head.data[0] || !head.data[1] || (uint8_t)head.data[0] >= 0xFE))
-        return td_fail(err, TD_INVALID_MODEL,
-                       "its text is UTF-16 or binary; save it as UTF-8 JSON");
-    td_skip(in, head.length - td_text_skip_bom(head).length);
-    td_json_reader_init(json, in, td_remaining(in));
-    return TD_OK;
-}
+enum { END = -1, MAX_SAFE_DIGITS = 19 };
 
 static bool failed(const td_json_reader *json)
 {
-    return json->fault.code != TD_OK;
+    return json->failure != TD_JSON_OK;
 }
 
-static void stop(td_json_reader *json, td_status code)
-{
-    json->fault.code = code;
-    json->next = json->end = NULL;
-    json->unfetched = 0;
-}
-
-__attribute__((cold)) static void expected(td_json_reader *json, const char *what)
+__attribute__((cold)) void td_json_fail(td_json_reader *json, td_json_failure failure)
 {
     if (failed(json))
         return;
-    uint64_t at = td_tell(json->in) - (json->next ? (uint64_t)(json->end - json->next) : 0);
-    stop(json,
-         td_fail(&json->fault, TD_INVALID_MODEL,
-                 "its JSON is invalid near byte %" PRIu64 ": expected %s" TD_CORRUPT, at, what));
+    json->failure = failure;
+    json->failure_offset = json->end_offset - (uint64_t)(json->end - json->next);
+    json->next = json->end;
+    json->unfetched = 0;
+}
+
+__attribute__((cold)) void td_json_expected(td_json_reader *json, const char *what)
+{
+    if (!failed(json))
+        json->expected = what;
+    td_json_fail(json, TD_JSON_INVALID);
+}
+
+/* ---- Bytes ---- */
+
+static void set_piece(td_json_reader *json, td_text piece)
+{
+    json->next = piece.data;
+    json->end = piece.data + piece.length;
+    json->end_offset += piece.length;
+    json->unfetched -= piece.length;
+}
+
+static void set_first_piece(td_json_reader *json, td_text piece)
+{
+    set_piece(json, piece);
+    json->next = td_text_skip_bom(piece).data;
+}
+
+void td_json_reader_init(td_json_reader *json, td_text text)
+{
+    *json = (td_json_reader){.unfetched = text.length, .max_text = SIZE_MAX};
+    set_first_piece(json, text);
+}
+
+void td_json_reader_init_stream(td_json_reader *json, td_json_refill_fn *refill, void *source,
+                                uint64_t offset, uint64_t length, size_t max_text)
+{
+    *json = (td_json_reader){.end_offset = offset,
+                             .unfetched = length,
+                             .refill = refill,
+                             .source = source,
+                             .max_text = max_text};
+    set_first_piece(json, refill(source, length));
+}
+
+void td_json_reader_free(td_json_reader *json)
+{
+    td_buffer_free(&json->text);
 }
 
 __attribute__((cold)) static bool fetch(td_json_reader *json)
 {
-    if (!json->unfetched)
-        return false;
-    td_text window = td_cursor_peek(json->in, 1);
-    size_t length = td_min(window.length, json->unfetched);
-    td_skip(json->in, length);
-    json->next = window.data;
-    json->end = window.data + length;
-    json->unfetched -= length;
-    return length > 0;
+    if (json->unfetched)
+        set_piece(json, json->refill(json->source, json->unfetched));
+    return json->next != json->end;
 }
 
 static inline int peek_byte(td_json_reader *json)
@@ -66,7 +77,7 @@ static inline int peek_byte(td_json_reader *json)
     return json->next != json->end || fetch(json) ? (unsigned char)*json->next : END;
 }
 
-static inline int take_byte(td_json_reader *json)
+static inline int read_byte(td_json_reader *json)
 {
     int c = peek_byte(json);
     if (c != END)
@@ -95,23 +106,23 @@ static inline bool accept(td_json_reader *json, char c)
     return true;
 }
 
-td_status td_json_reader_end(td_json_reader *json, td_status status, td_error *err)
+bool td_json_accept(td_json_reader *json, char c)
 {
-    while (status == TD_OK && accept(json, '\0')) /* some writers pad with NULs */
-        ;
-    if (status == TD_OK && td_json_peek(json) != END)
-        expected(json, "the end");
-    td_buffer_free(&json->text);
-    if (!failed(json))
-        return status;
-    *err = json->fault;
-    return err->code;
+    return accept(json, c);
 }
+
+void td_json_read_end(td_json_reader *json)
+{
+    if (peek_token(json) != END)
+        td_json_expected(json, "the end");
+}
+
+/* ---- Objects and arrays ---- */
 
 void td_json_enter(td_json_reader *json, char bracket)
 {
     if (!accept(json, bracket))
-        expected(json, bracket == '{' ? "an object" : "an array");
+        td_json_expected(json, bracket == '{' ? "an object" : "an array");
     json->at_first = true;
 }
 
@@ -122,7 +133,7 @@ static inline bool step(td_json_reader *json, char closing)
     if (accept(json, closing))
         return false;
     if (!first && !accept(json, ','))
-        expected(json, closing == '}' ? "',' or '}'" : "',' or ']'");
+        td_json_expected(json, closing == '}' ? "',' or '}'" : "',' or ']'");
     return !failed(json);
 }
 
@@ -132,7 +143,7 @@ bool td_json_next_key(td_json_reader *json)
         return false;
     td_json_read_string(json);
     if (!accept(json, ':'))
-        expected(json, "':'");
+        td_json_expected(json, "':'");
     return !failed(json);
 }
 
@@ -141,13 +152,24 @@ bool td_json_next_item(td_json_reader *json)
     return step(json, ']');
 }
 
+/* ---- Strings ---- */
+
+/* Call it after appending to json->text. */
+static inline void check_text(td_json_reader *json)
+{
+    if (json->text.failed)
+        td_json_fail(json, TD_JSON_NO_MEMORY);
+    else if (json->text.length > json->max_text)
+        td_json_fail(json, TD_JSON_TOO_LARGE);
+}
+
 static uint32_t read_hex4(td_json_reader *json)
 {
     uint32_t value = 0;
     for (int i = 0; i < 4; i++) {
-        int digit = td_hex_digit(take_byte(json));
+        int digit = td_hex_digit(read_byte(json));
         if (digit < 0)
-            expected(json, "four hexadecimal digits");
+            td_json_expected(json, "four hexadecimal digits");
         value = value << 4 | ((uint32_t)digit & 15);
     }
     return value;
@@ -156,29 +178,30 @@ static uint32_t read_hex4(td_json_reader *json)
 static uint32_t read_escape(td_json_reader *json)
 {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    int c = take_byte(json);
+    int c = read_byte(json);
     const char *letter = c > 0 ? strchr(letters, c) : NULL;
     if (letter)
         return (uint32_t)meanings[letter - letters];
     if (c != 'u')
-        expected(json, "an escape");
+        td_json_expected(json, "an escape");
 
     uint32_t high = read_hex4(json);
     if (high < 0xD800 || high > 0xDFFF)
         return high;
-    bool follows = take_byte(json) == '\\';
-    uint32_t low = follows && take_byte(json) == 'u' ? read_hex4(json) : 0;
+    bool follows = read_byte(json) == '\\';
+    uint32_t low = follows && read_byte(json) == 'u' ? read_hex4(json) : 0;
     if (high < 0xDC00 && low >= 0xDC00 && low <= 0xDFFF)
         return 0x10000 + ((high - 0xD800) << 10) + (low - 0xDC00);
-    expected(json, "a surrogate pair");
+    td_json_expected(json, "a surrogate pair");
     return 0;
 }
 
-/* The length of the string's text if it is unescaped ASCII that ends within the window; else -1. */
+/* The fast path: the length of an ASCII string without escapes that ends in this piece; else -1. */
 static ptrdiff_t measure_plain_string(const td_json_reader *json)
 {
     for (const char *at = json->next; json->end - at >= 8; at += 8) {
-        /* A byte's top bit marks it as special. A borrow can only spoil the bytes after a mark. */
+        /* Sets the top bit of each byte that is not ASCII, is a control character, a quote or a
+         * backslash. A borrow may set later ones too, but only the first is used. */
         uint64_t word = td_load_u64(at);
         uint64_t marks = word | (word - TD_EIGHT_OF(' ')) |
                          ((word ^ TD_EIGHT_OF('"')) - TD_EIGHT_OF(1)) |
@@ -200,7 +223,7 @@ static void read_any_string(td_json_reader *json)
             json->next++;
             td_append_code_point(&json->text, read_escape(json));
         } else if (c < ' ') {
-            expected(json, "the end of the string");
+            td_json_expected(json, "the end of the string");
         } else {
             const char *run = json->next;
             for (; run < json->end && (c = (unsigned char)*run) >= ' ' && c != '"' && c != '\\';
@@ -209,19 +232,18 @@ static void read_any_string(td_json_reader *json)
             td_buffer_append(&json->text, json->next, (size_t)(run - json->next));
             json->next = run;
         }
-        if (json->text.length > TD_MAX_FIELD_BYTES)
-            stop(json, td_fail_limit(&json->fault, "bytes in one string", TD_MAX_FIELD_BYTES));
+        check_text(json);
     }
-    take_byte(json);
-    if (seen & 0x80 && !json->text.failed && !td_is_utf8(td_text_in(&json->text)))
-        expected(json, "UTF-8 text");
+    read_byte(json);
+    if (seen & 0x80 && !td_is_utf8(td_text_in(&json->text)))
+        td_json_expected(json, "UTF-8 text");
 }
 
 td_text td_json_read_string(td_json_reader *json)
 {
     td_buffer_truncate(&json->text, 0);
     if (!accept(json, '"'))
-        expected(json, "a string");
+        td_json_expected(json, "a string");
     ptrdiff_t length = failed(json) ? -1 : measure_plain_string(json);
     if (length >= 0) {
         td_buffer_append(&json->text, json->next, (size_t)length);
@@ -229,26 +251,29 @@ td_text td_json_read_string(td_json_reader *json)
     } else {
         read_any_string(json);
     }
-    if (json->text.failed)
-        stop(json, td_fail_memory(&json->fault));
+    check_text(json);
     return failed(json) ? td_text_of("") : td_text_in(&json->text);
 }
 
-/* Reads a number or a literal, unchecked. */
-static td_text read_word(char word[MAX_WORD_BYTES + 1], td_json_reader *json)
+/* ---- Numbers and other words ---- */
+
+static bool is_word_byte(int c)
 {
-    size_t length = 0;
-    for (int c = td_json_peek(json); length < MAX_WORD_BYTES; c = peek_byte(json)) {
-        bool letter = (c | 0x20) >= 'a' && (c | 0x20) <= 'z';
-        if (!(c >= '0' && c <= '9') && !letter && c != '-' && c != '+' && c != '.')
-            break;
-        word[length++] = *json->next++;
-    }
-    word[length] = '\0';
-    return (td_text){word, length};
+    bool is_letter = (c | 0x20) >= 'a' && (c | 0x20) <= 'z';
+    return (c >= '0' && c <= '9') || is_letter || c == '-' || c == '+' || c == '.';
 }
 
-/* Reads a size that cannot overflow, if ',' or ']' follows it within the window. */
+static td_text read_word(td_json_reader *json)
+{
+    td_buffer_truncate(&json->text, 0);
+    for (int c = peek_token(json); is_word_byte(c); c = peek_byte(json)) {
+        td_buffer_append(&json->text, json->next++, 1);
+        check_text(json);
+    }
+    return failed(json) ? td_text_of("") : td_text_in(&json->text);
+}
+
+/* The fast path: reads a size that cannot overflow, if ',' or ']' follows it in this piece. */
 static bool read_plain_size(uint64_t *size, td_json_reader *json)
 {
     if (peek_token(json) == END || json->end - json->next <= MAX_SAFE_DIGITS)
@@ -267,23 +292,22 @@ static bool read_plain_size(uint64_t *size, td_json_reader *json)
 
 static uint64_t read_any_size(td_json_reader *json)
 {
-    char word[MAX_WORD_BYTES + 1];
-    td_text digits = read_word(word, json);
+    td_text digits = read_word(json);
     uint64_t value;
-    if (td_parse_u64(&value, digits) && (word[0] != '0' || digits.length == 1))
+    if (td_parse_u64(&value, digits) && (digits.data[0] != '0' || digits.length == 1))
         return value;
-    expected(json, "a whole number from 0 to 2^64 - 1");
+    td_json_expected(json, "a whole number from 0 to 2^64 - 1");
     return 0;
 }
 
-size_t td_json_read_sizes(uint64_t *sizes, size_t room, td_json_reader *json)
+size_t td_json_read_sizes(uint64_t *sizes, size_t max, td_json_reader *json)
 {
     size_t count = 0;
     for (td_json_enter(json, '['); step(json, ']'); count++) {
         uint64_t size;
         if (!read_plain_size(&size, json))
             size = read_any_size(json);
-        if (count < room)
+        if (count < max)
             sizes[count] = size;
     }
     return count;
@@ -296,72 +320,40 @@ static bool skip_digits(const char **c)
     return count > 0;
 }
 
-static bool is_number(const char *c)
+/* -? (0 | [1-9][0-9]*) (\.[0-9]+)? ([eE][+-]?[0-9]+)? */
+static td_json_token classify_number(const char *c)
 {
     c += *c == '-';
     if (*c == '0')
         c++;
     else if (!skip_digits(&c))
-        return false;
+        return TD_JSON_OTHER;
+    if (!*c)
+        return TD_JSON_INTEGER;
     if (*c == '.' && (c++, !skip_digits(&c)))
-        return false;
+        return TD_JSON_OTHER;
     if (*c == 'e' || *c == 'E') {
         c += c[1] == '+' || c[1] == '-' ? 2 : 1;
         if (!skip_digits(&c))
-            return false;
+            return TD_JSON_OTHER;
     }
-    return *c == '\0';
+    return *c ? TD_JSON_OTHER : TD_JSON_REAL;
 }
 
-/* Not JSON, but Python writes and reads them. */
-static bool is_python_float(td_text word)
+td_json_token td_json_read_token(td_json_reader *json)
 {
-    return td_text_is(word, "NaN") || td_text_is(word, "Infinity") || td_text_is(word, "-Infinity");
-}
-
-static void read_scalar(td_json_reader *json, td_meta *out)
-{
-    char word[MAX_WORD_BYTES + 1];
-    td_text text = read_word(word, json);
-    int64_t integer;
-    uint64_t natural;
-    if (td_text_is(text, "null"))
-        td_meta_null(out);
-    else if (td_text_is(text, "true") || td_text_is(text, "false"))
-        td_meta_bool(out, word[0] == 't');
-    else if (!is_number(word) && !is_python_float(text))
-        expected(json, "a value");
-    else if (td_parse_u64(&natural, text))
-        td_meta_uint(out, natural);
-    else if (td_parse_i64(&integer, text))
-        td_meta_int(out, integer);
-    else
-        td_meta_float(out, strtod(word, NULL));
-}
-
-static void read_nested(td_json_reader *json, td_meta *out, int depth)
-{
-    int c = td_json_peek(json);
-    if (c == '"') {
-        td_text text = td_json_read_string(json);
-        td_meta_text(out, text.data, text.length);
-    } else if (c != '{' && c != '[') {
-        read_scalar(json, out);
-    } else if (depth == TD_MAX_NESTING) {
-        stop(json, td_fail_limit(&json->fault, "levels of nesting", TD_MAX_NESTING));
-    } else {
+    int c = peek_token(json);
+    if (c == '{' || c == '[') {
         td_json_enter(json, (char)c);
-        (c == '{' ? td_meta_begin_map : td_meta_begin_list)(out);
-        while (c == '{' ? td_json_next_key(json) : td_json_next_item(json)) {
-            if (c == '{')
-                td_meta_key(out, td_buffer_text(&json->text), json->text.length);
-            read_nested(json, out, depth + 1);
-        }
-        td_meta_end(out);
+        return c == '{' ? TD_JSON_OBJECT : TD_JSON_ARRAY;
     }
-}
-
-void td_json_read_value(td_json_reader *json, td_meta *out)
-{
-    read_nested(json, out, 0);
+    if (c == '"') {
+        td_json_read_string(json);
+        return failed(json) ? TD_JSON_OTHER : TD_JSON_STRING;
+    }
+    td_text word = read_word(json);
+    return td_text_is(word, "true")    ? TD_JSON_TRUE
+           : td_text_is(word, "false") ? TD_JSON_FALSE
+           : td_text_is(word, "null")  ? TD_JSON_NULL
+                                       : classify_number(word.data);
 }

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "core/base/util.h"
+#include "core/formats/json_cursor.h"
 #include "core/formats/meta.h"
-#include "core/json/reader.h"
 #include "tests/unit/unit.h"
 
 static const char *const documents[] = {
@@ -17,10 +17,10 @@ static const char *const documents[] = {
 static td_status read_one_value(td_meta *out, td_cursor *in, td_error *err)
 {
     td_json_reader json;
-    td_json_reader_init(&json, in, td_remaining(in));
+    td_json_open(&json, in, td_remaining(in));
     td_meta_key(out, "value", strlen("value"));
     td_json_read_value(&json, out);
-    return td_json_reader_end(&json, TD_OK, err);
+    return td_json_close(&json, TD_OK, err);
 }
 
 /* Returns whether the text is valid, having checked that both readers agree. */
