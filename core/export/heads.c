@@ -42,7 +42,8 @@ static td_status read_key(json_t **value, const td_model *model, const char *key
     const char *text = status == TD_OK ? td_meta_find(&meta, key) : NULL;
     *value = NULL;
     if (text)
-        status = td_json_parse(value, NULL, td_text_of(text), json_flags, err);
+        status =
+            td_json_parse(value, NULL, td_text_of(text), json_flags, TD_JSON_SMALL_BUDGET, err);
     td_meta_free(&meta);
     return status;
 }
@@ -56,8 +57,8 @@ static td_status read_gguf_count(json_t **count, const td_model *model, const js
     if (!json_is_string(*count))
         return TD_OK;
     json_t *text = *count; /* as it is in the export of a GGUF */
-    td_status status =
-        td_json_parse(count, NULL, td_text_of(json_string_value(text)), json_flags, err);
+    td_status status = td_json_parse(count, NULL, td_text_of(json_string_value(text)), json_flags,
+                                     TD_JSON_SMALL_BUDGET, err);
     json_decref(text);
     return status;
 }

@@ -45,7 +45,8 @@ static json_t *as_string(json_t *json_text)
         return json_incref(json_text);
     json_t *string;
     td_error unused;
-    td_json_parse(&string, NULL, td_text_of(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, &unused);
+    td_json_parse(&string, NULL, td_text_of(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, SIZE_MAX,
+                  &unused);
     return string;
 }
 

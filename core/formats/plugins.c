@@ -115,15 +115,15 @@ static td_status read_manifest(plugin *p, const char *directory, td_error *err)
     if (!file)
         return td_fail_errno(err, errno, "cannot read it");
     char bytes[MAX_MANIFEST_BYTES];
-    td_text text = td_text_skip_bom((td_text){bytes, fread(bytes, 1, sizeof bytes, file)});
+    td_text text = {bytes, fread(bytes, 1, sizeof bytes, file)};
     fclose(file);
 
-    json_error_t problem;
+    td_json_error error;
     json_t *json;
-    TD_TRY(td_json_parse(&json, &problem, text, 0, err));
+    TD_TRY(td_json_parse(&json, &error, text, 0, TD_JSON_SMALL_BUDGET, err));
     if (!json)
-        return td_fail(err, TD_BAD_SETTING, "line %d is not UTF-8 JSON: %s", problem.line,
-                       problem.text);
+        return td_fail(err, TD_BAD_SETTING, "line %zu is not UTF-8 JSON: %s", error.line,
+                       error.text);
     td_status status = read_fields(p, json, directory, err);
     json_decref(json);
     return status;

@@ -1,15 +1,13 @@
 #include "core/model/side_json.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 #include "core/base/util.h"
 #include "core/json/json.h"
 #include "core/json/parse.h"
 
-enum { MAX_FILE_BYTES = 16 << 20, MAX_SAFE_DIGITS = 18, DEEPEST_INDENT = 8 };
+enum { MAX_FILE_BYTES = 16 << 20, MAX_INDENT_LEVELS = 8 };
 
-static const char number_letters[] = "0123456789+-.eEInfityNa";
+/* The memory for a tree. Settings for each of many modules take about 10 times their text. */
+enum { BASE_BUDGET = 16 << 20, BUDGET_PER_BYTE = 12, MAX_BUDGET = 128 << 20 };
 
 td_status td_side_text_read(td_buffer *text, const td_model *model, const char *name, td_error *err)
 {
@@ -23,59 +21,20 @@ td_status td_side_text_read(td_buffer *text, const td_model *model, const char *
     return td_file_read_start(text->data, file, text->length, err);
 }
 
-/* Whether Python reads the word as a number, and jansson may not. */
-static bool is_python_number(td_text word)
-{
-    char text[400], *end;
-    if (!word.length || word.length >= sizeof text)
-        return false;
-    memcpy(text, word.data, word.length);
-    text[word.length] = '\0';
-    size_t digits = strspn(text + (*text == '-'), "0123456789");
-    if (digits + (*text == '-') == word.length)
-        return digits > MAX_SAFE_DIGITS;
-    return !isfinite(strtod(text, &end)) && !*end;
-}
-
-/* The length of the string, the word or the other character that the text starts with. */
-static size_t token_length(td_text text)
-{
-    size_t length = 0;
-    if (*text.data == '"') {
-        for (length = 1; length < text.length && text.data[length] != '"'; length++)
-            length += text.data[length] == '\\';
-        return td_min(length + 1, text.length);
-    }
-    while (length < text.length && text.data[length] && strchr(number_letters, text.data[length]))
-        length++;
-    return td_max(length, 1);
-}
-
-static void quote_python_numbers(td_buffer *strict, td_text text)
-{
-    while (text.length) {
-        td_text token = {text.data, token_length(text)};
-        if (is_python_number(token))
-            td_buffer_printf(strict, "\"\\u0000%.*s\"", (int)token.length, token.data);
-        else
-            td_buffer_append(strict, token.data, token.length);
-        text = (td_text){text.data + token.length, text.length - token.length};
-    }
-}
-
 td_status td_side_json_parse(json_t **root, td_text text, const char *what, td_error *err)
 {
-    td_buffer strict = {0};
-    json_error_t fault = {0};
-    quote_python_numbers(&strict, td_text_skip_bom(text));
-    *root = NULL;
-    td_status status = strict.failed ? td_fail_memory(err)
-                                     : td_json_parse(root, &fault, td_text_in(&strict),
-                                                     JSON_DECODE_ANY | JSON_ALLOW_NUL, err);
-    td_buffer_free(&strict);
-    if (status != TD_OK || *root)
-        return status;
-    return td_fail(err, TD_INVALID_MODEL, "%s is not valid JSON (line %d)", what, fault.line);
+    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | TD_JSON_PYTHON_NUMBERS;
+    size_t budget = td_min(BASE_BUDGET + BUDGET_PER_BYTE * text.length, MAX_BUDGET);
+    td_json_error error;
+    TD_TRY(td_json_parse(root, &error, text, flags, budget, err));
+    if (*root)
+        return TD_OK;
+    if (error.failure == TD_JSON_TOO_LARGE)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "%s has too many values: reading it would pass the limit of %zu bytes of "
+                       "memory; move its large lists to another file",
+                       what, budget);
+    return td_fail(err, TD_INVALID_MODEL, "%s is not valid JSON (line %zu)", what, error.line);
 }
 
 td_status td_side_json_read(json_t **root, const td_model *model, const char *name, td_error *err)
@@ -91,10 +50,9 @@ td_status td_side_json_read(json_t **root, const td_model *model, const char *na
 
 static void append_scalar(td_buffer *out, json_t *value)
 {
-    const char *text = json_string_value(value);
-    size_t length = json_string_length(value);
-    if (length && !text[0] && is_python_number((td_text){text + 1, length - 1}))
-        td_buffer_puts(out, text + 1);
+    const char *number = td_json_python_number(value);
+    if (number)
+        td_buffer_puts(out, number);
     else if (json_is_real(value))
         td_json_append_float(out, json_real_value(value));
     else
@@ -103,7 +61,7 @@ static void append_scalar(td_buffer *out, json_t *value)
 
 static void begin_line(td_buffer *out, const char *after, unsigned depth)
 {
-    td_buffer_printf(out, "%s\n%*s", after, 2 * (int)td_min(depth, DEEPEST_INDENT), "");
+    td_buffer_printf(out, "%s\n%*s", after, 2 * (int)td_min(depth, MAX_INDENT_LEVELS), "");
 }
 
 static void append_value(td_buffer *out, json_t *value, unsigned depth)

@@ -70,7 +70,8 @@ td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *
 {
     char text[MAX_JSON_BYTES];
     TD_TRY(td_layer_read(text, sizeof text, layer, tensor, err));
-    TD_TRY(td_json_parse(object, NULL, (td_text){text, tensor->bytes}, 0, err));
+    TD_TRY(
+        td_json_parse(object, NULL, (td_text){text, tensor->bytes}, 0, TD_JSON_SMALL_BUDGET, err));
     return *object ? TD_OK : td_refuse(err, "'%.200s' does not hold JSON", tensor->name);
 }
 

@@ -156,6 +156,28 @@ static td_status add_entries(batch *b, const json_t *body, td_error *err)
     return b->container->write(b->view, &contents, err);
 }
 
+/* Enough for any valid batch: "rows" takes 28 times its text, and an entry 248 bytes besides. */
+static size_t body_budget(size_t length)
+{
+    return 28 * length + (3 << 20);
+}
+
+static td_status parse_body(json_t **body, td_text text, td_error *err)
+{
+    td_json_error error;
+    TD_TRY(td_json_parse(body, &error, text, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL,
+                         body_budget(text.length), err));
+    if (*body)
+        return TD_OK;
+    if (error.failure == TD_JSON_TOO_LARGE)
+        return td_fail(err, TD_BODY_TOO_LARGE,
+                       "the body has too many values: a batch is limited to %d entries; send "
+                       "several, or use export with match=",
+                       MAX_ENTRIES);
+    return td_fail(err, TD_BAD_REQUEST, "the body is not JSON (%s, at byte %zu); send " BODY_FORM,
+                   error.text, error.offset);
+}
+
 static td_status plan_batch(td_view *view, td_hash *identity, const char **content_type,
                             td_request *request, td_error *err)
 {
@@ -163,14 +185,8 @@ static td_status plan_batch(td_view *view, td_hash *identity, const char **conte
     batch b = {.view = view, .request = request};
     TD_TRY(td_container_find(&b.container, td_request_param(request, "format"), err));
 
-    json_error_t fault;
-    td_text text = td_text_skip_bom(td_text_in(&request->body));
     json_t *body;
-    TD_TRY(td_json_parse(&body, &fault, text, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, err));
-    if (!body)
-        return td_fail(err, TD_BAD_REQUEST,
-                       "the body is not JSON (%s, at byte %d); send " BODY_FORM, fault.text,
-                       fault.position);
+    TD_TRY(parse_body(&body, td_text_in(&request->body), err));
     b.places = json_object();
     td_status status = b.places ? add_entries(&b, body, err) : td_fail_memory(err);
     if (status == TD_OK)

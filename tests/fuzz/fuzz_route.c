@@ -45,8 +45,8 @@ static size_t entries_in(const td_buffer *batch)
 {
     json_t *body;
     td_error err;
-    td_text text = td_text_skip_bom(td_text_in(batch));
-    REQUIRE(td_json_parse(&body, NULL, text, JSON_ALLOW_NUL, &err) == TD_OK && body);
+    td_text text = td_text_in(batch);
+    REQUIRE(td_json_parse(&body, NULL, text, JSON_ALLOW_NUL, SIZE_MAX, &err) == TD_OK && body);
     size_t count = json_array_size(json_object_get(body, "tensors"));
     json_decref(body);
     return count;

@@ -1,4 +1,4 @@
-"""Seeds for safetensors, GGUF, shard indexes and Ollama manifests."""
+"""Seeds for safetensors, GGUF, shard indexes, Ollama manifests and plain JSON."""
 
 import json
 import sys
@@ -28,3 +28,7 @@ index = {"metadata": {"total_size": 1}, "weight_map": {"a": "one.bin", "b": "./s
 write_pieces(corpus / "shard_index" / "index", [json.dumps(index).encode("utf-8-sig")])
 layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:" + "a" * 64}
 write_pieces(corpus / "ollama_manifest" / "manifest", [json.dumps({"layers": [layer]}).encode()])
+
+numbers = [2**63 - 1, -(2**63), 10**30, -0.0, 1e308, float("nan"), float("-inf")]
+for name, value in {"metadata": metadata, "index": index, "numbers": numbers}.items():
+    write_pieces(corpus / "json" / name, [json.dumps(value, indent=1).encode()])
