@@ -2,17 +2,182 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "core/base/text.h"
 #include "core/base/util.h"
 #include "core/formats/builder.h"
 #include "core/formats/limits.h"
-#include "core/formats/npy_header.h"
 #include "core/formats/registry.h"
 #include "core/formats/zip.h"
+#include "kernels/number.h"
+
+/* ---- The header ---- */
+
+/* Enough of the start of a file to tell the length of its header. */
+enum { PREFIX_BYTES = 12 };
+
+typedef struct npy_header {
+    uint32_t version;
+    size_t text_start, data_start;
+    char descr[64]; /* such as "<f4"; "structured" for a list of fields */
+    bool fortran_order;
+    size_t ndim;
+    uint64_t shape[TD_MAX_RANK];
+} npy_header;
+
+enum { MAGIC_BYTES = 6, MAX_HEADER_BYTES = 1 << 20 };
+
+typedef struct scanner {
+    const char *at, *end;
+} scanner;
+
+static bool is_npy(td_text head)
+{
+    return head.length >= MAGIC_BYTES && memcmp(head.data, "\x93NUMPY", MAGIC_BYTES) == 0;
+}
+
+/* Fills the version and both starts. */
+static td_status read_prefix(npy_header *header, td_text prefix, td_error *err)
+{
+    if (prefix.length < PREFIX_BYTES)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "it is truncated: %zu bytes cannot hold an npy header; download it again",
+                       prefix.length);
+    if (!is_npy(prefix))
+        return td_fail(err, TD_INVALID_MODEL,
+                       "this is not an npy file: it lacks the magic bytes; download it again, or "
+                       "write it with numpy.save");
+    uint8_t version = (uint8_t)prefix.data[MAGIC_BYTES];
+    if (version < 1 || version > 3)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "npy version %u is unknown: 1 to 3 are read; update tensord, or download "
+                       "the file again",
+                       version);
+    size_t length = version == 1 ? td_load_u16(prefix.data + 8) : td_load_u32(prefix.data + 8);
+    if (length > MAX_HEADER_BYTES)
+        return td_fail_limit(err, "bytes in an npy header", MAX_HEADER_BYTES);
+    *header = (npy_header){.version = version, .text_start = version == 1 ? 10 : 12};
+    header->data_start = header->text_start + length;
+    return TD_OK;
+}
+
+/* The next character that is not white space; NUL at the end. */
+static char peek(scanner *s)
+{
+    while (s->at < s->end && *s->at && strchr(" \t\r\n", *s->at))
+        s->at++;
+    return (char)(s->at < s->end ? *s->at : '\0');
+}
+
+static bool take(scanner *s, const char *token)
+{
+    size_t length = strlen(token);
+    if (!peek(s) || length > (size_t)(s->end - s->at) || memcmp(s->at, token, length) != 0)
+        return false;
+    s->at += length;
+    return true;
+}
+
+/* Escapes are left as they stand: only the names of fields have any. */
+static bool take_string(td_text *text, scanner *s)
+{
+    take(s, "u"); /* Python 2 */
+    char quote = peek(s);
+    if (quote != '\'' && quote != '"')
+        return false;
+    text->data = ++s->at;
+    while (s->at < s->end && *s->at != quote)
+        s->at += *s->at == '\\' && s->end - s->at > 1 ? 2 : 1;
+    text->length = (size_t)(s->at - text->data);
+    return take(s, (const char[]){quote, '\0'});
+}
+
+static bool skip_list(scanner *s)
+{
+    td_text unused;
+    size_t depth = 0;
+    for (char c; (c = peek(s));) {
+        if (c == '\'' || c == '"') {
+            take_string(&unused, s);
+            continue;
+        }
+        s->at++;
+        depth += c == '[';
+        if (c == ']' && --depth == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool take_descr(npy_header *header, scanner *s)
+{
+    td_text descr = td_text_of("structured");
+    if (!(peek(s) == '[' ? skip_list(s) : take_string(&descr, s)) ||
+        memchr(descr.data, '\0', descr.length))
+        return false;
+    return snprintf(header->descr, sizeof header->descr, "%.*s", TD_SHOW(descr)) > 0;
+}
+
+static bool take_order(npy_header *header, scanner *s)
+{
+    header->fortran_order = take(s, "True");
+    return header->fortran_order || take(s, "False");
+}
+
+/* Counts every axis, even those that it has no room for. */
+static bool take_shape(npy_header *header, scanner *s)
+{
+    if (!take(s, "("))
+        return false;
+    for (header->ndim = 0; !take(s, ")"); header->ndim++) {
+        td_text digits = {s->at, 0};
+        for (; s->at < s->end && *s->at >= '0' && *s->at <= '9'; s->at++)
+            digits.length++;
+        uint64_t size;
+        take(s, "L"); /* Python 2 */
+        if (!td_parse_u64(&size, digits) || (!take(s, ",") && peek(s) != ')'))
+            return false;
+        if (header->ndim < TD_MAX_RANK)
+            header->shape[header->ndim] = size;
+    }
+    return true;
+}
+
+static bool take_dict(npy_header *header, scanner *s)
+{
+    unsigned descrs = 0, orders = 0, shapes = 0;
+    if (!take(s, "{"))
+        return false;
+    while (!take(s, "}")) {
+        td_text key;
+        if (!take_string(&key, s) || !take(s, ":"))
+            return false;
+        bool taken = td_text_is(key, "descr")           ? !descrs++ && take_descr(header, s)
+                     : td_text_is(key, "fortran_order") ? !orders++ && take_order(header, s)
+                     : td_text_is(key, "shape")         ? !shapes++ && take_shape(header, s)
+                                                        : false;
+        if (!taken || (!take(s, ",") && peek(s) != '}'))
+            return false;
+    }
+    return descrs && orders && shapes && !peek(s);
+}
+
+/* Fills the rest of the header, from the bytes [0, data_start). */
+static td_status read_dict(npy_header *header, const char *bytes, td_error *err)
+{
+    if (!take_dict(header, &(scanner){bytes + header->text_start, bytes + header->data_start}))
+        return td_fail(err, TD_INVALID_MODEL,
+                       "its npy header is not a dict of descr, fortran_order and shape" TD_CORRUPT);
+    if (header->ndim > TD_MAX_RANK)
+        return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
+    return TD_OK;
+}
+
+/* ---- Arrays ---- */
 
 static const char extension[] = ".npy";
 
 typedef struct array {
-    td_npy_header header;
+    npy_header header;
     uint64_t strides[TD_MAX_RANK];
     td_dtype dtype;
     uint64_t bytes; /* wraps only for a shape that the builder refuses */
@@ -33,8 +198,8 @@ static td_dtype dtype_of(const char *descr)
 /* From the bytes before its data. The spec lacks only the array's place in the file. */
 static td_status describe(array *a, td_text name, const char *header_bytes, td_error *err)
 {
-    const td_npy_header *header = &a->header;
-    TD_TRY(td_npy_read_dict(&a->header, header_bytes, err));
+    const npy_header *header = &a->header;
+    TD_TRY(read_dict(&a->header, header_bytes, err));
     uint64_t elements = 1;
     for (size_t i = 0; i < header->ndim; i++) {
         size_t axis = header->fortran_order ? i : header->ndim - 1 - i;
@@ -67,7 +232,7 @@ static void warn_of_trailing_bytes(td_builder *table, const array *a, uint64_t t
 /* Leaves the cursor after the array, or at the end of the file if its size is unknown. */
 static td_status add_array(array *a, td_builder *table, td_text name, td_cursor *in, td_error *err)
 {
-    TD_TRY(td_npy_read_prefix(&a->header, td_cursor_peek(in, TD_NPY_PREFIX_BYTES), err));
+    TD_TRY(read_prefix(&a->header, td_cursor_peek(in, PREFIX_BYTES), err));
     const char *header_bytes = td_take_bytes(in, a->header.data_start);
     TD_TRY(td_cursor_check(in, err));
     TD_TRY(describe(a, name, header_bytes, err));
@@ -82,8 +247,7 @@ static td_status add_array(array *a, td_builder *table, td_text name, td_cursor 
 
 static bool has_next_array(td_cursor *in)
 {
-    return td_remaining(in) >= TD_NPY_PREFIX_BYTES &&
-           td_is_npy(td_cursor_peek(in, TD_NPY_PREFIX_BYTES));
+    return td_remaining(in) >= PREFIX_BYTES && is_npy(td_cursor_peek(in, PREFIX_BYTES));
 }
 
 /* Calling numpy.save again on an open file appends another array. */
@@ -110,10 +274,10 @@ static td_status read_npy(td_builder *table, td_cursor *in, td_error *err)
 static td_status describe_member(array *a, const td_zip_member *member, td_cursor *in,
                                  td_error *err)
 {
-    char prefix[TD_NPY_PREFIX_BYTES];
+    char prefix[PREFIX_BYTES];
     size_t length = td_min(sizeof prefix, member->bytes);
     TD_TRY(td_zip_extract(prefix, member, length, in, err));
-    TD_TRY(td_npy_read_prefix(&a->header, (td_text){prefix, length}, err));
+    TD_TRY(read_prefix(&a->header, (td_text){prefix, length}, err));
     if (a->header.data_start > member->bytes)
         return td_fail_truncated(err, member->bytes, a->header.data_start);
 
@@ -177,7 +341,7 @@ const td_format td_format_npy = {
                  .struct_size = sizeof(td_importer),
                  .format = "npy",
                  .read_table = read_npy},
-    .recognises = td_is_npy,
+    .recognises = is_npy,
     .names = (const char *const[]){"*.npy", NULL},
 };
 

@@ -36,7 +36,7 @@ td_zip_member *td_zip_find(const td_zip *zip, td_text name);
 /* Finds where the member's data starts, and checks that it can be read. */
 td_status td_zip_locate(td_zip_member *member, td_cursor *in, td_error *err);
 
-/* ---- The contents of a located member: zip_data.c ---- */
+/* ---- The contents of a located member ---- */
 
 /* Its first `length` bytes, which it must have. Reading all of a deflated one checks its CRC. */
 td_status td_zip_extract(void *dst, const td_zip_member *member, size_t length, td_cursor *in,

@@ -27,8 +27,3 @@ void td_checkpoint_free(td_checkpoint *checkpoint);
 /* Finds and locates the storage of this key. In a zip it lies in `folder`, such as "data/". */
 td_status td_checkpoint_storage(const td_zip_member **storage, td_checkpoint *checkpoint,
                                 const char *folder, td_text key, td_error *err);
-
-/* ---- What the other files of this directory do with one ---- */
-
-td_status td_checkpoint_report_tensors(td_builder *table, td_checkpoint *checkpoint, td_error *err);
-td_status td_checkpoint_report_metadata(td_meta *out, td_checkpoint *checkpoint, td_error *err);
