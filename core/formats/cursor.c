@@ -200,3 +200,14 @@ td_status td_cursor_check(const td_cursor *in, td_error *err)
         *err = in->fault;
     return in->fault.code;
 }
+
+td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)
+{
+    TD_TRY(td_cursor_check(in, err));
+    if (returned == TD_OK)
+        return TD_OK;
+    if (returned != err->code || returned < TD_INVALID_MODEL || returned > TD_IO_ERROR)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "its importer failed with status %d and gave no reason", returned);
+    return returned;
+}

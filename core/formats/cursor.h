@@ -26,3 +26,7 @@ void td_cursor_free(td_cursor *in);
 td_text td_cursor_peek(td_cursor *in, size_t wanted);
 /* The file's name without its extension: what its one unnamed tensor is called. */
 td_text td_cursor_stem(const td_cursor *in);
+
+/* The status of a call to an importer. A failed read comes first, since the importer then saw only
+ * zeros. */
+td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err);

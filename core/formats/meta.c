@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "core/base/util.h"
-#include "core/formats/registry.h"
+#include "core/formats/cursor.h"
 #include "core/json/json.h"
 
 /* For each common field, the keys that may hold it, best first: GGUF's, the Stability model

@@ -150,14 +150,3 @@ bool td_starts_a_model(td_text head)
     return head.length >= SHORTEST_FILE &&
            (td_is_zip(head) || (importer && importer != &td_format_onnx.importer));
 }
-
-td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)
-{
-    TD_TRY(td_cursor_check(in, err));
-    if (returned == TD_OK)
-        return TD_OK;
-    if (returned != err->code || returned < TD_INVALID_MODEL || returned > TD_IO_ERROR)
-        return td_fail(err, TD_INVALID_MODEL,
-                       "its importer failed with status %d and gave no reason", returned);
-    return returned;
-}

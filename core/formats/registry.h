@@ -45,6 +45,3 @@ const td_importer *td_importer_by_name(const char *name);
 
 /* Whether these bytes begin a file, in a format that can be told by them for certain. */
 bool td_starts_a_model(td_text head);
-
-/* What an importer's call came to. A failed read outranks whatever it made of the zeros. */
-td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err);
