@@ -388,7 +388,6 @@ static td_status disown_foreign_blocks(td_builder *builder, td_tensor *tensors, 
 {
     fit fits[TD_DTYPE_COUNT] = {0};
     td_arena *arena = &builder->table->arena;
-    td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
     measure_fits(fits, builder, tensors, count);
     for (size_t dtype = 0; dtype < TD_DTYPE_COUNT; dtype++) {
         const td_dtype_info *type = &td_dtypes[dtype];
@@ -414,7 +413,6 @@ static td_status disown_foreign_blocks(td_builder *builder, td_tensor *tensors, 
 
 static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t count, td_error *err)
 {
-    td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
     uint64_t file_size = builder->table->file.stamp.size, alignment = builder->table->alignment;
     const td_tensor *next = NULL, *before_gap = NULL;
     for (size_t i = count; i-- > 0;) {
@@ -461,6 +459,8 @@ static td_status check_tensors(td_builder *builder, td_error *err)
     size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
     if (!count)
         return TD_OK;
+    if (builder->may_have_foreign_blocks || builder->overlap_forbidden)
+        td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
     if (builder->may_have_foreign_blocks)
         TD_TRY(disown_foreign_blocks(builder, tensors, count, err));
     TD_TRY(place_in_file(tensors, count, builder, err));
