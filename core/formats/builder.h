@@ -11,6 +11,7 @@ struct td_builder {
     td_buffer tensors, externals, placements, warnings, scratch;
     json_t *external_numbers; /* path -> index into externals */
     uint64_t data_start;
+    uint64_t model_end; /* in the file, if the importer knows it and the tensors do not show it */
     bool overlap_forbidden;
     /* Types go by numbers that forks of the format reuse, and no lengths are stated. */
     bool may_have_foreign_blocks;

@@ -268,4 +268,5 @@ const td_format td_format_gguf = {
                  .read_metadata = read_metadata},
     .recognises = recognises,
     .names = (const char *const[]){"*.gguf", NULL},
+    .ends_with_tensors = true,
 };

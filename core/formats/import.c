@@ -8,17 +8,25 @@
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
 
-/* `cat a b` leaves a's header true of the file. A zip's directory lies at its end instead, and in
- * ONNX or a plugin's format anything may follow the tensors. */
-static td_status check_nothing_follows(const td_table *table, td_cursor *in, td_error *err)
+/* Where the model ends in its file; 0 if its format does not tell. */
+static uint64_t end_of_model(const td_builder *builder)
 {
-    if (!td_matches_any(table->importer->format, "safetensors gguf burnpack npy"))
-        return TD_OK;
+    const td_table *table = builder->table;
+    const td_format *format = td_format_of(table->importer);
+    if (!format || !format->ends_with_tensors)
+        return builder->model_end;
     uint64_t end = 0;
     for (const td_tensor *t = table->tensors; t < table->tensors + table->tensor_count; t++)
         if (!t->file)
             end = td_max(end, t->offset + (t->extra ? t->extra->file_bytes : t->bytes));
-    uint64_t alignment = td_max(table->alignment, 1);
+    return end;
+}
+
+/* After `cat a b`, the header of a is still valid, and b would be ignored without a word. */
+static td_status check_nothing_follows(const td_builder *builder, td_cursor *in, td_error *err)
+{
+    uint64_t end = end_of_model(builder);
+    uint64_t alignment = td_max(builder->table->alignment, 1);
     uint64_t starts[] = {end, td_ceil_div(end, alignment) * alignment};
     for (size_t i = 0; end && i < TD_COUNT(starts) && starts[i] < td_cursor_size(in); i++) {
         td_seek(in, starts[i]);
@@ -48,9 +56,9 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
     td_status status = td_importer_result(table->importer->read_table(&builder, in, err), in, err);
     if (status == TD_OK)
         status = td_builder_finish(&builder, err);
-    td_builder_free(&builder);
     if (status == TD_OK)
-        status = check_nothing_follows(table, in, err);
+        status = check_nothing_follows(&builder, in, err);
+    td_builder_free(&builder);
     if (status == TD_INVALID_MODEL && is_named_as_piece(table->file.name))
         return td_fail(err, status,
                        "the file is not whole, and its name says that it is one piece of a larger "

@@ -343,6 +343,7 @@ const td_format td_format_npy = {
                  .read_table = read_npy},
     .recognises = is_npy,
     .names = (const char *const[]){"*.npy", NULL},
+    .ends_with_tensors = true,
 };
 
 const td_format td_format_npz = {

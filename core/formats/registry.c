@@ -51,6 +51,14 @@ const td_importer *td_importer_by_name(const char *name)
     return NULL;
 }
 
+const td_format *td_format_of(const td_importer *importer)
+{
+    for (size_t f = 0; f < TD_COUNT(formats); f++)
+        if (importer == &formats[f]->importer)
+            return formats[f];
+    return NULL;
+}
+
 static bool is_named_as_archive(const char *file_name)
 {
     char name[NAME_MAX + 1];

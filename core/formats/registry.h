@@ -14,6 +14,9 @@ typedef struct td_format {
     bool (*recognises)(td_text head);
     bool (*recognises_zip)(const td_zip *zip);
     const char *const *names; /* globs of the file names that it claims; ends with NULL */
+    /* The file ends with its last tensor, so a model that starts there was appended to it. This is
+     * not so in a zip, whose directory comes last, or in ONNX, where any field may follow. */
+    bool ends_with_tensors;
 } td_format;
 
 /* A row for each td_format_NAME. Those with a magic number come first. */
@@ -42,6 +45,8 @@ extern const td_importer td_unknown_importer;
 td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err);
 /* By name alone; NULL if no format claims it. */
 const td_importer *td_importer_by_name(const char *name);
+/* The row of a built-in importer; NULL for any other. */
+const td_format *td_format_of(const td_importer *importer);
 
 /* Whether these bytes begin a file, in a format that can be told by them for certain. */
 bool td_starts_a_model(td_text head);

@@ -204,4 +204,5 @@ const td_format td_format_safetensors = {
                  .read_metadata = read_metadata},
     .recognises = recognises,
     .names = (const char *const[]){"*.safetensors", "*.sft", NULL},
+    .ends_with_tensors = true,
 };

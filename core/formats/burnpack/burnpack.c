@@ -322,4 +322,5 @@ const td_format td_format_burnpack = {
                  .read_values = td_qfloat_read_values},
     .recognises = recognises,
     .names = (const char *const[]){"*.bpk", NULL},
+    .ends_with_tensors = true,
 };

@@ -207,8 +207,7 @@ static td_status read_legacy(td_checkpoint *c, td_error *err)
     td_buffer_sort(&c->pickles.persistent_ids, sizeof(td_py), key_order);
     for (size_t i = 0; i < td_py_count(pickles[KEYS]); i++)
         TD_TRY(read_storage(c, td_py_text(td_py_item(pickles[KEYS], i)), err));
-    if (td_starts_a_model(td_cursor_peek(c->in, TD_HEAD_BYTES)))
-        return td_fail_concatenated(err);
+    c->legacy_end = td_tell(c->in);
     return td_zip_sort(&c->zip, err);
 }
 

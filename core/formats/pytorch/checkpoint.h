@@ -11,7 +11,8 @@ typedef struct td_checkpoint {
     td_py constants; /* of TorchScript code; None in other files */
     /* The storages of a legacy file are entered here too, as stored members named by their keys. */
     td_zip zip;
-    td_text directory; /* of the archive's members, with its slash */
+    td_text directory;   /* of the archive's members, with its slash */
+    uint64_t legacy_end; /* of the last storage; 0 unless the file is legacy */
     bool is_zip, big_endian, fails_crc;
     td_buffer scratch;
 } td_checkpoint;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "core/base/util.h"
+#include "core/formats/builder.h"
 #include "core/formats/limits.h"
 #include "core/formats/pytorch/checkpoint.h"
 #include "core/formats/pytorch/tree.h"
@@ -410,6 +411,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
     td_status status = td_checkpoint_read(&checkpoint, in, err);
     if (status == TD_OK)
         status = report_tensors(table, &checkpoint, err);
+    table->model_end = checkpoint.legacy_end;
     td_checkpoint_free(&checkpoint);
     return status;
 }
