@@ -109,7 +109,7 @@ td_status td_ini_read(const char *path, td_ini_fn *take, void *context, td_error
     td_buffer text = {0};
     if (td_read_small_text(&text, path, err) != TD_OK)
         return err->code;
-    reader r = {td_text_skip_bom(td_text_in(&text)), .take = take, .context = context, .err = err};
+    reader r = {td_text_in(&text), .take = take, .context = context, .err = err};
     int bad_line = ini_parse_stream(next_line, &r, on_pair, &r);
     td_buffer_free(&text);
     if (bad_line <= 0)

@@ -182,7 +182,7 @@ static td_status apply_credential(loader *l, const td_setting *setting, td_error
         return td_fail_memory(err);
     td_buffer text = {0};
     if (access(path, F_OK) == 0)
-        TD_TRY(td_read_small_text(&text, path, err));
+        TD_TRY(td_read_small_file(&text, path, err));
     bool blank = !td_text_trim(td_text_in(&text)).length;
     td_wipe_text(&text);
     return blank ? TD_OK : apply(l, setting, td_text_of(path), BY_CREDENTIAL, "credential", err);

@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "core/base/text.h"
+
 enum { MAX_TEXT_BYTES = 1024 * 1024 };
 
 /* Returns -1 and leaves errno on failure. */
@@ -20,7 +22,7 @@ static ssize_t read_up_to(char *dst, size_t room, const char *path)
     return got < 0 ? -1 : done;
 }
 
-td_status td_read_small_text(td_buffer *text, const char *path, td_error *err)
+td_status td_read_small_file(td_buffer *text, const char *path, td_error *err)
 {
     /* In one piece, since growing would leave copies of a secret behind. */
     char *room = td_buffer_extend(text, MAX_TEXT_BYTES);
@@ -36,6 +38,16 @@ td_status td_read_small_text(td_buffer *text, const char *path, td_error *err)
     td_wipe_text(text);
     return td_fail(err, TD_BAD_SETTING,
                    "'%.400s' is not a short text; if it is UTF-16, save it as UTF-8", path);
+}
+
+td_status td_read_small_text(td_buffer *text, const char *path, td_error *err)
+{
+    TD_TRY(td_read_small_file(text, path, err));
+    td_text rest = td_text_skip_bom(td_text_in(text));
+    memmove(text->data, rest.data, rest.length);
+    explicit_bzero(text->data + rest.length, text->length - rest.length);
+    td_buffer_truncate(text, rest.length);
+    return TD_OK;
 }
 
 void td_wipe_text(td_buffer *text)

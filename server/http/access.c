@@ -33,7 +33,6 @@ static bool is_token(td_text line)
 
 static td_status add_tokens(td_buffer *digests, td_text lines, const char *path, td_error *err)
 {
-    lines = td_text_skip_bom(lines);
     td_text line;
     for (unsigned number = 1; td_text_next(&line, &lines, '\n'); number++) {
         line = td_text_trim(line);
