@@ -29,7 +29,7 @@ void td_print_help(void)
            "In a variable, ':' separates the items of a list, and ',' those of origins.\n\n");
     for (const td_command_info *command = td_commands; command->name; command++) {
         td_print_command_help(command);
-        if (command->id == command->takes)
+        if (command->id == command->settings_of)
             printf("\n");
     }
     printf("tensord --version\n");

@@ -11,7 +11,7 @@
 typedef struct reader {
     td_text rest, line;
     unsigned number;
-    td_ini_fn *take;
+    td_ini_fn *apply;
     void *context;
     td_status status;
     td_error *err;
@@ -40,8 +40,8 @@ static char *next_line(char *dst, int room, void *context)
         return NULL;
     const char *start = r->rest.data;
     size_t length = strcspn(start, "\r\n");
-    size_t taken = td_min(length + 1 + td_starts_with(start + length, "\r\n"), r->rest.length);
-    r->rest = (td_text){start + taken, r->rest.length - taken};
+    size_t consumed = td_min(length + 1 + td_starts_with(start + length, "\r\n"), r->rest.length);
+    r->rest = (td_text){start + consumed, r->rest.length - consumed};
     r->line = trim((td_text){start, length});
     r->number++;
     snprintf(dst, (size_t)room, "%.*s", (int)r->line.length, r->line.data);
@@ -79,7 +79,7 @@ static td_status unwrap(td_text *value, td_text text, td_error *err)
     return TD_OK;
 }
 
-static td_status take_pair(const reader *r, const char *section, const char *name)
+static td_status apply_pair(const reader *r, const char *section, const char *name)
 {
     td_text heading = trim(td_text_of(section)), spelled = trim(td_text_of(name)), value;
     if (heading.length && (heading.length != 7 || strncasecmp(heading.data, "tensord", 7) != 0))
@@ -93,23 +93,23 @@ static td_status take_pair(const reader *r, const char *section, const char *nam
 
     size_t skip = strcspn(r->line.data, "=:") + 1;
     TD_TRY(unwrap(&value, trim((td_text){r->line.data + skip, r->line.length - skip}), r->err));
-    return r->take(r->context, r->number, key, value, r->err);
+    return r->apply(r->context, r->number, key, value, r->err);
 }
 
 static int on_pair(void *context, const char *section, const char *name, const char *value)
 {
     reader *r = context;
     if (value) /* some builds of inih also report sections and bare words */
-        r->status = take_pair(r, section, name);
+        r->status = apply_pair(r, section, name);
     return value ? r->status == TD_OK : !name;
 }
 
-td_status td_ini_read(const char *path, td_ini_fn *take, void *context, td_error *err)
+td_status td_ini_read(const char *path, td_ini_fn *apply, void *context, td_error *err)
 {
     td_buffer text = {0};
     if (td_read_small_text(&text, path, err) != TD_OK)
         return err->code;
-    reader r = {td_text_in(&text), .take = take, .context = context, .err = err};
+    reader r = {td_text_in(&text), .apply = apply, .context = context, .err = err};
     int bad_line = ini_parse_stream(next_line, &r, on_pair, &r);
     td_buffer_free(&text);
     if (bad_line <= 0)

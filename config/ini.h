@@ -8,4 +8,4 @@ typedef td_status td_ini_fn(void *context, unsigned line, const char *key, td_te
                             td_error *err);
 
 /* Fails with TD_BAD_SETTING, and with "path:line" in front of the message. */
-td_status td_ini_read(const char *path, td_ini_fn *take, void *context, td_error *err);
+td_status td_ini_read(const char *path, td_ini_fn *apply, void *context, td_error *err);

@@ -17,7 +17,7 @@ typedef enum td_command {
 
 typedef struct td_command_info {
     const char *name, *arguments;
-    td_command id, takes; /* it takes the settings of the latter */
+    td_command id, settings_of; /* it takes the settings of the latter */
     const char *help;
 } td_command_info;
 

@@ -34,7 +34,7 @@ static int run(const td_command_info *command, int argc, char **argv)
 
     td_config config;
     td_error err;
-    td_status status = td_config_load(&config, command->takes, argc, argv,
+    td_status status = td_config_load(&config, command->settings_of, argc, argv,
                                       checks_system ? system_file : NULL, &err);
     int exit_status = td_exit_status(status, &err);
     if (status == TD_OK && config.help)

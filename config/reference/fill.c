@@ -80,7 +80,7 @@ static void bash_flags(void)
     for (const td_command_info *command = td_commands; command->name; command++) {
         printf("    %s) choices='", command->name);
         for (const td_setting *setting = td_settings; setting->name; setting++)
-            if (setting->commands & command->takes)
+            if (setting->commands & command->settings_of)
                 printf(" --%s", setting->name);
         printf("' ;;\n");
     }

@@ -40,6 +40,6 @@ td_status td_fail_errno(td_error *err, int errnum, const char *format, ...)
     va_start(args, format);
     set_message(err, format, args, strerror_r(errnum, text, sizeof text));
     va_end(args);
-    bool shortage = errnum == ENOMEM || errnum == EMFILE || errnum == ENFILE;
-    return err->code = shortage ? TD_NO_MEMORY : TD_IO_ERROR;
+    bool is_exhausted = errnum == ENOMEM || errnum == EMFILE || errnum == ENFILE;
+    return err->code = is_exhausted ? TD_NO_MEMORY : TD_IO_ERROR;
 }

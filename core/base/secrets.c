@@ -207,7 +207,7 @@ static td_text find_pem_body(td_text text, size_t start, size_t end)
 }
 
 /* The string in `name=v`, `name: v`, `"name": "v"` or `--name v`, given where the name ends. */
-static td_text find_value(td_text text, size_t at, bool is_flag, bool takes_lists)
+static td_text find_value(td_text text, size_t at, bool is_flag, bool allows_lists)
 {
     size_t sign = skip(text, at, "\\\"' ");
     bool has_sign = sign < text.length && is_one_of(text.data[sign], is_flag ? ":=," : ":=");
@@ -215,7 +215,7 @@ static td_text find_value(td_text text, size_t at, bool is_flag, bool takes_list
     if ((!has_sign && !is_flag) || start == text.length)
         return (td_text){0};
     if (is_one_of(text.data[start], "[{"))
-        return takes_lists ? read_bracketed(text, start) : (td_text){0};
+        return allows_lists ? read_bracketed(text, start) : (td_text){0};
     return is_one_of(text.data[start], "\"'") ? read_quoted(text, start) : read_bare(text, start);
 }
 

@@ -244,8 +244,8 @@ static td_status add_tensor(td_builder *table, const td_tensor_spec *tensor, td_
 td_status td_builder_add(td_builder *table, const td_tensor_spec *tensor, td_error *err)
 {
     td_status status = add_tensor(table, tensor, err);
-    if (status != TD_OK && status != TD_UNSUPPORTED_DTYPE && table->refusal.code == TD_OK)
-        table->refusal = *err;
+    if (status != TD_OK && status != TD_UNSUPPORTED_DTYPE && table->first_error.code == TD_OK)
+        table->first_error = *err;
     return status;
 }
 
@@ -383,8 +383,8 @@ static void measure_fits(fit *fits, const td_builder *builder, const td_tensor *
 }
 
 /* A type whose tensors never fit is not ours, and is listed as an unknown one is. */
-static td_status disown_foreign_blocks(td_builder *builder, td_tensor *tensors, size_t count,
-                                       td_error *err)
+static td_status mark_foreign_blocks(td_builder *builder, td_tensor *tensors, size_t count,
+                                     td_error *err)
 {
     fit fits[TD_DTYPE_COUNT] = {0};
     td_arena *arena = &builder->table->arena;
@@ -462,7 +462,7 @@ static td_status check_tensors(td_builder *builder, td_error *err)
     if (builder->may_have_foreign_blocks || builder->overlap_forbidden)
         td_buffer_sort(&builder->tensors, sizeof *tensors, offset_order);
     if (builder->may_have_foreign_blocks)
-        TD_TRY(disown_foreign_blocks(builder, tensors, count, err));
+        TD_TRY(mark_foreign_blocks(builder, tensors, count, err));
     TD_TRY(place_in_file(tensors, count, builder, err));
     if (builder->overlap_forbidden)
         TD_TRY(check_overlap(builder, tensors, count, err));
@@ -479,8 +479,8 @@ static td_status check_tensors(td_builder *builder, td_error *err)
 
 td_status td_builder_finish(td_builder *builder, td_error *err)
 {
-    if (builder->refusal.code != TD_OK)
-        return (*err = builder->refusal).code;
+    if (builder->first_error.code != TD_OK)
+        return (*err = builder->first_error).code;
     TD_TRY(check_tensors(builder, err));
     TD_TRY(td_buffer_check(&builder->warnings, err));
     td_buffer_sort(&builder->placements, sizeof(td_placement), td_placement_order);

@@ -15,7 +15,8 @@ struct td_builder {
     bool overlap_forbidden;
     /* Types go by numbers that forks of the format reuse, and no lengths are stated. */
     bool may_have_foreign_blocks;
-    td_error refusal; /* of the first impossible tensor, in case the importer goes on regardless */
+    td_error
+        first_error; /* of the first impossible tensor, in case the importer goes on regardless */
 };
 
 /* The tensor that was added last; NULL before the first. */

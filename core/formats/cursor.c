@@ -9,11 +9,11 @@
 
 /* Read-ahead doubles while the reading is sequential and starts over after a jump. So a long header
  * takes few reads, and hopping over tensor data reads little of it. */
-enum { LEAST_READ_AHEAD = 1024, MAX_READ_AHEAD = 64 * 1024 };
+enum { MIN_READ_AHEAD = 1024, MAX_READ_AHEAD = 64 * 1024 };
 
 void td_cursor_init(td_cursor *in, const td_file *file, int fd)
 {
-    *in = (td_cursor){.file = file, .fd = fd, .read_ahead = LEAST_READ_AHEAD};
+    *in = (td_cursor){.file = file, .fd = fd, .read_ahead = MIN_READ_AHEAD};
 }
 
 void td_cursor_free(td_cursor *in)
@@ -25,11 +25,11 @@ void td_cursor_free(td_cursor *in)
 
 static bool has_room(td_cursor *in, uint64_t length)
 {
-    if (in->fault.code != TD_OK)
+    if (in->error.code != TD_OK)
         return false;
     if (length <= td_remaining(in))
         return true;
-    in->fault.code = td_fail(&in->fault, TD_INVALID_MODEL,
+    in->error.code = td_fail(&in->error, TD_INVALID_MODEL,
                              "the file is truncated or corrupt: it has %" PRIu64 " bytes, but its "
                              "header needs %" PRIu64 " from byte %" PRIu64 " on; download it again",
                              td_cursor_size(in), length, in->position);
@@ -44,7 +44,7 @@ static size_t buffered(const td_cursor *in)
 
 static bool read_file(td_cursor *in, void *dst, uint64_t offset, size_t length)
 {
-    if (td_file_read(dst, in->file, in->fd, offset, length, &in->fault) != TD_OK)
+    if (td_file_read(dst, in->file, in->fd, offset, length, &in->error) != TD_OK)
         return false;
     if (in->hash)
         td_hash_bytes(in->hash, dst, length);
@@ -55,7 +55,7 @@ static bool read_file(td_cursor *in, void *dst, uint64_t offset, size_t length)
 static bool refill(td_cursor *in, size_t length)
 {
     bool sequential = in->position - in->window_start <= in->window_length;
-    in->read_ahead = sequential ? td_min(2 * in->read_ahead, MAX_READ_AHEAD) : LEAST_READ_AHEAD;
+    in->read_ahead = sequential ? td_min(2 * in->read_ahead, MAX_READ_AHEAD) : MIN_READ_AHEAD;
     length = td_min(td_max(length, in->read_ahead), td_remaining(in));
 
     size_t kept = buffered(in);
@@ -66,7 +66,7 @@ static bool refill(td_cursor *in, size_t length)
     if (length > in->capacity) {
         uint8_t *window = realloc(in->window, length);
         if (!window) {
-            td_fail_memory(&in->fault);
+            td_fail_memory(&in->error);
             return false;
         }
         in->window = window;
@@ -91,7 +91,7 @@ const void *td_take_bytes(td_cursor *in, uint64_t length)
     if (!has_room(in, length))
         return NULL;
     if (length > TD_MAX_FIELD_BYTES) {
-        in->fault.code = td_fail_limit(&in->fault, "bytes in one header field", TD_MAX_FIELD_BYTES);
+        in->error.code = td_fail_limit(&in->error, "bytes in one header field", TD_MAX_FIELD_BYTES);
         return NULL;
     }
     td_text bytes = td_cursor_peek(in, length);
@@ -117,10 +117,10 @@ void td_take_into(td_cursor *in, void *dst, size_t length)
     memset(dst, 0, length);
 }
 
-static const void *take_number(td_cursor *in, size_t size)
+static const void *read_number(td_cursor *in, size_t size)
 {
     static const uint8_t zeros[8];
-    if (buffered(in) >= size && in->fault.code == TD_OK) {
+    if (buffered(in) >= size && in->error.code == TD_OK) {
         in->position += size;
         return in->window + (in->position - size - in->window_start);
     }
@@ -130,24 +130,24 @@ static const void *take_number(td_cursor *in, size_t size)
 
 uint8_t td_take_u8(td_cursor *in)
 {
-    return *(const uint8_t *)take_number(in, 1);
+    return *(const uint8_t *)read_number(in, 1);
 }
 
 uint16_t td_take_u16(td_cursor *in)
 {
-    uint16_t value = td_load_u16(take_number(in, sizeof value));
+    uint16_t value = td_load_u16(read_number(in, sizeof value));
     return in->big_endian ? __builtin_bswap16(value) : value;
 }
 
 uint32_t td_take_u32(td_cursor *in)
 {
-    uint32_t value = td_load_u32(take_number(in, sizeof value));
+    uint32_t value = td_load_u32(read_number(in, sizeof value));
     return in->big_endian ? __builtin_bswap32(value) : value;
 }
 
 uint64_t td_take_u64(td_cursor *in)
 {
-    uint64_t value = td_load_u64(take_number(in, sizeof value));
+    uint64_t value = td_load_u64(read_number(in, sizeof value));
     return in->big_endian ? __builtin_bswap64(value) : value;
 }
 
@@ -175,7 +175,7 @@ uint64_t td_tell(const td_cursor *in)
 
 uint64_t td_remaining(const td_cursor *in)
 {
-    return in->fault.code == TD_OK ? td_cursor_size(in) - in->position : 0;
+    return in->error.code == TD_OK ? td_cursor_size(in) - in->position : 0;
 }
 
 uint64_t td_cursor_size(const td_cursor *in)
@@ -196,9 +196,9 @@ td_text td_cursor_stem(const td_cursor *in)
 
 td_status td_cursor_check(const td_cursor *in, td_error *err)
 {
-    if (in->fault.code != TD_OK)
-        *err = in->fault;
-    return in->fault.code;
+    if (in->error.code != TD_OK)
+        *err = in->error;
+    return in->error.code;
 }
 
 td_status td_importer_result(td_status returned, const td_cursor *in, td_error *err)

@@ -15,7 +15,7 @@ struct td_cursor {
     uint64_t window_start;
     size_t window_length, capacity, read_ahead;
     td_hash *hash; /* if set, takes in every byte that is read from the file */
-    td_error fault;
+    td_error error;
 };
 
 void td_cursor_init(td_cursor *in, const td_file *file, int fd);

@@ -13,7 +13,7 @@ enum value_type { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64
 /* For strings and arrays, the least that one takes. */
 static const uint8_t value_bytes[TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 4, 8, 8, 8, 8};
 
-enum { DEFAULT_ALIGNMENT = 32, MAX_KEY_BYTES = 65535, SMALLEST_KEY = 9, SMALLEST_TENSOR = 20 };
+enum { DEFAULT_ALIGNMENT = 32, MAX_KEY_BYTES = 65535, MIN_KEY_BYTES = 9, MIN_TENSOR_BYTES = 20 };
 
 typedef struct header {
     td_cursor *in;
@@ -27,7 +27,7 @@ static bool recognises(td_text head)
     return head.length >= 4 && (!memcmp(head.data, "GGUF", 4) || !memcmp(head.data, "FUGG", 4));
 }
 
-static uint64_t take_count(const header *h)
+static uint64_t read_count(const header *h)
 {
     return h->version == 1 ? td_take_u32(h->in) : td_take_u64(h->in);
 }
@@ -62,10 +62,10 @@ static td_status read_preamble(header *h, td_cursor *in, td_error *err)
                        "GGUF version %" PRIu32 " is unknown: 1 to 3 are read; update tensord, or "
                        "download the file again",
                        h->version);
-    h->tensor_count = take_count(h);
-    h->key_count = take_count(h);
-    TD_TRY(check_count(h, h->tensor_count, SMALLEST_TENSOR, "tensors", err));
-    TD_TRY(check_count(h, h->key_count, SMALLEST_KEY, "keys", err));
+    h->tensor_count = read_count(h);
+    h->key_count = read_count(h);
+    TD_TRY(check_count(h, h->tensor_count, MIN_TENSOR_BYTES, "tensors", err));
+    TD_TRY(check_count(h, h->key_count, MIN_KEY_BYTES, "keys", err));
     if (h->tensor_count > TD_MAX_TENSORS)
         return td_fail_limit(err, "tensors in a file", TD_MAX_TENSORS);
     if (h->key_count > TD_MAX_METADATA_KEYS)
@@ -73,7 +73,7 @@ static td_status read_preamble(header *h, td_cursor *in, td_error *err)
     return td_cursor_check(in, err);
 }
 
-static uint64_t take_bits(td_cursor *in, uint32_t type)
+static uint64_t read_bits(td_cursor *in, uint32_t type)
 {
     switch (value_bytes[type]) {
     case 1:
@@ -125,7 +125,7 @@ static td_status read_value(td_meta *out, const header *h, uint32_t type, int de
 static td_status read_array(td_meta *out, const header *h, int depth, td_error *err)
 {
     uint32_t type = td_take_u32(h->in);
-    uint64_t count = take_count(h);
+    uint64_t count = read_count(h);
     TD_TRY(check_type(type, err));
     TD_TRY(check_count(h, count, value_bytes[type], "array items", err));
     if (count > TD_MAX_HEADER_BYTES / value_bytes[type])
@@ -150,13 +150,13 @@ static td_status read_value(td_meta *out, const header *h, uint32_t type, int de
     if (type == ARRAY) {
         TD_TRY(read_array(out, h, depth, err));
     } else if (type != STRING) {
-        report_number(out, take_bits(h->in, type), type);
+        report_number(out, read_bits(h->in, type), type);
     } else if (out) {
-        uint64_t length = take_count(h);
+        uint64_t length = read_count(h);
         const char *text = td_take_bytes(h->in, length);
         td_meta_text(out, text, text ? length : 0);
     } else {
-        td_skip(h->in, take_count(h));
+        td_skip(h->in, read_count(h));
     }
     if (td_tell(h->in) > TD_MAX_HEADER_BYTES)
         return td_fail_limit(err, "bytes of header", TD_MAX_HEADER_BYTES);
@@ -176,7 +176,7 @@ static uint64_t *layout_field(header *h, td_text key)
 static td_status read_keys(td_meta *out, header *h, td_error *err)
 {
     for (uint64_t i = 0; i < h->key_count; i++) {
-        td_text key = {.length = take_count(h)};
+        td_text key = {.length = read_count(h)};
         if (key.length > MAX_KEY_BYTES)
             return td_fail_limit(err, "bytes in a key", MAX_KEY_BYTES);
         key.data = td_take_bytes(h->in, key.length);
@@ -190,7 +190,7 @@ static td_status read_keys(td_meta *out, header *h, td_error *err)
         if (!field)
             TD_TRY(read_value(out, h, type, 0, err));
         else if (is_integer(type))
-            report_number(out, *field = take_bits(h->in, type), type);
+            report_number(out, *field = read_bits(h->in, type), type);
         else
             return td_fail(err, TD_INVALID_MODEL,
                            "its alignment or a split.* key is not an integer" TD_CORRUPT);
@@ -205,7 +205,7 @@ static td_status read_tensor(td_builder *table, const header *h, td_error *err)
     td_tensor_spec spec = {.struct_size = sizeof spec, .name = name, .shape = shape};
     spec.flags = TD_TENSOR_UNSIZED | (h->in->big_endian ? TD_TENSOR_BIG_ENDIAN : 0);
 
-    spec.name_length = take_count(h);
+    spec.name_length = read_count(h);
     if (spec.name_length > sizeof name)
         return td_fail_limit(err, "bytes in a tensor name", TD_MAX_NAME_BYTES);
     td_take_into(h->in, name, spec.name_length);
@@ -213,7 +213,7 @@ static td_status read_tensor(td_builder *table, const header *h, td_error *err)
     if (spec.rank > TD_MAX_RANK)
         return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
     for (size_t axis = spec.rank; axis-- > 0;) /* stored innermost first */
-        shape[axis] = take_count(h);
+        shape[axis] = read_count(h);
     uint32_t type_id = td_take_u32(h->in);
     spec.offset = td_take_u64(h->in);
     TD_TRY(td_cursor_check(h->in, err));

@@ -24,22 +24,22 @@ static const struct {
 
 static void fail_misuse(td_meta *meta)
 {
-    meta->fault.code = td_fail(&meta->fault, TD_INVALID_MODEL,
+    meta->error.code = td_fail(&meta->error, TD_INVALID_MODEL,
                                "its importer reported metadata keys and values out of order");
 }
 
-static bool is_listening(const td_meta *meta)
+static bool is_collecting(const td_meta *meta)
 {
-    return meta && meta->key_wanted && !meta->ignored_depth && meta->fault.code == TD_OK;
+    return meta && meta->key_wanted && !meta->ignored_depth && meta->error.code == TD_OK;
 }
 
 /* Writes what goes before a value, and says whether the value is wanted. */
 static bool begin_value(td_meta *meta)
 {
-    if (!is_listening(meta))
+    if (!is_collecting(meta))
         return false;
     if (meta->total_bytes + meta->value.length > TD_MAX_METADATA_BYTES) {
-        meta->fault.code = td_fail_limit(&meta->fault, "bytes of metadata", TD_MAX_METADATA_BYTES);
+        meta->error.code = td_fail_limit(&meta->error, "bytes of metadata", TD_MAX_METADATA_BYTES);
         return false;
     }
     if (!meta->depth)
@@ -50,7 +50,7 @@ static bool begin_value(td_meta *meta)
         if (!level->awaits_value)
             fail_misuse(meta);
         level->awaits_value = false;
-        return meta->fault.code == TD_OK;
+        return meta->error.code == TD_OK;
     }
     if (level->count++ >= TD_META_LIST_HEAD && !meta->only_key.data)
         return false;
@@ -66,11 +66,11 @@ static void end_value(td_meta *meta)
     meta->key_wanted = false;
     meta->total_bytes += meta->key.length + meta->value.length;
     if (json_object_size(meta->values) == TD_MAX_METADATA_KEYS)
-        meta->fault.code = td_fail_limit(&meta->fault, "metadata keys", TD_MAX_METADATA_KEYS);
+        meta->error.code = td_fail_limit(&meta->error, "metadata keys", TD_MAX_METADATA_KEYS);
     else if (meta->key.failed || meta->value.failed ||
              json_object_set_new(meta->values, td_buffer_text(&meta->key),
                                  json_stringn_nocheck(meta->value.data, meta->value.length)))
-        td_fail_memory(&meta->fault);
+        td_fail_memory(&meta->error);
 }
 
 static void begin_top_key(td_meta *meta, td_text key)
@@ -79,11 +79,11 @@ static void begin_top_key(td_meta *meta, td_text key)
     td_buffer_truncate(&meta->value, 0);
     td_append_utf8(&meta->key, key);
     if (meta->key.failed)
-        td_fail_memory(&meta->fault);
-    bool asked =
+        td_fail_memory(&meta->error);
+    bool is_selected =
         !meta->only_key.data || td_text_compare(td_text_in(&meta->key), meta->only_key) == 0;
     const char *name = td_buffer_text(&meta->key);
-    meta->key_wanted = asked && !td_meta_find(meta, name);
+    meta->key_wanted = is_selected && !td_meta_find(meta, name);
     meta->is_verbatim = td_starts_with(name, "tokenizer.") || strstr(name, "chat_template");
     meta->secrecy = td_secrecy_of(key);
 }
@@ -177,7 +177,7 @@ static void begin_container(td_meta *meta, bool is_map)
     if (!begin_value(meta)) {
         meta->ignored_depth++;
     } else if (meta->depth == TD_MAX_NESTING) {
-        meta->fault.code = td_fail_limit(&meta->fault, "levels of nesting", TD_MAX_NESTING);
+        meta->error.code = td_fail_limit(&meta->error, "levels of nesting", TD_MAX_NESTING);
         meta->ignored_depth++;
     } else {
         meta->levels[meta->depth++] = (td_meta_level){
@@ -219,7 +219,7 @@ void td_meta_end(td_meta *out)
         return;
     }
     if (!out->depth || out->levels[out->depth - 1].awaits_value) {
-        if (out->fault.code == TD_OK)
+        if (out->error.code == TD_OK)
             fail_misuse(out);
         return;
     }
@@ -250,9 +250,9 @@ td_status td_meta_read(td_meta *meta, const td_table *table, td_error *err)
         status = err->code;
     close(fd);
 
-    if (meta->fault.code == TD_OK && (meta->depth || meta->ignored_depth))
+    if (meta->error.code == TD_OK && (meta->depth || meta->ignored_depth))
         fail_misuse(meta);
-    return status == TD_OK && meta->fault.code != TD_OK ? (*err = meta->fault).code : status;
+    return status == TD_OK && meta->error.code != TD_OK ? (*err = meta->error).code : status;
 }
 
 void td_meta_free(td_meta *meta)

@@ -31,7 +31,7 @@ struct td_meta {
     td_secrecy secrecy; /* of the next value */
     td_meta_level levels[TD_MAX_NESTING];
     size_t depth, ignored_depth;
-    td_error fault;
+    td_error error;
 };
 
 /* Starts from a td_meta that is zeroed but for only_key, and may be repeated for several files. */

@@ -68,7 +68,7 @@ static char peek(scanner *s)
     return (char)(s->at < s->end ? *s->at : '\0');
 }
 
-static bool take(scanner *s, const char *token)
+static bool accept_token(scanner *s, const char *token)
 {
     size_t length = strlen(token);
     if (!peek(s) || length > (size_t)(s->end - s->at) || memcmp(s->at, token, length) != 0)
@@ -78,9 +78,9 @@ static bool take(scanner *s, const char *token)
 }
 
 /* Escapes are left as they stand: only the names of fields have any. */
-static bool take_string(td_text *text, scanner *s)
+static bool parse_string(td_text *text, scanner *s)
 {
-    take(s, "u"); /* Python 2 */
+    accept_token(s, "u"); /* Python 2 */
     char quote = peek(s);
     if (quote != '\'' && quote != '"')
         return false;
@@ -88,7 +88,7 @@ static bool take_string(td_text *text, scanner *s)
     while (s->at < s->end && *s->at != quote)
         s->at += *s->at == '\\' && s->end - s->at > 1 ? 2 : 1;
     text->length = (size_t)(s->at - text->data);
-    return take(s, (const char[]){quote, '\0'});
+    return accept_token(s, (const char[]){quote, '\0'});
 }
 
 static bool skip_list(scanner *s)
@@ -97,7 +97,7 @@ static bool skip_list(scanner *s)
     size_t depth = 0;
     for (char c; (c = peek(s));) {
         if (c == '\'' || c == '"') {
-            take_string(&unused, s);
+            parse_string(&unused, s);
             continue;
         }
         s->at++;
@@ -108,33 +108,33 @@ static bool skip_list(scanner *s)
     return false;
 }
 
-static bool take_descr(npy_header *header, scanner *s)
+static bool parse_descr(npy_header *header, scanner *s)
 {
     td_text descr = td_text_of("structured");
-    if (!(peek(s) == '[' ? skip_list(s) : take_string(&descr, s)) ||
+    if (!(peek(s) == '[' ? skip_list(s) : parse_string(&descr, s)) ||
         memchr(descr.data, '\0', descr.length))
         return false;
     return snprintf(header->descr, sizeof header->descr, "%.*s", TD_SHOW(descr)) > 0;
 }
 
-static bool take_order(npy_header *header, scanner *s)
+static bool parse_order(npy_header *header, scanner *s)
 {
-    header->fortran_order = take(s, "True");
-    return header->fortran_order || take(s, "False");
+    header->fortran_order = accept_token(s, "True");
+    return header->fortran_order || accept_token(s, "False");
 }
 
 /* Counts every axis, even those that it has no room for. */
-static bool take_shape(npy_header *header, scanner *s)
+static bool parse_shape(npy_header *header, scanner *s)
 {
-    if (!take(s, "("))
+    if (!accept_token(s, "("))
         return false;
-    for (header->ndim = 0; !take(s, ")"); header->ndim++) {
+    for (header->ndim = 0; !accept_token(s, ")"); header->ndim++) {
         td_text digits = {s->at, 0};
         for (; s->at < s->end && *s->at >= '0' && *s->at <= '9'; s->at++)
             digits.length++;
         uint64_t size;
-        take(s, "L"); /* Python 2 */
-        if (!td_parse_u64(&size, digits) || (!take(s, ",") && peek(s) != ')'))
+        accept_token(s, "L"); /* Python 2 */
+        if (!td_parse_u64(&size, digits) || (!accept_token(s, ",") && peek(s) != ')'))
             return false;
         if (header->ndim < TD_MAX_RANK)
             header->shape[header->ndim] = size;
@@ -142,20 +142,20 @@ static bool take_shape(npy_header *header, scanner *s)
     return true;
 }
 
-static bool take_dict(npy_header *header, scanner *s)
+static bool parse_dict(npy_header *header, scanner *s)
 {
     unsigned descrs = 0, orders = 0, shapes = 0;
-    if (!take(s, "{"))
+    if (!accept_token(s, "{"))
         return false;
-    while (!take(s, "}")) {
+    while (!accept_token(s, "}")) {
         td_text key;
-        if (!take_string(&key, s) || !take(s, ":"))
+        if (!parse_string(&key, s) || !accept_token(s, ":"))
             return false;
-        bool taken = td_text_is(key, "descr")           ? !descrs++ && take_descr(header, s)
-                     : td_text_is(key, "fortran_order") ? !orders++ && take_order(header, s)
-                     : td_text_is(key, "shape")         ? !shapes++ && take_shape(header, s)
-                                                        : false;
-        if (!taken || (!take(s, ",") && peek(s) != '}'))
+        bool is_valid = td_text_is(key, "descr")           ? !descrs++ && parse_descr(header, s)
+                        : td_text_is(key, "fortran_order") ? !orders++ && parse_order(header, s)
+                        : td_text_is(key, "shape")         ? !shapes++ && parse_shape(header, s)
+                                                           : false;
+        if (!is_valid || (!accept_token(s, ",") && peek(s) != '}'))
             return false;
     }
     return descrs && orders && shapes && !peek(s);
@@ -164,7 +164,7 @@ static bool take_dict(npy_header *header, scanner *s)
 /* Fills the rest of the header, from the bytes [0, data_start). */
 static td_status read_dict(npy_header *header, const char *bytes, td_error *err)
 {
-    if (!take_dict(header, &(scanner){bytes + header->text_start, bytes + header->data_start}))
+    if (!parse_dict(header, &(scanner){bytes + header->text_start, bytes + header->data_start}))
         return td_fail(err, TD_INVALID_MODEL,
                        "its npy header is not a dict of descr, fortran_order and shape" TD_CORRUPT);
     if (header->ndim > TD_MAX_RANK)

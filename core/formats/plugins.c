@@ -28,7 +28,7 @@ typedef struct plugin {
     td_buffer extensions, signatures;
     td_importer importer; /* only `format`, until it is loaded */
     bool loaded;
-    td_error fault;
+    td_error error;
 } plugin;
 
 static struct {
@@ -145,8 +145,8 @@ td_status td_plugins_add_directory(const char *directory, td_error *err)
     for (int i = 0; i < count; i++) {
         plugin p = {.manifest =
                         td_arena_printf(&plugins.arena, "%s/%s", directory, entries[i]->d_name)};
-        if (p.manifest && read_manifest(&p, directory, &p.fault) != TD_OK)
-            td_log("ignoring the plugin manifest %s: %s", p.manifest, p.fault.message);
+        if (p.manifest && read_manifest(&p, directory, &p.error) != TD_OK)
+            td_log("ignoring the plugin manifest %s: %s", p.manifest, p.error.message);
         td_buffer_append(&plugins.list, &p, sizeof p);
         free(entries[i]);
     }
@@ -240,10 +240,10 @@ td_status td_plugins_find(const td_importer **importer, const td_cursor *in, uns
             continue;
         *importer = &p->importer;
         pthread_mutex_lock(&plugins.loading);
-        td_status status = p->loaded || p->fault.code ? p->fault.code : load(p, &p->fault);
+        td_status status = p->loaded || p->error.code ? p->error.code : load(p, &p->error);
         if (status == TD_IO_ERROR) { /* to be tried again */
-            *err = p->fault;
-            p->fault.code = TD_OK;
+            *err = p->error;
+            p->error.code = TD_OK;
         }
         pthread_mutex_unlock(&plugins.loading);
         if (status == TD_IO_ERROR)
@@ -252,7 +252,7 @@ td_status td_plugins_find(const td_importer **importer, const td_cursor *in, uns
             return td_fail(err, status,
                            "the plugin for %s cannot be used: %s; rebuild it, and "
                            "restart tensord",
-                           p->importer.format, p->fault.message);
+                           p->importer.format, p->error.message);
     }
     return TD_OK;
 }
@@ -264,7 +264,7 @@ bool td_plugins_state(td_plugin_state *state, size_t index)
     const plugin *p = &TD_ITEMS(&plugins.list, plugin)[index];
     pthread_mutex_lock(&plugins.loading);
     *state = (td_plugin_state){td_base_name(p->manifest), p->importer.format, p->loaded,
-                               p->fault.code ? p->fault.message : NULL};
+                               p->error.code ? p->error.message : NULL};
     pthread_mutex_unlock(&plugins.loading);
     return true;
 }

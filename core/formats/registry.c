@@ -15,7 +15,7 @@ static const td_format *const formats[] = {TD_FORMATS(ADDRESS)};
 /* What lies where a model should, when fetching it went wrong. */
 static const struct {
     const char *start, *explanation;
-} impostors[] = {
+} non_models[] = {
 #define WEB_PAGE "an HTML page, not a model: a login or error page was saved; download it again"
 #define OLD_GGML "in a ggml format from before GGUF; convert it to GGUF with llama.cpp"
     {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
@@ -74,16 +74,16 @@ static bool is_named_as_archive(const char *file_name)
     return td_importer_by_name(name) && !td_ends_with(name, ".npy");
 }
 
-static td_status refuse_impostor(td_text head, td_error *err)
+static td_status reject_non_model(td_text head, td_error *err)
 {
     if (!head.length)
         return td_fail(err, TD_INVALID_MODEL,
                        "the file is empty (0 bytes); wait for the download, or download it again");
     head = td_text_trim(td_text_skip_bom(head));
-    for (size_t i = 0; i < TD_COUNT(impostors); i++) {
-        size_t length = strlen(impostors[i].start);
-        if (head.length >= length && strncasecmp(head.data, impostors[i].start, length) == 0)
-            return td_fail(err, TD_INVALID_MODEL, "the file is %s", impostors[i].explanation);
+    for (size_t i = 0; i < TD_COUNT(non_models); i++) {
+        size_t length = strlen(non_models[i].start);
+        if (head.length >= length && strncasecmp(head.data, non_models[i].start, length) == 0)
+            return td_fail(err, TD_INVALID_MODEL, "the file is %s", non_models[i].explanation);
     }
     return TD_OK;
 }
@@ -141,7 +141,7 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
         *importer = td_importer_by_name(td_cursor_name(in));
     TD_TRY(td_cursor_check(in, err));
     if (*importer)
-        return refuse_impostor(head, err);
+        return reject_non_model(head, err);
     if (!is_named_as_archive(td_cursor_name(in)))
         return TD_OK;
     *importer = &td_unknown_importer;
@@ -152,9 +152,9 @@ td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err
 
 bool td_starts_a_model(td_text head)
 {
-    enum { SHORTEST_FILE = 16 };
+    enum { MIN_FILE_BYTES = 16 };
     head.length = td_min(head.length, TD_HEAD_BYTES);
     const td_importer *importer = recognise(head);
-    return head.length >= SHORTEST_FILE &&
+    return head.length >= MIN_FILE_BYTES &&
            (td_is_zip(head) || (importer && importer != &td_format_onnx.importer));
 }

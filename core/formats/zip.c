@@ -18,10 +18,10 @@ enum {
     LOCATOR_SIGNATURE = 0x07064B50,
 };
 enum { LOCAL_BYTES = 30, CENTRAL_BYTES = 46, END_BYTES = 22, END64_BYTES = 56, LOCATOR_BYTES = 20 };
-enum { MAX_COMMENT_BYTES = 65535, SHORTEST_MODEL = 72, ZIP64_FIELD = 1, ENCRYPTED = 1 };
+enum { MAX_COMMENT_BYTES = 65535, MIN_MODEL_BYTES = 72, ZIP64_FIELD = 1, ENCRYPTED = 1 };
 
 /* Deflate's best: two bits for a match of 258 bytes. */
-enum { BEST_DEFLATE_RATIO = 1032 };
+enum { MAX_DEFLATE_RATIO = 1032 };
 
 bool td_is_zip(td_text head)
 {
@@ -66,7 +66,7 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
     uint16_t comment_length = td_take_u16(in);
     td_skip(in, td_min(comment_length, td_remaining(in)));
     /* Padding is zeros, and a checksum is shorter than any model. */
-    if (td_remaining(in) >= SHORTEST_MODEL && td_take_u32(in) != 0)
+    if (td_remaining(in) >= MIN_MODEL_BYTES && td_take_u32(in) != 0)
         return td_fail_concatenated(err);
 
     /* Offsets count from the archive's own start. Where that is not the file's, they may still
@@ -95,7 +95,7 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
 }
 
 /* The zip64 field holds, in this order, those numbers that did not fit in 32 bits. */
-static void widen(td_zip_member *member, const char *extra, size_t length)
+static void read_zip64_field(td_zip_member *member, const char *extra, size_t length)
 {
     uint64_t *numbers[] = {&member->bytes, &member->packed_bytes, &member->header_offset};
     for (size_t at = 0, end; at + 4 <= length; at = end) {
@@ -127,7 +127,7 @@ static td_status read_entry(td_zip_member *member, td_arena *arena, td_cursor *i
     const char *name = td_take_bytes(in, member->name.length + extra_length + comment_length);
     if (!name)
         return fail_directory(err);
-    widen(member, name + member->name.length, extra_length);
+    read_zip64_field(member, name + member->name.length, extra_length);
 
     char *kept = td_arena_text(arena, name, member->name.length);
     for (char *c = kept; c && (c = strchr(c, '\\'));) /* from archivers on Windows */
@@ -204,7 +204,7 @@ static td_status check_packing(const td_zip_member *member, td_error *err)
                        "zip the archive again with `zip -0`",
                        TD_SHOW(member->name), member->method);
     if (member->method == TD_ZIP_STORED ? member->bytes != member->packed_bytes
-                                        : member->bytes / BEST_DEFLATE_RATIO > member->packed_bytes)
+                                        : member->bytes / MAX_DEFLATE_RATIO > member->packed_bytes)
         return td_fail(err, TD_INVALID_MODEL,
                        "member '%.*s' claims %" PRIu64 " bytes, which its %" PRIu64
                        " packed bytes cannot hold" TD_CORRUPT,
@@ -251,7 +251,7 @@ typedef struct inflater {
     z_stream z;
     td_cursor *in;
     uint64_t unread, read_bytes; /* packed: what is left in the file, and the last read's size */
-    uint64_t owed;               /* inflated bytes still to come */
+    uint64_t remaining;          /* inflated bytes still to come */
     uLong crc, stated_crc;
     bool ended;
     uint8_t input[INPUT_BYTES], discarded[DISCARD_BYTES];
@@ -265,7 +265,7 @@ static inflater *inflater_new(td_cursor *in, uint64_t packed_bytes, uint64_t byt
     memset(f, 0, offsetof(inflater, input));
     f->in = in;
     f->unread = packed_bytes;
-    f->owed = bytes;
+    f->remaining = bytes;
     f->stated_crc = crc;
     if (inflateInit2(&f->z, -MAX_WBITS) == Z_OK)
         return f;
@@ -311,11 +311,11 @@ static td_status inflate_exactly(inflater *f, uint8_t *dst, uint64_t length, td_
         uint8_t *to = dst ? dst + done : f->discarded;
         uInt step = (uInt)td_min(length - done, dst ? MAX_STEP : DISCARD_BYTES);
         TD_TRY(fill(f, to, step, err));
-        if (f->z.avail_out || step > f->owed)
+        if (f->z.avail_out || step > f->remaining)
             return td_fail(err, TD_INVALID_MODEL,
                            "its deflated data is shorter than the zip directory says" DAMAGED);
         f->crc = crc32(f->crc, to, step);
-        f->owed -= step;
+        f->remaining -= step;
         done += step;
     }
     return TD_OK;
@@ -324,7 +324,7 @@ static td_status inflate_exactly(inflater *f, uint8_t *dst, uint64_t length, td_
 /* The CRC covers the whole member, of which a tensor may be only a part. */
 static td_status finish(inflater *f, td_error *err)
 {
-    TD_TRY(inflate_exactly(f, NULL, f->owed, err));
+    TD_TRY(inflate_exactly(f, NULL, f->remaining, err));
     TD_TRY(fill(f, f->discarded, 1, err));
     if (!f->z.avail_out)
         return td_fail(err, TD_INVALID_MODEL,
@@ -364,7 +364,7 @@ td_status td_zip_extract(void *dst, const td_zip_member *member, size_t length, 
     if (!f)
         return td_fail_memory(err);
     td_status status = inflate_exactly(f, dst, length, err);
-    if (status == TD_OK && !f->owed)
+    if (status == TD_OK && !f->remaining)
         status = finish(f, err);
     td_zip_stream_close(f);
     return status;

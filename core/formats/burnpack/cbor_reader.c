@@ -115,7 +115,7 @@ static td_cbor read_head(td_text bytes)
 }
 
 /* Takes a whole item off the front of `bytes`, and returns its head or the fault within it. */
-static td_cbor take_item(td_text *bytes, unsigned depth)
+static td_cbor read_item(td_text *bytes, unsigned depth)
 {
     td_cbor item = read_head(*bytes);
     *bytes = item.rest;
@@ -124,7 +124,7 @@ static td_cbor take_item(td_text *bytes, unsigned depth)
     if (depth == TD_MAX_NESTING)
         return nothing(TD_CBOR_TOO_DEEP);
     for (uint64_t i = 0; item.is_indefinite || i < item.number; i++) {
-        td_cbor_type type = take_item(bytes, depth + 1).type;
+        td_cbor_type type = read_item(bytes, depth + 1).type;
         if (type == TD_CBOR_BREAK)
             return item.is_indefinite && (item.type == TD_CBOR_ARRAY || i % 2 == 0)
                        ? item
@@ -137,25 +137,25 @@ static td_cbor take_item(td_text *bytes, unsigned depth)
 
 td_cbor td_cbor_open(td_text document)
 {
-    return take_item(&document, 0);
+    return read_item(&document, 0);
 }
 
-static bool take_next(td_cbor *item, td_cbor *container)
+static bool read_next(td_cbor *item, td_cbor *container)
 {
     if (!container->is_indefinite && !container->number--)
         return false;
-    *item = take_item(&container->rest, 0);
+    *item = read_item(&container->rest, 0);
     return item->type < TD_CBOR_BREAK;
 }
 
 static bool next_item(td_cbor *item, td_cbor *array)
 {
-    return array->type == TD_CBOR_ARRAY && take_next(item, array);
+    return array->type == TD_CBOR_ARRAY && read_next(item, array);
 }
 
 bool td_cbor_next_pair(td_cbor *key, td_cbor *value, td_cbor *map)
 {
-    return map->type == TD_CBOR_MAP && take_next(key, map) && take_next(value, map);
+    return map->type == TD_CBOR_MAP && read_next(key, map) && read_next(value, map);
 }
 
 td_cbor td_cbor_get(td_cbor map, const char *key)
@@ -183,7 +183,7 @@ td_text td_cbor_variant(td_cbor *payload, td_cbor item)
 {
     td_cbor name, value, extra;
     *payload = nothing(TD_CBOR_ABSENT);
-    if (!td_cbor_next_pair(&name, &value, &item) || take_next(&extra, &item))
+    if (!td_cbor_next_pair(&name, &value, &item) || read_next(&extra, &item))
         return item.text;
     *payload = value;
     return name.text;

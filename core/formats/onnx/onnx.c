@@ -216,11 +216,11 @@ static void report_opsets(td_meta *out, td_cursor *in)
 /* A property that is named like one of the model's own fields gets a prefix. */
 static void report_property_key(td_meta *out, td_text key)
 {
-    bool taken = td_text_is(key, graph_name_key) || td_text_is(key, opsets_key);
+    bool is_reserved = td_text_is(key, graph_name_key) || td_text_is(key, opsets_key);
     for (size_t i = IR_VERSION; i < TD_COUNT(plain_fields); i++)
-        taken |= td_text_is(key, plain_fields[i].key);
+        is_reserved |= td_text_is(key, plain_fields[i].key);
     char prefixed[64];
-    if (taken) {
+    if (is_reserved) {
         snprintf(prefixed, sizeof prefixed, "metadata_props.%.*s", (int)key.length, key.data);
         key = td_text_of(prefixed);
     }

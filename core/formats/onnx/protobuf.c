@@ -19,13 +19,14 @@ bool td_parse_field(td_field *field, td_text bytes)
         return true;
     }
 
-    size_t taken = td_parse_varint(&field->value, (td_text){bytes.data + at, bytes.length - at});
+    size_t varint_bytes =
+        td_parse_varint(&field->value, (td_text){bytes.data + at, bytes.length - at});
     if (field->wire == TD_WIRE_VARINT) {
-        field->payload = (td_span){at, at + taken};
-        return taken > 0;
+        field->payload = (td_span){at, at + varint_bytes};
+        return varint_bytes > 0;
     }
-    field->payload.start = at + taken;
-    return field->wire == TD_WIRE_BYTES && taken &&
+    field->payload.start = at + varint_bytes;
+    return field->wire == TD_WIRE_BYTES && varint_bytes &&
            td_add_size(&field->payload.end, field->payload.start, field->value);
 }
 
@@ -39,8 +40,8 @@ static td_text peek_span(td_cursor *in, td_span span)
 
 static bool fail_corrupt(td_cursor *in, uint64_t at)
 {
-    if (in->fault.code == TD_OK)
-        in->fault.code = td_fail(&in->fault, TD_INVALID_MODEL,
+    if (in->error.code == TD_OK)
+        in->error.code = td_fail(&in->error, TD_INVALID_MODEL,
                                  "the protobuf field at byte %" PRIu64
                                  " is malformed or overruns its message" TD_CORRUPT,
                                  at);
@@ -53,10 +54,10 @@ static bool fail_field(td_cursor *in, td_span message, td_text head)
     char completed[MAX_HEAD_BYTES] = {0};
     memcpy(completed, head.data, td_min(head.length, sizeof completed));
     td_field field;
-    if (in->fault.code != TD_OK || message.end != td_cursor_size(in) ||
+    if (in->error.code != TD_OK || message.end != td_cursor_size(in) ||
         !td_parse_field(&field, (td_text){completed, sizeof completed}))
         return fail_corrupt(in, message.start);
-    in->fault.code = td_fail_truncated(&in->fault, message.end, message.start + field.payload.end);
+    in->error.code = td_fail_truncated(&in->error, message.end, message.start + field.payload.end);
     return false;
 }
 
@@ -76,9 +77,9 @@ bool td_next_varint(uint64_t *value, td_cursor *in, td_span *run)
 {
     if (run->start == run->end)
         return false;
-    size_t taken = td_parse_varint(value, peek_span(in, *run));
-    run->start += taken;
-    return taken || fail_corrupt(in, run->start);
+    size_t varint_bytes = td_parse_varint(value, peek_span(in, *run));
+    run->start += varint_bytes;
+    return varint_bytes || fail_corrupt(in, run->start);
 }
 
 td_field td_find_field(td_cursor *in, td_span message, uint32_t number, td_wire wire)

@@ -59,10 +59,10 @@ static const struct literal {
 };
 
 /* What one repeated field adds up to. A number that is not packed is a run of its own. */
-typedef struct tally {
+typedef struct field_runs {
     uint64_t runs, bytes;
     td_span last;
-} tally;
+} field_runs;
 
 typedef struct tensor_proto {
     uint64_t dims[TD_MAX_RANK];
@@ -70,7 +70,7 @@ typedef struct tensor_proto {
     uint64_t data_type, data_location;
     bool is_segment;
     td_span name, raw_data, location, offset, length;
-    tally typed[UINT64_DATA + 1];
+    field_runs typed[UINT64_DATA + 1];
 } tensor_proto;
 
 td_status td_onnx_keep_name(td_text *name, td_cursor *in, td_span span, td_arena *arena,
@@ -95,10 +95,10 @@ static bool holds(const td_field *field, td_wire wire)
     return field->wire == wire || field->wire == TD_WIRE_BYTES;
 }
 
-static void add_run(tally *sum, td_span run)
+static void add_run(field_runs *sum, td_span run)
 {
     if (td_span_length(run))
-        *sum = (tally){sum->runs + 1, sum->bytes + td_span_length(run), run};
+        *sum = (field_runs){sum->runs + 1, sum->bytes + td_span_length(run), run};
 }
 
 static td_status add_dims(tensor_proto *t, td_cursor *in, td_span run, td_error *err)
@@ -163,7 +163,7 @@ static td_status place_externally(td_tensor_spec *spec, const tensor_proto *t, t
 }
 
 /* Varints cannot be counted without reading them, but each takes from 1 to 10 bytes. */
-static bool could_fill(const td_tensor_spec *spec, td_onnx_numbers numbers, const tally *found)
+static bool could_fill(const td_tensor_spec *spec, td_onnx_numbers numbers, const field_runs *found)
 {
     const td_dtype_info *type = &td_dtypes[td_dtype_by_name(spec->dtype)];
     uint64_t elements = 1, bytes;
@@ -180,8 +180,9 @@ static bool could_fill(const td_tensor_spec *spec, td_onnx_numbers numbers, cons
            count >= td_ceil_div(found->bytes, TD_MAX_VARINT_BYTES);
 }
 
-static td_status place_numbers(td_tensor_spec *spec, td_onnx_numbers numbers, const tally *found,
-                               td_span message, td_arena *arena, td_error *err)
+static td_status place_numbers(td_tensor_spec *spec, td_onnx_numbers numbers,
+                               const field_runs *found, td_span message, td_arena *arena,
+                               td_error *err)
 {
     if (!could_fill(spec, numbers, found))
         return td_fail(err, TD_INVALID_MODEL,
@@ -289,7 +290,7 @@ td_status td_onnx_read_literal(td_tensor_spec *spec, td_cursor *in, td_span attr
         if (++form == literals + TD_COUNT(literals))
             return TD_OK;
 
-    tally found = {0};
+    field_runs found = {0};
     uint64_t count = 0;
     td_span rest = attribute;
     for (td_field f; td_next_field(&f, in, &rest);) {
@@ -361,11 +362,11 @@ static size_t decode_varints(uint8_t *dst, number_stream *s, size_t length)
     td_text bytes = td_cursor_peek(s->in, TD_MAX_VARINT_BYTES);
     size_t end = td_min(bytes.length, td_span_length(s->run)), at = 0, done = 0;
     for (uint64_t value; length - done >= sizeof value; done += s->numbers.width) {
-        size_t taken = td_parse_varint(&value, (td_text){bytes.data + at, end - at});
-        if (!taken)
+        size_t varint_bytes = td_parse_varint(&value, (td_text){bytes.data + at, end - at});
+        if (!varint_bytes)
             break;
         memcpy(dst + done, &value, sizeof value);
-        at += taken;
+        at += varint_bytes;
     }
     s->run.start += at;
     return done;

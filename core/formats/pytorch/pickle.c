@@ -9,7 +9,7 @@
 #include "core/formats/pytorch/opcodes.h"
 #include "kernels/number.h"
 
-enum { MAX_MEMORY = 256 << 20, NEWEST_PROTOCOL = 5, MAX_LINE_BYTES = 1024, MAX_MEMO_GAP = 1024 };
+enum { MAX_MEMORY = 256 << 20, MAX_PROTOCOL = 5, MAX_LINE_BYTES = 1024, MAX_MEMO_GAP = 1024 };
 
 /* Like a cursor, it keeps its first fault and gives None from then on. */
 typedef struct machine {
@@ -18,44 +18,44 @@ typedef struct machine {
     uint64_t start;
     td_buffer stack, memo; /* td_py */
     td_buffer marks;       /* size_t: the stack's height at each */
-    td_error fault;
+    td_error error;
 } machine;
 
 static const td_py none = {.kind = TD_PY_NONE};
 
 static void fail(machine *m, const char *what)
 {
-    if (m->fault.code == TD_OK)
-        m->fault.code = td_fail(&m->fault, TD_INVALID_MODEL,
+    if (m->error.code == TD_OK)
+        m->error.code = td_fail(&m->error, TD_INVALID_MODEL,
                                 "its pickle %s at byte %" PRIu64 TD_CORRUPT, what, td_tell(m->in));
 }
 
-static bool afford(machine *m, uint64_t bytes)
+static bool fits_budget(machine *m, uint64_t bytes)
 {
     uint64_t used = m->pickles->arena_bytes + m->pickles->persistent_ids.length + m->stack.length +
                     m->memo.length + m->marks.length;
-    if (m->fault.code == TD_OK && used + bytes > MAX_MEMORY)
-        m->fault.code = td_fail_limit(&m->fault, "bytes of memory for a pickle", MAX_MEMORY);
-    return m->fault.code == TD_OK;
+    if (m->error.code == TD_OK && used + bytes > MAX_MEMORY)
+        m->error.code = td_fail_limit(&m->error, "bytes of memory for a pickle", MAX_MEMORY);
+    return m->error.code == TD_OK;
 }
 
 static void *allocate(machine *m, size_t bytes)
 {
-    if (!afford(m, bytes))
+    if (!fits_budget(m, bytes))
         return NULL;
     m->pickles->arena_bytes += td_ceil_div(bytes, 8) * 8;
     void *memory = td_arena_alloc(&m->pickles->arena, bytes);
     if (!memory)
-        td_fail_memory(&m->fault);
+        td_fail_memory(&m->error);
     return memory;
 }
 
 static void append(machine *m, td_buffer *buffer, const void *item, size_t size)
 {
-    if (afford(m, size))
+    if (fits_budget(m, size))
         td_buffer_append(buffer, item, size);
     if (buffer->failed)
-        td_fail_memory(&m->fault);
+        td_fail_memory(&m->error);
 }
 
 /* ---- The stack ---- */
@@ -81,7 +81,7 @@ static bool holds(machine *m, size_t count)
 {
     if (height(m) - last_mark(m) < count)
         fail(m, "takes from an empty stack");
-    return m->fault.code == TD_OK;
+    return m->error.code == TD_OK;
 }
 
 static td_py top(machine *m)
@@ -120,7 +120,7 @@ static td_py integer(int64_t value)
     return (td_py){TD_PY_INT, .integer = value};
 }
 
-static td_py take_long(machine *m, uint32_t length)
+static td_py read_long(machine *m, uint32_t length)
 {
     const uint8_t *bytes = td_take_bytes(m->in, length);
     if (!bytes || !length)
@@ -148,7 +148,7 @@ static td_py join(machine *m, td_py_kind kind, td_text first, const char *betwee
     return (td_py){kind, (uint32_t)length, .text = text};
 }
 
-static td_py take_text(machine *m, td_py_kind kind, uint64_t length)
+static td_py read_text(machine *m, td_py_kind kind, uint64_t length)
 {
     enum { MAX_KEPT_BYTES = 16 << 20 }; /* more is the data of an array, which is not served */
     if (length > MAX_KEPT_BYTES) {
@@ -159,7 +159,7 @@ static td_py take_text(machine *m, td_py_kind kind, uint64_t length)
     return bytes ? join(m, kind, (td_text){bytes, length}, "", td_text_of("")) : none;
 }
 
-static td_text take_line(machine *m)
+static td_text read_line(machine *m)
 {
     td_text ahead = td_cursor_peek(m->in, MAX_LINE_BYTES);
     const char *end = memchr(ahead.data, '\n', td_min(ahead.length, MAX_LINE_BYTES));
@@ -167,15 +167,15 @@ static td_text take_line(machine *m)
         fail(m, "has an endless name");
         return td_text_of("");
     }
-    td_py line = take_text(m, TD_PY_TEXT, end ? (size_t)(end - ahead.data) : ahead.length);
+    td_py line = read_text(m, TD_PY_TEXT, end ? (size_t)(end - ahead.data) : ahead.length);
     td_skip(m->in, 1);
     return td_py_text(line);
 }
 
 /* Protocol 1 writes booleans and large integers as text, and so did Python 2 in any protocol. */
-static td_py take_decimal(machine *m)
+static td_py read_decimal(machine *m)
 {
-    td_text line = take_line(m);
+    td_text line = read_line(m);
     if (td_text_is(line, "00") || td_text_is(line, "01"))
         return (td_py){TD_PY_BOOL, .integer = line.data[1] == '1'};
     line.length -= line.length && line.data[line.length - 1] == 'L';
@@ -183,16 +183,16 @@ static td_py take_decimal(machine *m)
     return td_parse_i64(&value, line) ? integer(value) : (td_py){TD_PY_FLOAT, .real = NAN};
 }
 
-static td_py take_float(machine *m)
+static td_py read_float(machine *m)
 {
     uint64_t bits = __builtin_bswap64(td_take_u64(m->in));
     return (td_py){TD_PY_FLOAT, .real = td_load_f64(&bits)};
 }
 
-static td_py take_global(machine *m)
+static td_py read_global(machine *m)
 {
-    td_text module = take_line(m);
-    return join(m, TD_PY_GLOBAL, module, ".", take_line(m));
+    td_text module = read_line(m);
+    return join(m, TD_PY_GLOBAL, module, ".", read_line(m));
 }
 
 static td_py pop_global(machine *m)
@@ -318,9 +318,9 @@ static void put(machine *m, size_t index)
     td_py value = top(m);
     if (index > td_tell(m->in) - m->start + MAX_MEMO_GAP)
         fail(m, "has an impossible memo index");
-    while (m->fault.code == TD_OK && index >= TD_ITEM_COUNT(&m->memo, td_py))
+    while (m->error.code == TD_OK && index >= TD_ITEM_COUNT(&m->memo, td_py))
         append(m, &m->memo, &none, sizeof none);
-    if (m->fault.code == TD_OK)
+    if (m->error.code == TD_OK)
         TD_ITEMS(&m->memo, td_py)[index] = value;
 }
 
@@ -336,7 +336,7 @@ static void get(machine *m, size_t index)
 
 static void fail_opcode(machine *m, uint8_t opcode)
 {
-    m->fault.code = td_fail(&m->fault, TD_INVALID_MODEL,
+    m->error.code = td_fail(&m->error, TD_INVALID_MODEL,
                             "its pickle has the unknown opcode 0x%02X at byte %" PRIu64
                             ": protocols 1 to 5 are read; download the file again, or save it "
                             "with torch.save's default pickle_protocol",
@@ -348,7 +348,7 @@ static void step(machine *m, uint8_t opcode)
     td_cursor *in = m->in;
     // clang-format off
     switch (opcode) {
-    case PROTO:            if (td_take_u8(in) > NEWEST_PROTOCOL) fail_opcode(m, opcode); break;
+    case PROTO:            if (td_take_u8(in) > MAX_PROTOCOL) fail_opcode(m, opcode); break;
     case FRAME:            td_skip(in, 8); break;
     case MARK:             append(m, &m->marks, &(size_t){height(m)}, sizeof(size_t)); break;
     case POP:              drop(m, 1); break;
@@ -361,20 +361,20 @@ static void step(machine *m, uint8_t opcode)
     case BININT1:          push(m, integer(td_take_u8(in))); break;
     case BININT2:          push(m, integer(td_take_u16(in))); break;
     case BININT:           push(m, integer((int32_t)td_take_u32(in))); break;
-    case LONG1:            push(m, take_long(m, td_take_u8(in))); break;
-    case LONG4:            push(m, take_long(m, td_take_u32(in))); break;
+    case LONG1:            push(m, read_long(m, td_take_u8(in))); break;
+    case LONG4:            push(m, read_long(m, td_take_u32(in))); break;
     case INT:
-    case LONG:             push(m, take_decimal(m)); break;
-    case BINFLOAT:         push(m, take_float(m)); break;
+    case LONG:             push(m, read_decimal(m)); break;
+    case BINFLOAT:         push(m, read_float(m)); break;
     case SHORT_BINSTRING:
-    case SHORT_BINUNICODE: push(m, take_text(m, TD_PY_TEXT, td_take_u8(in))); break;
+    case SHORT_BINUNICODE: push(m, read_text(m, TD_PY_TEXT, td_take_u8(in))); break;
     case BINSTRING:
-    case BINUNICODE:       push(m, take_text(m, TD_PY_TEXT, td_take_u32(in))); break;
-    case BINUNICODE8:      push(m, take_text(m, TD_PY_TEXT, td_take_u64(in))); break;
-    case SHORT_BINBYTES:   push(m, take_text(m, TD_PY_BYTES, td_take_u8(in))); break;
-    case BINBYTES:         push(m, take_text(m, TD_PY_BYTES, td_take_u32(in))); break;
+    case BINUNICODE:       push(m, read_text(m, TD_PY_TEXT, td_take_u32(in))); break;
+    case BINUNICODE8:      push(m, read_text(m, TD_PY_TEXT, td_take_u64(in))); break;
+    case SHORT_BINBYTES:   push(m, read_text(m, TD_PY_BYTES, td_take_u8(in))); break;
+    case BINBYTES:         push(m, read_text(m, TD_PY_BYTES, td_take_u32(in))); break;
     case BINBYTES8:
-    case BYTEARRAY8:       push(m, take_text(m, TD_PY_BYTES, td_take_u64(in))); break;
+    case BYTEARRAY8:       push(m, read_text(m, TD_PY_BYTES, td_take_u64(in))); break;
 
     case EMPTY_TUPLE:
     case EMPTY_LIST:
@@ -398,7 +398,7 @@ static void step(machine *m, uint8_t opcode)
     case BINGET:           get(m, td_take_u8(in)); break;
     case LONG_BINGET:      get(m, td_take_u32(in)); break;
 
-    case GLOBAL:           push(m, take_global(m)); break;
+    case GLOBAL:           push(m, read_global(m)); break;
     case STACK_GLOBAL:     push(m, pop_global(m)); break;
     case REDUCE:
     case NEWOBJ:           call_top(m, pop(m)); break;
@@ -413,7 +413,7 @@ static void step(machine *m, uint8_t opcode)
 
 static td_status run(td_py *root, machine *m, td_error *err)
 {
-    for (uint8_t opcode; m->fault.code == TD_OK && (opcode = td_take_u8(m->in)) != STOP;) {
+    for (uint8_t opcode; m->error.code == TD_OK && (opcode = td_take_u8(m->in)) != STOP;) {
         if (td_tell(m->in) - m->start > TD_MAX_HEADER_BYTES)
             return td_fail_limit(err, "bytes in a pickle", TD_MAX_HEADER_BYTES);
         m->pickles->opcodes++;
@@ -421,7 +421,7 @@ static td_status run(td_py *root, machine *m, td_error *err)
     }
     *root = pop(m);
     TD_TRY(td_cursor_check(m->in, err));
-    return m->fault.code == TD_OK ? TD_OK : (*err = m->fault).code;
+    return m->error.code == TD_OK ? TD_OK : (*err = m->error).code;
 }
 
 td_status td_pickle_read(td_py *root, td_pickles *pickles, td_cursor *in, td_error *err)

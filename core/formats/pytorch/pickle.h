@@ -41,7 +41,7 @@ typedef struct td_py_node {
     td_py_run items;
     td_py_run pairs; /* keys and values alternate */
     td_py callable, arguments, state;
-    bool entered, walked, barren; /* for whoever walks the graph */
+    bool entered, walked, has_no_tensors; /* for whoever walks the graph */
 } td_py_node;
 
 /* Owns the values of any number of pickles. Zeroed means empty. */

@@ -49,8 +49,8 @@ void td_append_key(td_buffer *out, td_py key, size_t position)
 
 td_status td_tree_step(td_tree *tree, td_error *err)
 {
-    if (++tree->steps > tree->most_steps)
-        return td_fail_limit(err, "values, once shared containers are unfolded", tree->most_steps);
+    if (++tree->steps > tree->max_steps)
+        return td_fail_limit(err, "values, once shared containers are unfolded", tree->max_steps);
     return TD_OK;
 }
 
@@ -167,7 +167,7 @@ static td_status visit_node(td_tree *t, td_py value, td_error *err)
 static td_status visit(td_tree *t, td_py value, td_error *err)
 {
     TD_TRY(td_tree_step(t, err));
-    if (!td_py_has_node(value) || value.node->barren)
+    if (!td_py_has_node(value) || value.node->has_no_tensors)
         return t->on_plain && !t->objects_entered ? t->on_plain(t, name_of(t), value, err) : TD_OK;
     if (value.node->entered)
         return TD_OK;
@@ -186,7 +186,7 @@ static td_status visit(td_tree *t, td_py value, td_error *err)
     t->depth--;
     value.node->entered = false;
     value.node->walked = true;
-    value.node->barren = t->tensors == tensors;
+    value.node->has_no_tensors = t->tensors == tensors;
     return status;
 }
 
@@ -194,7 +194,7 @@ td_status td_tree_walk(td_tree *tree, const td_pickles *pickles, const char *pre
                        td_error *err)
 {
     tree->steps = 0;
-    tree->most_steps = td_min(FREE_STEPS + STEPS_PER_OPCODE * pickles->opcodes, MAX_STEPS);
+    tree->max_steps = td_min(FREE_STEPS + STEPS_PER_OPCODE * pickles->opcodes, MAX_STEPS);
     tree->keys = prefix != NULL;
     td_buffer_puts(&tree->name, prefix ? prefix : "");
     td_status status = visit(tree, root, err);

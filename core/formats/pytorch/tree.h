@@ -20,7 +20,7 @@ typedef struct td_tree {
     td_buffer name;
     size_t keys, depth, objects_entered;
     size_t side_attributes_entered; /* those of a module that its state_dict leaves out */
-    uint64_t tensors, steps, most_steps;
+    uint64_t tensors, steps, max_steps;
 } td_tree;
 
 /* Names start with `prefix` and a dot, unless it is NULL. */
