@@ -1,3 +1,9 @@
+/* inih recognises comments, sections and keys. What it cannot do in a standard build is done here:
+ *
+ * - It cuts a line at 200 bytes, knows no line that ends in CR alone, and joins an indented line to
+ *   the one before. So next_line splits and trims the lines.
+ * - It has no quotes, so it cuts "a ; b" at the semicolon, and it gives the same value for `k =#a`
+ *   and for `k = #a`, which is a comment. So parse_value reads the value from the whole line. */
 #include "config/ini.h"
 
 #include <ctype.h>
@@ -31,8 +37,7 @@ static td_text trim(td_text text)
     }
 }
 
-/* inih would take an indented line to continue the last, and split a long one in two. So it gets
- * each line trimmed and cut to fit, and values come from the whole line. */
+/* inih's fgets. It gets as much of the line as fits, and r->line keeps the whole. */
 static char *next_line(char *dst, int room, void *context)
 {
     reader *r = context;
@@ -53,7 +58,7 @@ static bool starts_comment(char c)
     return c == '#' || c == ';';
 }
 
-static td_status unwrap(td_text *value, td_text text, td_error *err)
+static td_status parse_value(td_text *value, td_text text, td_error *err)
 {
     static const char *const quotes[][2] = {{"\"", "\""}, {"'", "'"}, {"“", "”"}, {"‘", "’"}};
     const char *end = text.data + text.length;
@@ -92,7 +97,8 @@ static td_status apply_pair(const reader *r, const char *section, const char *na
         *c = (char)(*c == '_' ? '-' : tolower((unsigned char)*c));
 
     size_t skip = strcspn(r->line.data, "=:") + 1;
-    TD_TRY(unwrap(&value, trim((td_text){r->line.data + skip, r->line.length - skip}), r->err));
+    TD_TRY(
+        parse_value(&value, trim((td_text){r->line.data + skip, r->line.length - skip}), r->err));
     return r->apply(r->context, r->number, key, value, r->err);
 }
 

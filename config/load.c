@@ -12,7 +12,7 @@
 
 enum { MAX_SETTINGS = 128 };
 
-/* Sources are applied from the last of these to the first. */
+/* A later one overrides an earlier one. They are applied from the last to the first. */
 typedef enum precedence {
     UNSET,
     BY_PRESET,
@@ -24,7 +24,7 @@ typedef enum precedence {
 
 typedef struct loader {
     td_config *config;
-    td_config overridden; /* values that lose are still checked, and end up here */
+    td_config overridden; /* overridden values are still parsed, into this */
     td_command command;
     precedence precedences[MAX_SETTINGS];
     unsigned lines[MAX_SETTINGS]; /* where the file set each */

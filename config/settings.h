@@ -17,7 +17,7 @@ typedef enum td_command {
 
 typedef struct td_command_info {
     const char *name, *arguments;
-    td_command id, settings_of; /* it takes the settings of the latter */
+    td_command id, settings_of; /* it accepts the settings of that command */
     const char *help;
 } td_command_info;
 
@@ -37,11 +37,11 @@ typedef struct td_device_choice {
 
 typedef struct td_setting td_setting;
 
-/* A value that is in force and is no default. */
+/* A value that the user set, and that is in force. */
 typedef struct td_choice {
     const td_setting *setting;
     const char *text;
-    const char *parsed; /* the copy that its parser got, and that a field may point to */
+    const char *parsed; /* a copy for the parser, which a field may point into */
     const char *source; /* "--workers", "TENSORD_WORKERS", "a.ini:7: workers"; "" for an argument */
 } td_choice;
 
@@ -77,7 +77,7 @@ struct td_setting {
     const char *preset; /* goes through the same parser as a user's value; NULL for none */
     unsigned commands;
     bool is_list;           /* repeatable; in a variable, separated by ':' */
-    bool has_colons;        /* so that ',' separates them instead */
+    bool has_colons;        /* a list that ',' separates instead */
     bool flag_only;         /* it has no variable and no key */
     bool not_in_file;       /* it has no key */
     bool reloads;           /* SIGHUP puts a new value in force */
@@ -86,7 +86,7 @@ struct td_setting {
     const char *help;
 };
 
-/* Ends with a NULL name. The first row takes the arguments that are not flags. */
+/* Ends with a NULL name. The first row receives the arguments that are not flags. */
 extern const td_setting td_settings[];
 
 /* Each setting comes from the first of these that has it: flags, variables, the config file,
@@ -96,7 +96,7 @@ td_status td_config_load(td_config *config, td_command command, int argc, char *
                          const char *file, td_error *err);
 void td_config_free(td_config *config);
 
-/* Makes a failure TD_BAD_SETTING, and says in front where this text of the config came from. */
+/* Turns an error into TD_BAD_SETTING, and prefixes where this value was set. */
 td_status td_config_blame(const td_config *config, const char *text, td_error *err);
 /* Whether the user gave the setting the same values in both. */
 bool td_config_agrees(const td_config *a, const td_config *b, const td_setting *setting);

@@ -24,7 +24,7 @@ static ssize_t read_up_to(char *dst, size_t room, const char *path)
 
 td_status td_read_small_file(td_buffer *text, const char *path, td_error *err)
 {
-    /* In one piece, since growing would leave copies of a secret behind. */
+    /* Allocated at once, since realloc would leave copies of a secret in freed memory. */
     char *room = td_buffer_extend(text, MAX_TEXT_BYTES);
     ssize_t length = room ? read_up_to(room, MAX_TEXT_BYTES, path) : -1;
     if (length < 0) {

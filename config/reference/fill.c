@@ -9,7 +9,7 @@
 
 enum { COMMENT_COLUMNS = 96 };
 
-/* The commands that take a setting, as "serve, check". */
+/* The commands that accept a setting, as "serve, check". */
 static void print_commands_of(const td_setting *setting)
 {
     const char *separator = "";
@@ -22,7 +22,7 @@ static void print_commands_of(const td_setting *setting)
 
 static void print_roff(const char *text)
 {
-    printf("\\&"); /* or a leading dot would begin a request */
+    printf("\\&"); /* or roff would read a leading dot as a command */
     for (; *text; text++)
         if (*text == '-' || *text == '\\')
             printf(*text == '-' ? "\\-" : "\\e");

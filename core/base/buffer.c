@@ -53,7 +53,7 @@ void td_buffer_put_u64(td_buffer *buffer, uint64_t value)
 
 void td_buffer_sort(td_buffer *buffer, size_t size, int compare(const void *, const void *))
 {
-    /* Writers mostly list things in order, and qsort does not notice. */
+    /* Most files list things in order already, and qsort would sort them again. */
     size_t at = size;
     while (at < buffer->length && compare(buffer->data + at - size, buffer->data + at) <= 0)
         at += size;

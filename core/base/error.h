@@ -18,7 +18,7 @@ enum {
     TD_METHOD_NOT_ALLOWED,
     TD_AMBIGUOUS_ALIAS,
     TD_MODEL_CHANGED, /* a revision is gone, or the next one is still being written */
-    TD_STALE_FILE,    /* a file is not the one that was indexed: a rescan may cure it */
+    TD_STALE_FILE,    /* a file changed since it was indexed; a rescan may fix it */
     TD_PRECONDITION_FAILED,
     TD_BODY_TOO_LARGE,
     TD_RANGE_NOT_SATISFIABLE,
@@ -45,7 +45,8 @@ struct td_error {
 /* Puts "<context>: " before the message, and returns the code. */
 TD_PRINTF(2, 3) td_status td_error_context(td_error *err, const char *format, ...);
 
-/* Fails with "<what>: <errno's text>", as TD_NO_MEMORY for a shortage and else as TD_IO_ERROR. */
+/* Fails with "<what>: <errno's text>". The code is TD_NO_MEMORY if memory or file descriptors ran
+ * out, and otherwise TD_IO_ERROR. */
 TD_PRINTF(3, 4) td_status td_fail_errno(td_error *err, int errnum, const char *format, ...);
 
 static inline td_status td_fail_memory(td_error *err)

@@ -8,7 +8,7 @@
 
 #include "core/base/text.h"
 
-/* The variable is inherited, so it counts only while it names standard error. */
+/* JOURNAL_STREAM may be inherited from a parent, so check that it names our standard error. */
 static bool is_journal(void)
 {
     const char *journal = getenv("JOURNAL_STREAM");

@@ -1,5 +1,5 @@
-/* Lines on standard error. Control characters are escaped, so a name cannot forge one. In the
- * journal, each line has its priority in place of the program's name. */
+/* Writes lines to standard error. Control characters are escaped, so a file name cannot forge a
+ * line. Under the systemd journal, a line starts with its priority and not with "tensord:". */
 #pragma once
 
 #include <syslog.h>

@@ -20,7 +20,7 @@ static const char before_vocabulary_token[] =
     "image video audio vision boi eoi placeholder initializer modifier instance class trigger "
     "prefix suffix middle activation";
 
-/* How issuers mark their tokens, so that scanners can find them. */
+/* The prefixes that services give their tokens, so that secret scanners can find them. */
 static const char *const token_prefixes[] = {"hf_",  "api_org_",    "sk-",      "ghp_",
                                              "gho_", "github_pat_", "glpat-",   "xoxb-",
                                              "AKIA", "AIza",        "wandb_v1_"};
@@ -48,7 +48,7 @@ static bool is_listed(td_text word, const char *list)
     return false;
 }
 
-/* Takes the last word off a name in snake case or camel case. */
+/* Removes and returns the last word of a name in snake case or camel case. */
 static td_text pop_word(td_text *name)
 {
     const char *c = name->data;
@@ -87,11 +87,12 @@ td_secrecy td_secrecy_of(td_text name)
 {
     td_secrecy secrecy = TD_NOT_SECRET;
     for (td_text part; secrecy != TD_SECRET && td_text_next(&part, &name, '.');)
-        secrecy = secrecy_of_part(part); /* "key.weight" is a layer's */
+        secrecy = secrecy_of_part(part); /* "key.weight" names a tensor */
     return secrecy;
 }
 
-/* Names have short words and put a number at the end of one. Keys mix the two, or have no words. */
+/* An ordinary name has short words, with digits only at their ends. A random key mixes letters and
+ * digits, or has no words. */
 static bool looks_random(td_text value)
 {
     size_t run = 0, longest_run = 0, mixes = 0;
@@ -219,7 +220,8 @@ static td_text find_value(td_text text, size_t at, bool is_flag, bool allows_lis
     return is_one_of(text.data[start], "\"'") ? read_quoted(text, start) : read_bare(text, start);
 }
 
-/* The secret that the word at [start, *end) is or announces. *end moves past what was read. */
+/* The secret that the word at [start, *end) is, or is the name of. *end moves past what was read.
+ */
 static td_text find_secret(td_text text, size_t start, size_t *end)
 {
     td_text word = {text.data + start, *end - start}, value = find_login(text, *end);
@@ -251,7 +253,7 @@ void td_append_redacted(td_buffer *out, td_text text)
         td_buffer_append(out, text.data + copied, (size_t)(secret.data - text.data) - copied);
         bool is_list = secret.data > text.data && is_one_of(secret.data[-1], "[{") &&
                        at != (size_t)(secret.data - text.data);
-        td_buffer_puts(out, is_list ? "" : TD_REDACTED); /* emptied, it is still JSON */
+        td_buffer_puts(out, is_list ? "" : TD_REDACTED); /* an empty list is still JSON */
         copied = (size_t)(secret.data - text.data) + secret.length;
     }
     td_buffer_append(out, text.data + copied, text.length - copied);

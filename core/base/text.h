@@ -12,7 +12,7 @@ typedef struct td_text {
     size_t length;
 } td_text;
 
-/* For "%.*s" in a message: cuts text that would crowd out the rest of the sentence. */
+/* The arguments for "%.*s" in a message. Long text is cut, so that the rest of the message fits. */
 #define TD_SHOW(text) (int)((text).length < 200 ? (text).length : 200), (text).data
 
 static inline td_text td_text_of(const char *string)
@@ -25,7 +25,7 @@ static inline td_text td_text_in(const td_buffer *buffer)
     return (td_text){td_buffer_text(buffer), buffer->length};
 }
 
-/* Byte order. */
+/* Compares byte by byte, like strcmp. */
 static inline int td_text_compare(td_text a, td_text b)
 {
     int order = memcmp(a.data, b.data, a.length < b.length ? a.length : b.length);
@@ -51,8 +51,8 @@ bool td_ends_with(const char *string, const char *suffix);
 /* `globs` is a list of shell patterns, with spaces between them. */
 bool td_matches_any(const char *string, const char *globs);
 
-/* Takes the text before the next `separator` off `rest`. After the last field, rest->data is NULL
- * and this returns false; so "" has one field, and "a," two. */
+/* Moves the text before the next `separator` from `rest` to `field`. After the last field,
+ * rest->data is NULL and this returns false; so "" has one field, and "a," two. */
 bool td_text_next(td_text *field, td_text *rest, char separator);
 td_text td_text_trim(td_text text);
 /* Without the byte order mark that Windows puts before UTF-8. */

@@ -63,7 +63,7 @@ static td_status keep_name(const char **kept, uint16_t *length, td_builder *buil
 
 static td_status count_elements(uint64_t *elements, const td_tensor_spec *spec, td_error *err)
 {
-    /* Empty axes are left out of the check, so that any product of the others is safe too. */
+    /* An empty axis counts as 1 here, so that no product of the other axes can overflow either. */
     uint64_t product = 1;
     bool empty = false;
     for (size_t axis = 0; axis < spec->rank; axis++) {
@@ -137,7 +137,7 @@ static td_status measure(td_tensor *tensor, td_tensor_extra *extra, const td_ten
                    type->name, extra->file_bytes, stated);
 }
 
-/* Neighbours mostly share a type. */
+/* Tries the previous tensor's type first, since it is usually the same. */
 static td_dtype find_dtype(const td_builder *builder, const char *name)
 {
     const td_tensor *last = td_builder_last(builder);
@@ -153,13 +153,13 @@ static void choose_dtype(td_tensor *tensor, td_tensor_extra *extra, td_builder *
     const td_dtype_info *type = &td_dtypes[dtype];
     if (type->block_bytes == 1)
         tensor->flags &= (uint8_t)~TD_TENSOR_BIG_ENDIAN;
-    /* Which fields of a block were swapped is up to the writer, and no file says. */
+    /* A big-endian block type cannot be read: no file says which of its fields were swapped. */
     bool unswappable = tensor->flags & TD_TENSOR_BIG_ENDIAN && type->block_elements > 1;
     tensor->dtype = (uint8_t)(unswappable ? TD_DTYPE_UNKNOWN : dtype);
     if (tensor->dtype != TD_DTYPE_UNKNOWN)
         return;
 
-    /* The name goes into a response header. */
+    /* The name is sent in an HTTP header, so only safe characters are kept. */
     char *name = td_arena_text(&builder->table->arena, spec->dtype,
                                strnlen(spec->dtype, MAX_DTYPE_NAME_BYTES));
     for (char *c = name; c && *c; c++)
@@ -343,15 +343,15 @@ static int offset_order(const void *left, const void *right)
 
 /* ---- Block types that a fork has given another size ---- */
 
-/* How the tensors of one type fill the room that their offsets leave them. */
+/* Whether the tensors of one type have the size that the gaps between offsets suggest. */
 typedef struct fit {
     size_t exact;
     const td_tensor *misfit; /* or NULL */
 } fit;
 
-/* The end of the file bounds the last tensor, and may be due to a truncation or to trailing bytes.
- * It tells of a fork only if it fits larger blocks exactly, or those of a known fork: PrismML's
- * Q2_0 has 128 values in 34 bytes. */
+/* The last tensor's room ends with the file, so a wrong size may only mean a truncated file or
+ * trailing bytes. It counts as a fork's only if it fits larger blocks exactly, or the blocks of a
+ * known fork: PrismML's Q2_0 has 128 values in 34 bytes. */
 static bool ends_as_a_fork_would(const td_tensor *last, uint64_t room, uint64_t alignment)
 {
     uint64_t elements = td_tensor_elements(last);
@@ -374,7 +374,8 @@ static void measure_fits(fit *fits, const td_builder *builder, const td_tensor *
             continue;
         uint64_t room = end - td_min(end, t->offset);
         if (room >= t->bytes && room - t->bytes < alignment)
-            fits[t->dtype].exact += t->bytes >= 32 * alignment; /* or padding may hide a misfit */
+            fits[t->dtype].exact +=
+                t->bytes >= 32 * alignment; /* in less, padding may hide a misfit */
         else if (is_last ? ends_as_a_fork_would(t, room, alignment) : room > 0)
             fits[t->dtype].misfit = t;
         end = t->offset;
@@ -382,7 +383,8 @@ static void measure_fits(fit *fits, const td_builder *builder, const td_tensor *
     }
 }
 
-/* A type whose tensors never fit is not ours, and is listed as an unknown one is. */
+/* If some tensors of a block type have the wrong size and none has the right one, a fork wrote
+ * them. They become an unknown type, which is listed but not served. */
 static td_status mark_foreign_blocks(td_builder *builder, td_tensor *tensors, size_t count,
                                      td_error *err)
 {
@@ -423,7 +425,7 @@ static td_status check_overlap(td_builder *builder, td_tensor *tensors, size_t c
         if (next && file_bytes(t) > room)
             return td_fail(err, TD_INVALID_MODEL,
                            "tensors '%.200s' and '%.200s' overlap" TD_CORRUPT, t->name, next->name);
-        /* The next tensor is all that bounds one whose type, and so whose size, is unknown. */
+        /* A tensor of unknown type and size is assumed to reach to the next one. */
         if (t->dtype == TD_DTYPE_UNKNOWN && t->flags & TD_TENSOR_UNSIZED)
             t->bytes = room;
         if (!next && !t->bytes && t->flags & TD_TENSOR_UNSIZED && td_tensor_elements(t))

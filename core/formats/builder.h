@@ -13,10 +13,10 @@ struct td_builder {
     uint64_t data_start;
     uint64_t model_end; /* in the file, if the importer knows it and the tensors do not show it */
     bool overlap_forbidden;
-    /* Types go by numbers that forks of the format reuse, and no lengths are stated. */
+    /* Set for GGUF, whose forks reuse type numbers for other block sizes, and which states no
+     * tensor's length. */
     bool may_have_foreign_blocks;
-    td_error
-        first_error; /* of the first impossible tensor, in case the importer goes on regardless */
+    td_error first_error; /* from td_builder_add, in case the importer ignores it */
 };
 
 /* The tensor that was added last; NULL before the first. */

@@ -7,8 +7,8 @@
 #include "core/formats/limits.h"
 #include "kernels/number.h"
 
-/* Read-ahead doubles while the reading is sequential and starts over after a jump. So a long header
- * takes few reads, and hopping over tensor data reads little of it. */
+/* Read-ahead doubles while reading is sequential, and is reset by a jump. So a long header needs
+ * few reads, and skipping over tensor data reads little of it. */
 enum { MIN_READ_AHEAD = 1024, MAX_READ_AHEAD = 64 * 1024 };
 
 void td_cursor_init(td_cursor *in, const td_file *file, int fd)

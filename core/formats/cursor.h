@@ -14,7 +14,7 @@ struct td_cursor {
     uint8_t *window; /* holds the file's bytes [window_start, window_start + window_length) */
     uint64_t window_start;
     size_t window_length, capacity, read_ahead;
-    td_hash *hash; /* if set, takes in every byte that is read from the file */
+    td_hash *hash; /* if set, every byte read from the file is added to it */
     td_error error;
 };
 
@@ -24,7 +24,7 @@ void td_cursor_free(td_cursor *in);
 /* At least min(wanted, td_remaining) bytes at the position, which does not move; fewer only after
  * a failure. Valid until the next call on the cursor. */
 td_text td_cursor_peek(td_cursor *in, size_t wanted);
-/* The file's name without its extension: what its one unnamed tensor is called. */
+/* The file's name without its extension. A tensor that has no name is given this one. */
 td_text td_cursor_stem(const td_cursor *in);
 
 /* The status of a call to an importer. A failed read comes first, since the importer then saw only

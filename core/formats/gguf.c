@@ -1,4 +1,12 @@
-/* GGUF, versions 1 to 3 in either byte order: typed keys, a tensor list, then aligned data. */
+/* GGUF, versions 1 to 3, in either byte order:
+ *
+ *   | "GGUF" | u32 version | tensor count | key count | keys | tensors | padding | data |
+ *
+ *   key      | name | u32 type | value |
+ *   tensor   | name | u32 ndim | shape, innermost first | u32 type | u64 offset in data |
+ *   name     | length | bytes |
+ *
+ * Counts, lengths and extents are u32 in version 1, and u64 since. */
 #include <stdio.h>
 
 #include "core/base/util.h"
@@ -10,7 +18,7 @@
 
 enum value_type { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, TYPE_COUNT };
 
-/* For strings and arrays, the least that one takes. */
+/* The size of a value of each type; for a string or an array, the minimum. */
 static const uint8_t value_bytes[TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 4, 8, 8, 8, 8};
 
 enum { DEFAULT_ALIGNMENT = 32, MAX_KEY_BYTES = 65535, MIN_KEY_BYTES = 9, MIN_TENSOR_BYTES = 20 };

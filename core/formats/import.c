@@ -22,7 +22,7 @@ static uint64_t end_of_model(const td_builder *builder)
     return end;
 }
 
-/* After `cat a b`, the header of a is still valid, and b would be ignored without a word. */
+/* After `cat a b` the header of a is still valid, so b would be silently ignored. */
 static td_status check_nothing_follows(const td_builder *builder, td_cursor *in, td_error *err)
 {
     uint64_t end = end_of_model(builder);
@@ -36,7 +36,7 @@ static td_status check_nothing_follows(const td_builder *builder, td_cursor *in,
     return td_cursor_check(in, err);
 }
 
-/* As uploaders and split(1) name them. */
+/* Whether it is named as split(1) and upload tools name the pieces of a file. */
 static bool is_named_as_piece(const char *name)
 {
     name = td_base_name(name);
@@ -63,7 +63,8 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
         return td_fail(err, status,
                        "the file is not whole, and its name says that it is one piece of a larger "
                        "one; join the pieces in order, with cat");
-    /* This file may be what asked for too much. As an I/O error it is listed, and tried again. */
+    /* This file may itself have needed too much memory. As an I/O error it is listed and retried
+     * later, and the scan goes on. */
     if (status == TD_NO_MEMORY)
         status = err->code = TD_IO_ERROR;
     return status;
@@ -85,8 +86,8 @@ static td_status open_and_import(td_table *table, td_error *err)
     return td_hash_end(table->header_digest, &hash, &unused) ? td_fail_memory(err) : status;
 }
 
-/* A file whose content could not be seen goes by its name. One that the disk failed to give may be
- * a model whatever its name, and so is listed with its error rather than left out. */
+/* Chooses by name when the content could not be read. After an I/O error any file may be a model,
+ * so it is listed with its error, unless we lack permission to read it. */
 static const td_importer *importer_of_unread(const td_table *table)
 {
     const td_importer *named = td_importer_by_name(table->file.name);

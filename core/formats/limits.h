@@ -1,4 +1,4 @@
-/* What a file may ask of an importer. Each limit lies far above any real model. */
+/* Limits on model files. Each lies far above any real model. */
 #pragma once
 
 #include <inttypes.h>

@@ -131,7 +131,7 @@ static void append_text(td_meta *meta, td_text text)
     td_json_append(&meta->value, td_json_text(redacted->length ? td_text_in(redacted) : text));
     meta->value.failed |= redacted->failed;
 
-    /* In a saved command line or a pair, a name comes just before its value. */
+    /* In a list such as ["--token", "abc"], this string may be the name of the next one. */
     if (meta->depth && !meta->is_verbatim) {
         bool is_name = text.length > 2 && text.length <= MAX_SETTING_NAME &&
                        (memcmp(text.data, "--", 2) == 0 || memchr(text.data, '_', text.length));

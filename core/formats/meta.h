@@ -27,7 +27,7 @@ struct td_meta {
 
     td_buffer key, value, redacted;
     bool key_wanted;
-    bool is_verbatim;   /* the key is a tokenizer's, whose text only looks like settings */
+    bool is_verbatim;   /* tokenizer text, which is not searched for secrets */
     td_secrecy secrecy; /* of the next value */
     td_meta_level levels[TD_MAX_NESTING];
     size_t depth, ignored_depth;

@@ -1,4 +1,9 @@
-/* npy, one array after its header; and npz, a zip of them. */
+/* npy holds one array, and npz is a zip of npy files.
+ *
+ *   | "\x93NUMPY" | u8 major | u8 minor | length | Python dict literal | data |
+ *                                                 ^ text_start          ^ data_start
+ *
+ * The dict's length is a u16 in version 1, and a u32 since. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -123,7 +128,7 @@ static bool parse_order(npy_header *header, scanner *s)
     return header->fortran_order || accept_token(s, "False");
 }
 
-/* Counts every axis, even those that it has no room for. */
+/* Counts every axis, even past TD_MAX_RANK. */
 static bool parse_shape(npy_header *header, scanner *s)
 {
     if (!accept_token(s, "("))
@@ -195,7 +200,7 @@ static td_dtype dtype_of(const char *descr)
     return TD_DTYPE_UNKNOWN;
 }
 
-/* From the bytes before its data. The spec lacks only the array's place in the file. */
+/* Fills the spec from the header, except for the array's offset and length in the file. */
 static td_status describe(array *a, td_text name, const char *header_bytes, td_error *err)
 {
     const npy_header *header = &a->header;

@@ -164,7 +164,7 @@ static td_status fail_abi(json_int_t abi, td_error *err)
                    abi, TD_PLUGIN_ABI);
 }
 
-/* The loader gives its reason only as text. */
+/* dlerror gives only text, so a temporary failure is recognised by its wording. */
 static td_status fail_to_open(const char *reason, td_error *err)
 {
     static const char *const passing[] = {

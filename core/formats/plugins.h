@@ -10,7 +10,7 @@ td_status td_plugins_add_directory(const char *directory, td_error *err);
 
 typedef enum td_plugin_match { TD_BY_SIGNATURE = 1 << 0, TD_BY_EXTENSION = 1 << 1 } td_plugin_match;
 
-/* Sets *importer to that of the first plugin that matches in every way in `ways`, or leaves it be.
+/* Sets *importer to that of the first plugin that matches in every way in `ways`, if there is one.
  * Fails, with *importer naming the format, when that plugin cannot be used. */
 td_status td_plugins_find(const td_importer **importer, const td_cursor *in, unsigned ways,
                           td_error *err);

@@ -12,7 +12,7 @@
 #define ADDRESS(name) &td_format_##name,
 static const td_format *const formats[] = {TD_FORMATS(ADDRESS)};
 
-/* What lies where a model should, when fetching it went wrong. */
+/* How files start that have the name of a model and are something else. */
 static const struct {
     const char *start, *explanation;
 } non_models[] = {
@@ -35,7 +35,7 @@ static const struct {
     {"7z\xBC\xAF", COMPRESSED("7z")},
 };
 
-/* Archives that hold a model by convention, and endings that make an archive of any model. */
+/* Names of archives that usually hold a model, and the extensions of archives. */
 static const char *const model_archives[] = {"*.nemo", "*.qnemo", "*.mar", "model.tar",
                                              "model.tgz"};
 static const char *const archive_endings[] = {".gz", ".zst", ".xz", ".bz2", ".7z", ".tgz", ".tar"};
@@ -70,7 +70,7 @@ static bool is_named_as_archive(const char *file_name)
         if (ending < TD_COUNT(archive_endings) && td_ends_with(name, archive_endings[ending]))
             *strrchr(name, '.') = '\0';
     }
-    /* Data sets have arrays by the thousand. */
+    /* Not "x.npy.gz": a data set may have thousands, and each would be listed as an error. */
     return td_importer_by_name(name) && !td_ends_with(name, ".npy");
 }
 
@@ -96,7 +96,7 @@ static const td_importer *recognise(td_text head)
     return NULL;
 }
 
-/* On a cursor of its own, so that a broken archive leaves no mark on the caller's. */
+/* Uses a cursor of its own, so that a broken archive does not put the caller's in error. */
 static td_status recognise_zip(const td_importer **importer, const td_cursor *file, td_error *err)
 {
     td_cursor in;
@@ -114,7 +114,7 @@ static td_status recognise_zip(const td_importer **importer, const td_cursor *fi
 static td_status identify_by_content(const td_importer **importer, td_cursor *in, td_text head,
                                      td_error *err)
 {
-    /* A plugin that knows both the name and the content outranks a built-in container format. */
+    /* A plugin that matches both name and content comes before the built-in formats. */
     TD_TRY(td_plugins_find(importer, in, TD_BY_SIGNATURE | TD_BY_EXTENSION, err));
     if (!*importer)
         *importer = recognise(head);

@@ -1,5 +1,5 @@
-/* Which importer reads a file. Content decides; the name only says what a file that nothing
- * recognises was meant to be, so that its error can be listed. */
+/* Chooses the importer for a file, by its content. The name is used only when no importer
+ * recognises the content, so that the file can be listed with an error. */
 #pragma once
 
 #include "core/formats/cursor.h"
@@ -10,7 +10,7 @@ enum { TD_HEAD_BYTES = 512 };
 
 typedef struct td_format {
     td_importer importer;
-    /* Either may be NULL. The second is asked about zip archives that nobody knew by their head. */
+    /* Either may be NULL. The second is tried on zip archives that no `recognises` matched. */
     bool (*recognises)(td_text head);
     bool (*recognises_zip)(const td_zip *zip);
     const char *const *names; /* globs of the file names that it claims; ends with NULL */
@@ -40,13 +40,13 @@ extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;
 /* Marks a file that is listed with an error, though its format is not known. It reads nothing. */
 extern const td_importer td_unknown_importer;
 
-/* Sets *importer, unless it is set already; it stays NULL for a file that is no model. Fails for
- * the things that stand in for a failed download, and for a model that is in an archive. */
+/* Sets *importer, unless it is set already. It stays NULL for a file that is not a model. Fails for
+ * what a failed download leaves, such as an HTML page, and for a model inside an archive. */
 td_status td_identify(const td_importer **importer, td_cursor *in, td_error *err);
 /* By name alone; NULL if no format claims it. */
 const td_importer *td_importer_by_name(const char *name);
 /* The row of a built-in importer; NULL for any other. */
 const td_format *td_format_of(const td_importer *importer);
 
-/* Whether these bytes begin a file, in a format that can be told by them for certain. */
+/* Whether these bytes are certainly the start of a model file. */
 bool td_starts_a_model(td_text head);

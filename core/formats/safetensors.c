@@ -1,4 +1,9 @@
-/* safetensors: a u64 length, a JSON header of that length, then the tensors' bytes. */
+/* safetensors:
+ *
+ *   | u64 n | JSON header, n bytes | tensor data |
+ *
+ * The header maps each name to {"dtype", "shape", "data_offsets": [start, end]}. Offsets count from
+ * the start of the data. */
 #include "core/base/util.h"
 #include "core/formats/builder.h"
 #include "core/formats/json_cursor.h"
@@ -100,9 +105,12 @@ static td_status add_entry(td_builder *table, const entry *e, size_t name_length
     return TD_OK;
 }
 
-/* The value is JSON: {"name": {"saved_offsets": [0, 64]}, ...}. No file has the whole shapes, so a
- * tensor at offset 0 is known to be whole only from a writer that had no ranks, which shows in the
- * names that it gives its files. */
+/* A distributed checkpoint says where each piece lies in its whole tensor:
+ *
+ *   {"name": {"saved_offsets": [0, 64]}, ...}
+ *
+ * It does not give the whole shapes, so a piece at offset 0 may still be partial. It is whole only
+ * if a single process wrote the file, which shows in the file's name. */
 static bool holds_whole_tensors(td_text places, const char *file_name)
 {
     for (const char *list = places.data; (list = strstr(list, "\"saved_offsets\"")); list++) {

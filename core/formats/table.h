@@ -13,15 +13,15 @@
 /* Leaves room to multiply by the size of any element. */
 #define TD_MAX_ELEMENTS (INT64_MAX / 32)
 
-/* What few tensors have, kept apart so that the others stay small. */
+/* Fields that few tensors need, kept apart so that td_tensor stays small. */
 typedef struct td_tensor_extra {
     const char *dtype_name;      /* of a type that is not in the dtype table */
     const uint64_t *strides;     /* NULL for row-major order */
     const td_importer *importer; /* which reads a staged or packed tensor */
     const void *detail;
     size_t detail_size;
-    uint64_t file_bytes;    /* how much of the file it takes, from its offset */
-    uint64_t storage_bytes; /* the same once decoded: what the strides can reach */
+    uint64_t file_bytes;    /* its length in the file */
+    uint64_t storage_bytes; /* its length once decoded, which the strides stay within */
     uint64_t param_id;
     uint64_t serial; /* never used twice in a process: the key of a staged copy */
 } td_tensor_extra;
@@ -68,7 +68,7 @@ typedef struct td_table {
     const char **warnings;
     size_t warning_count;
 
-    const char *declared_architecture; /* noted in passing, to spare classifying a second read */
+    const char *declared_architecture; /* from the metadata, saved to avoid a second read */
     uint32_t version, alignment;       /* 0 where the format has none */
     uint32_t split_index, split_count;
     uint64_t split_tensors;
@@ -89,7 +89,7 @@ static inline td_text td_tensor_name(const td_tensor *tensor)
 int td_tensor_order(const void *a, const void *b);
 int td_placement_order(const void *left, const void *right);
 
-/* Among tensors in order, the position of the first whose name is not before `name`. */
+/* In a sorted array, the index of the first tensor whose name is not less than `name`. */
 size_t td_tensors_seek(const td_tensor *tensors, size_t count, td_text name);
 /* The one of that name; or NULL. */
 const td_tensor *td_tensors_find(const td_tensor *tensors, size_t count, td_text name);
@@ -99,7 +99,7 @@ td_text td_parent_module(td_text module);
 
 uint64_t td_tensor_elements(const td_tensor *tensor);
 const char *td_tensor_dtype_name(const td_tensor *tensor);
-/* What its importer reported of a tensor that has an `extra`. */
+/* Rebuilds the spec that the importer reported. The tensor must have an `extra`. */
 td_tensor_spec td_tensor_spec_of(const td_tensor *tensor);
 /* Whether the file holds exactly the tensor's bytes at its offset. */
 bool td_tensor_is_extent(const td_tensor *tensor);

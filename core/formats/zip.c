@@ -1,4 +1,9 @@
-/* Field layouts are those of PKWARE's APPNOTE. */
+/* A zip is read from its end. Field layouts are those of PKWARE's APPNOTE.
+ *
+ *   | local header | data | ... | central directory | zip64 end | zip64 locator | end | comment |
+ *
+ * The end record, or the zip64 one if there is one, points to the directory. Each entry of that
+ * points to a local header. */
 #include "core/formats/zip.h"
 
 #include <stdlib.h>
@@ -65,12 +70,12 @@ static td_status find_directory(uint64_t *offset, uint64_t *bytes, td_cursor *in
     *offset = td_take_u32(in);
     uint16_t comment_length = td_take_u16(in);
     td_skip(in, td_min(comment_length, td_remaining(in)));
-    /* Padding is zeros, and a checksum is shorter than any model. */
+    /* Zero padding or a short checksum may follow the archive. Anything else is another file. */
     if (td_remaining(in) >= MIN_MODEL_BYTES && td_take_u32(in) != 0)
         return td_fail_concatenated(err);
 
-    /* Offsets count from the archive's own start. Where that is not the file's, they may still
-     * lead to a directory: that of an earlier archive with the same layout. */
+    /* If two archives were concatenated, the second's offsets count from its own start, and may
+     * happen to lead to the first's directory. So the directory must reach to the end record. */
     td_seek(in, end - td_min(end, LOCATOR_BYTES));
     if (td_take_u32(in) == LOCATOR_SIGNATURE) {
         end -= td_min(end, LOCATOR_BYTES + END64_BYTES);
@@ -146,7 +151,7 @@ td_status td_zip_read(td_zip *zip, td_cursor *in, td_error *err)
 {
     uint64_t offset = 0, bytes = 0;
     TD_TRY(find_directory(&offset, &bytes, in, err));
-    /* Members that shared bytes could make a small file cost any amount of inflating. */
+    /* Members may not overlap, or a small file could inflate to any size. */
     uint64_t room = offset;
     for (td_seek(in, offset); td_tell(in) < offset + bytes;) {
         td_zip_member member = {0};
@@ -411,7 +416,7 @@ td_status td_zip_verify(const td_file *file, td_error *err)
     return status;
 }
 
-/* How many bytes lie between the tensor's first element and the end of its last; or UINT64_MAX. */
+/* The bytes from the tensor's first element to the end of its last; UINT64_MAX on overflow. */
 static uint64_t reach_of(const td_tensor_spec *spec, const td_dtype_info *type)
 {
     uint64_t reach = 1, step;

@@ -38,12 +38,13 @@ td_status td_zip_locate(td_zip_member *member, td_cursor *in, td_error *err);
 
 /* ---- The contents of a located member ---- */
 
-/* Its first `length` bytes, which it must have. Reading all of a deflated one checks its CRC. */
+/* Reads the member's first `length` bytes, which it must have. Reading all of a deflated member
+ * checks its CRC. */
 td_status td_zip_extract(void *dst, const td_zip_member *member, size_t length, td_cursor *in,
                          td_error *err);
 bool td_zip_crc_matches(const td_zip_member *member, const void *contents);
-/* Reads every stored member and compares its CRC, which serving in place never does. Passes a file
- * that is no zip. */
+/* Checks the CRC of every stored member, which serving never does. Succeeds for a file that is not
+ * a zip. */
 td_status td_zip_verify(const td_file *file, td_error *err);
 
 /* Adds a tensor that starts `skip` bytes into the member: in place, or staged if it is deflated.

@@ -89,7 +89,7 @@ enum {
      * whole as stored; read_values gives the real values. */
     TD_TENSOR_PACKED = 1 << 3,
     TD_TENSOR_HAS_PARAM_ID = 1 << 4,
-    /* The stored numbers mean nothing without scales that lie elsewhere. They are never cast. */
+    /* The stored numbers need scales from another tensor, so tensord never converts them. */
     TD_TENSOR_NEEDS_SCALES = 1 << 5,
 };
 
@@ -109,8 +109,8 @@ typedef struct td_tensor_spec {
     /* NULL, or the path of the file that holds the bytes, below this file's directory. */
     const char *file;
     uint64_t param_id;
-    /* The importer's own notes, copied and handed back (8-byte aligned) when it is asked to read.
-     */
+    /* Private data of the importer. tensord copies it, 8-byte aligned, and passes it back to
+     * stream_open and read_values. */
     const void *detail;
     size_t detail_size;
 } td_tensor_spec;

@@ -68,6 +68,6 @@ void td_json_append_float(td_buffer *out, double value)
     if (strtod(digits, NULL) != value)
         snprintf(digits, sizeof digits, "%.17g", value);
     td_buffer_puts(out, digits);
-    if (!strpbrk(digits, ".e")) /* or readers would take it for an integer, and lose a -0 */
+    if (!strpbrk(digits, ".e")) /* or readers would see an integer, and lose a -0 */
         td_buffer_puts(out, ".0");
 }

@@ -1,4 +1,8 @@
-/* Burn's burnpack: a 10-byte preamble, one CBOR map, padding since Burn 0.20, then the tensors. */
+/* Burn's burnpack:
+ *
+ *   | "NRUB" | u16 version | u32 n | CBOR map, n bytes | padding | tensor data |
+ *
+ * Burn 0.20 and later pad to a multiple of 256 bytes. Burn 0.19 has no padding. */
 #include <fnmatch.h>
 #include <stdio.h>
 
@@ -30,7 +34,7 @@ static bool recognises(td_text head)
     return head.length >= 4 && !memcmp(head.data, "NRUB", 4); /* "BURN" as a little-endian u32 */
 }
 
-/* Reads in growing steps, so that garbage is refused before what its length claims is allocated. */
+/* Reads in growing steps, so that garbage is refused before its claimed length is allocated. */
 static td_cbor read_cbor(td_cursor *in, size_t length)
 {
     for (size_t wanted = FIRST_LOOK_BYTES;; wanted *= 8) {
@@ -136,7 +140,7 @@ static td_status read_dtype(entry *e, td_cbor dtype, td_builder *table, td_error
         plan_qfloat(e, payload, table);
     else
         e->spec.dtype = find_plain_dtype(name, payload);
-    if (!e->spec.dtype) { /* the prefix keeps it from passing for another format's type */
+    if (!e->spec.dtype) { /* the prefix keeps the name out of the dtype table */
         snprintf(e->unknown_dtype, sizeof e->unknown_dtype, "BURN_%.*s", TD_SHOW(name));
         e->spec.dtype = e->unknown_dtype;
     }
@@ -211,8 +215,8 @@ static bool are_zeros(td_cursor *in, uint64_t start, uint64_t end)
     return true;
 }
 
-/* Both layouts are version 1, and a whole file's size tells them apart. But a file that is cut
- * short or has bytes appended must not pass for the other layout, so more is weighed. */
+/* Both layouts are version 1. The size tells them apart only if the file is whole, so the padding,
+ * the tensors' alignment and the writer's version are considered too. */
 static layout find_layout(td_builder *table, td_cursor *in, const header *h, uint64_t padding,
                           const ranges *seen)
 {

@@ -114,7 +114,7 @@ static td_cbor read_head(td_text bytes)
     return item;
 }
 
-/* Takes a whole item off the front of `bytes`, and returns its head or the fault within it. */
+/* Reads a whole item from the front of `bytes`. Returns its head, or the first error in it. */
 static td_cbor read_item(td_text *bytes, unsigned depth)
 {
     td_cbor item = read_head(*bytes);

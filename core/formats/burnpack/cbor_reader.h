@@ -1,5 +1,5 @@
-/* Looks things up in CBOR without building a tree, which would take many times the input and
- * whatever a length claims. libcbor's streaming decoder reads each item's head. */
+/* Looks things up in CBOR without building a tree, which would need many times the input's size,
+ * and would trust its lengths. libcbor's streaming decoder reads each item's head. */
 #pragma once
 
 #include "core/base/text.h"
@@ -17,7 +17,7 @@ typedef enum td_cbor_type {
     TD_CBOR_MAP,
     TD_CBOR_TAG,
     TD_CBOR_BREAK,
-    /* Faults: */
+    /* Errors: */
     TD_CBOR_MALFORMED,
     TD_CBOR_CUT_SHORT,
     TD_CBOR_TOO_DEEP,
@@ -32,11 +32,11 @@ typedef struct td_cbor {
     td_text rest; /* the document after its head */
 } td_cbor;
 
-/* The document's first item, or the fault that lies anywhere within it. The other functions rely on
- * this check, and take an item of the wrong type as an empty one. */
+/* The document's first item, or the first error anywhere within it. The other functions rely on
+ * this check, and treat an item of the wrong type as empty. */
 td_cbor td_cbor_open(td_text document);
 
-/* Takes the next pair off the front of the map. */
+/* Reads the next pair, and removes it from *map. */
 bool td_cbor_next_pair(td_cbor *key, td_cbor *value, td_cbor *map);
 
 /* TD_CBOR_ABSENT without the key, and TD_CBOR_MALFORMED if the map has it twice. */

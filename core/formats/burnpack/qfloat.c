@@ -42,7 +42,7 @@ static const number_name *find_number(const number_name *names, size_t count, td
     return NULL;
 }
 
-/* A key that came later may change what the others mean. `keys` ends with NULL. */
+/* An unknown key may change what the others mean, so it is refused. `keys` ends with NULL. */
 static bool has_only(td_cbor map, const char *const *keys)
 {
     for (td_cbor key, value; td_cbor_next_pair(&key, &value, &map);) {
@@ -155,7 +155,8 @@ static bool blocks_are_runs(const plan *p)
     return true;
 }
 
-/* Lines are either padded to whole units or run on. Only the length tells which. */
+/* Each line may be padded to whole units, or follow the last directly. Only the length tells which.
+ */
 static const char *place_codes(const plan *p, uint64_t scale_count)
 {
     td_qfloat *q = p->q;
@@ -230,7 +231,7 @@ static inline float small_float(td_qfloat_number number, unsigned bits)
     return td_f16_to_f32((uint16_t)((bits & 0x80) << 8 | (bits & 0x7F) << 7)) * 0x1p8f;
 }
 
-/* Scales come through the cursor's window. Codes go around it, so neither evicts the other. */
+/* Scales are read through the cursor's window and codes bypass it, so neither evicts the other. */
 static float read_scale(const decoder *d, uint64_t index)
 {
     td_seek(d->in, d->tensor->offset + d->q->scales_start + index * d->q->scale_bytes);
@@ -283,7 +284,7 @@ static inline void look_up(float *dst, const float *values, const uint8_t *codes
 
 static void unpack(float *dst, const decoder *d, const uint8_t *codes, size_t first, size_t count)
 {
-    if (d->q->code_bits == 8) /* a constant width makes each a loop of its own */
+    if (d->q->code_bits == 8) /* a constant width lets the compiler specialise each loop */
         look_up(dst, d->code_values, codes, 8, first, count);
     else if (d->q->code_bits == 4)
         look_up(dst, d->code_values, codes, 4, first, count);

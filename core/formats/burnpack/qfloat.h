@@ -1,4 +1,8 @@
-/* Burn's quantized tensors: codes, then a scale for each block, then perhaps one for them all. */
+/* Burn's quantized tensors:
+ *
+ *   | codes | a scale for each block | an optional scale for the whole tensor |
+ *           ^ scales_start
+ */
 #pragma once
 
 #include "core/formats/burnpack/cbor_reader.h"

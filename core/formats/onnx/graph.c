@@ -31,8 +31,8 @@ enum attribute_field {
 
 enum { MAX_SCOPES = 1000 * 1000 };
 
-/* Nothing but its consumer marks a tensor as quantized. For ONNX's and ONNX Runtime's operators,
- * a bit for each input that means nothing without a scale. */
+/* A tensor is known to be quantized only by the operator that uses it. For each operator of ONNX
+ * and ONNX Runtime, a bit is set for each input that needs a scale. */
 #define INPUT(index) (1u << (index))
 static const struct {
     const char *op_type;
@@ -55,7 +55,7 @@ static const struct {
     {"QLinearMul", INPUT(0) | INPUT(3)},
 };
 
-/* Operators whose output has the numbers of their first input. */
+/* Operators that copy values from their first input to their output, unchanged. */
 static const char *const moving_ops[] = {"Gather",  "Identity",  "Reshape",  "Slice",
                                          "Squeeze", "Transpose", "Unsqueeze"};
 
@@ -303,7 +303,8 @@ static void append_path(td_buffer *path, td_cursor *in, const scope *where)
         td_buffer_printf(path, "%" PRIu64 "/", where->position - 1);
 }
 
-/* Whatever is moved into a quantized input is quantized too. Each move is followed once. */
+/* A tensor that reaches a quantized input through moving_ops is quantized too. Each move is
+ * followed once. */
 static td_status trace_quantized(td_onnx_finds *finds, td_error *err)
 {
     size_t count = TD_ITEM_COUNT(&finds->moves, move);

@@ -51,7 +51,7 @@ static bool is_model_field(const td_field *f)
 
 /* ---- Recognising a model by its first bytes ---- */
 
-/* Takes a field off the head. `shown` is as much of its payload as the head has. */
+/* Reads a field from the front of the head. `shown` is the part of its payload in the head. */
 static bool next_in_head(td_field *field, td_text *shown, td_text *head)
 {
     if (!td_parse_field(field, *head))
@@ -62,7 +62,7 @@ static bool next_in_head(td_field *field, td_text *shown, td_text *head)
     return true;
 }
 
-/* Nested messages, which other schemas have where ONNX has text, are full of control bytes. */
+/* Rejects other protobuf schemas: where ONNX has text they have messages, with control bytes. */
 static bool is_text(td_text text)
 {
     for (size_t i = 0; i < text.length; i++)
@@ -71,7 +71,7 @@ static bool is_text(td_text text)
     return true;
 }
 
-/* Inputs, outputs and a name, up to the operator or to the end of what is shown. */
+/* Whether the bytes start as a NodeProto does: inputs, outputs and a name, then the operator. */
 static bool opens_node(td_text node, bool is_cut)
 {
     size_t strings = 0;
@@ -120,7 +120,7 @@ static bool recognises(td_text head)
             return opens_graph(shown);
         if (f.number < GRAPH && f.wire == TD_WIRE_BYTES && !is_text(shown))
             return false;
-        /* A long description pushes the graph out of sight. */
+        /* After a long description, the graph lies beyond the head. */
         if (f.number == DOC_STRING && shown.length > TD_HEAD_BYTES / 2)
             return true;
     }

@@ -48,7 +48,8 @@ static bool fail_corrupt(td_cursor *in, uint64_t at)
     return false;
 }
 
-/* Zeros complete a tag or length that the file's end cut short, giving the least size needed. */
+/* If the file ends within a tag or a length, it is completed with zeros, so that the error can say
+ * how many bytes the file needs at least. */
 static bool fail_field(td_cursor *in, td_span message, td_text head)
 {
     char completed[MAX_HEAD_BYTES] = {0};

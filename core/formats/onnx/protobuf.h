@@ -1,5 +1,9 @@
-/* The protobuf wire format, read in place: a payload is skipped unless it is asked for. A fault
- * marks the cursor and ends every loop, so callers check once, with td_cursor_check. */
+/* The protobuf wire format, read in place. A message is a series of fields:
+ *
+ *   | varint (number * 8 + wire type) | varint length, for TD_WIRE_BYTES | payload |
+ *
+ * A payload is skipped unless the caller reads it. An error is kept in the cursor and ends every
+ * loop, so callers check once, with td_cursor_check. */
 #pragma once
 
 #include "core/formats/cursor.h"
@@ -35,7 +39,7 @@ static inline bool td_field_is(const td_field *field, uint32_t number, td_wire w
     return field->number == number && field->wire == wire;
 }
 
-/* Returns how many bytes it took; 0 if it is malformed or does not end within `bytes`. */
+/* Returns the varint's length; 0 if it is malformed or does not end within `bytes`. */
 static inline size_t td_parse_varint(uint64_t *value, td_text bytes)
 {
     *value = 0;
@@ -51,12 +55,12 @@ static inline size_t td_parse_varint(uint64_t *value, td_text bytes)
 /* The field that `bytes` starts with. Its payload counts from there, and may pass their end. */
 bool td_parse_field(td_field *field, td_text bytes);
 
-/* These take the next field, or the next varint of a packed run, off the front of the span. */
+/* These read the next field, or the next varint of a packed run, and advance the span. */
 bool td_next_field(td_field *field, td_cursor *in, td_span *message);
 bool td_next_varint(uint64_t *value, td_cursor *in, td_span *run);
 
 /* The last such field, which is the one that counts; zeroed if there is none. */
 td_field td_find_field(td_cursor *in, td_span message, uint32_t number, td_wire wire);
-/* Valid until the next call on the cursor. Empty after a fault. */
+/* Valid until the next call on the cursor. Empty after an error. */
 td_text td_span_text(td_cursor *in, td_span span);
 bool td_span_is(td_cursor *in, td_span span, const char *string);

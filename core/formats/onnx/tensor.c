@@ -58,7 +58,7 @@ static const struct literal {
     {"value_strings", "STRING", true, {9, TD_WIRE_BYTES, 0}},
 };
 
-/* What one repeated field adds up to. A number that is not packed is a run of its own. */
+/* The runs of one repeated field. A number that is not packed is a run of its own. */
 typedef struct field_runs {
     uint64_t runs, bytes;
     td_span last;
@@ -206,7 +206,7 @@ static td_dtype dtype_of(const tensor_proto *t)
     return t->data_type < TD_COUNT(types) ? types[t->data_type].dtype : TD_DTYPE_UNKNOWN;
 }
 
-/* With a prefix, the dtype is one that no table has: the tensor is listed, and never served. */
+/* A prefix keeps the dtype out of the dtype table, so that the tensor is listed but not served. */
 static td_status describe(td_tensor_spec *spec, const tensor_proto *t, const char *prefix,
                           td_cursor *in, td_arena *arena, td_error *err)
 {
@@ -308,7 +308,7 @@ td_status td_onnx_read_literal(td_tensor_spec *spec, td_cursor *in, td_span attr
     if (form->is_list || count)
         return place_numbers(spec, form->numbers, &found, attribute, arena, err);
 
-    /* A proto3 writer leaves out a zero. A staged tensor without a detail is one. */
+    /* A proto3 writer omits a value of zero. A staged tensor without a detail reads as zero. */
     spec->flags = TD_TENSOR_STAGED;
     return TD_OK;
 }
@@ -354,8 +354,8 @@ static size_t copy_floats(uint8_t *dst, number_stream *s, size_t length)
     return length;
 }
 
-/* Decodes the whole numbers that the cursor has at hand. Each is stored as 8 bytes, of which the
- * next overwrites the excess, so this stops short of the end of dst. */
+/* Decodes the complete varints in the cursor's window. Each is written as 8 bytes, and the next
+ * overwrites the excess, so this stops short of the end of dst. */
 static size_t decode_varints(uint8_t *dst, number_stream *s, size_t length)
 {
     td_seek(s->in, s->run.start);
@@ -381,7 +381,7 @@ static size_t copy_split(uint8_t *dst, number_stream *s, size_t length)
     return length;
 }
 
-/* Returns how many bytes it gave; 0 at the end of the numbers, or after a fault. */
+/* Returns how many bytes it wrote; 0 at the end of the numbers, or after an error. */
 static size_t read_some(uint8_t *dst, number_stream *s, size_t length)
 {
     if (s->split_bytes)

@@ -1,5 +1,10 @@
-/* The two containers that torch.save writes. A zip holds DIR/data.pkl and DIR/data/KEY for each
- * storage. A legacy file is five pickles, then each storage after its element count. */
+/* The two containers that torch.save writes:
+ *
+ *   zip      DIR/data.pkl, and DIR/data/KEY for each storage
+ *
+ *   legacy   | magic | version | system | object | keys | u64 count | data | u64 count | data | ...
+ *            |<------------- five pickles ------------->|<- one storage -->|
+ */
 #include "core/formats/pytorch/checkpoint.h"
 
 #include <stdlib.h>
@@ -60,7 +65,7 @@ static size_t find_shallow(td_zip_member **found, const td_zip *zip, const char 
     return count;
 }
 
-/* Many archives have some data.pkl. */
+/* Other archives have a data.pkl too, so the version file is required as well. */
 bool td_checkpoint_recognises_zip(const td_zip *zip)
 {
     td_zip_member *unused;
@@ -99,7 +104,7 @@ static td_status read_zipped_pickle(td_py *root, td_checkpoint *c, const char *n
     td_status status = in.window ? td_zip_extract(in.window, member, member->bytes, c->in, err)
                                  : td_fail_memory(err);
     if (status == TD_OK) {
-        c->fails_crc |= member->crc && !td_zip_crc_matches(member, in.window); /* 0: not taken */
+        c->fails_crc |= member->crc && !td_zip_crc_matches(member, in.window); /* 0: none */
         status = td_pickle_read(root, &c->pickles, &in, err);
     }
     td_cursor_free(&in);

@@ -1,4 +1,4 @@
-/* A PyTorch file: the object that was saved, and the storages that its tensors look into. */
+/* A PyTorch file: the object that was saved, and the storages that hold its tensors' data. */
 #pragma once
 
 #include "core/formats/pytorch/pickle.h"
@@ -20,8 +20,8 @@ typedef struct td_checkpoint {
 bool td_checkpoint_recognises(td_text head);
 bool td_checkpoint_recognises_zip(const td_zip *zip);
 
-/* A file that is no checkpoint, and was not meant as one, has the root None. The checkpoint must be
- * freed even after a failure. */
+/* For an unrelated file with a checkpoint's name, such as Python's own .pth, the root is None. The
+ * checkpoint must be freed even after a failure. */
 td_status td_checkpoint_read(td_checkpoint *checkpoint, td_cursor *in, td_error *err);
 void td_checkpoint_free(td_checkpoint *checkpoint);
 

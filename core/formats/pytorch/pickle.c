@@ -11,7 +11,7 @@
 
 enum { MAX_MEMORY = 256 << 20, MAX_PROTOCOL = 5, MAX_LINE_BYTES = 1024, MAX_MEMO_GAP = 1024 };
 
-/* Like a cursor, it keeps its first fault and gives None from then on. */
+/* Like a cursor, it keeps its first error, and returns None from then on. */
 typedef struct machine {
     td_pickles *pickles;
     td_cursor *in;

@@ -41,7 +41,7 @@ typedef struct td_py_node {
     td_py_run items;
     td_py_run pairs; /* keys and values alternate */
     td_py callable, arguments, state;
-    bool entered, walked, has_no_tensors; /* for whoever walks the graph */
+    bool entered, walked, has_no_tensors; /* for td_tree_walk */
 } td_py_node;
 
 /* Owns the values of any number of pickles. Zeroed means empty. */
@@ -65,7 +65,7 @@ static inline bool td_py_has_text(td_py value)
     return value.kind >= TD_PY_TEXT && value.kind <= TD_PY_GLOBAL;
 }
 
-/* These take a value of any kind, and give an empty answer where it has no such part. */
+/* These accept a value of any kind, and return an empty result if it has no such part. */
 
 static inline td_text td_py_text(td_py value)
 {

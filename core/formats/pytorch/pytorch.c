@@ -150,7 +150,7 @@ static td_status describe_strided(tensor *t, tensor_reporter *r, td_py arguments
                  offset, err);
 }
 
-/* Tensors that have no dense bytes. Where the call does not tell a shape, they get none. */
+/* Tensors that are not dense, such as sparse ones. They have a shape only if the call gives one. */
 static td_status describe_other(tensor *t, td_rebuild call, td_error *err)
 {
     td_py shape = {.kind = TD_PY_NONE};
@@ -366,7 +366,7 @@ static void report_atom(td_meta *out, td_py value)
         td_meta_null(out);
 }
 
-/* A way back into a container that is being reported becomes null. */
+/* A reference to a container from within itself is reported as null. */
 static td_status report_value(meta_reporter *r, td_py value, td_error *err)
 {
     TD_TRY(td_tree_step(&r->tree, err));

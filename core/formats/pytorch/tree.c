@@ -4,13 +4,13 @@
 #include "core/formats/limits.h"
 #include "core/formats/pytorch/types.h"
 
-/* A state_dict takes some 25 opcodes a tensor, so this allows it to be held 50 times over. */
+/* A state_dict has about 25 opcodes a tensor, so this lets a pickle refer to it 50 times. */
 enum { FREE_STEPS = 1 << 16, STEPS_PER_OPCODE = 8, MAX_STEPS = 1 << 25 };
 
 static const td_py none = {.kind = TD_PY_NONE};
 static const char rebuild_prefix[] = "torch._utils._rebuild_";
 
-/* Calls whose result is, for our purposes, their first argument. */
+/* Calls that only wrap their first argument. */
 static const char *const wrappers[] = {
     "torch.nn.parameter.Parameter", /* in PyTorch 0.4 */
     "torch._utils._rebuild_parameter",
@@ -109,7 +109,7 @@ static td_status visit_pairs(td_tree *t, td_py dict, bool are_attributes, td_err
     return TD_OK;
 }
 
-/* What an object was built from. Its plain values are its own business, and no metadata. */
+/* Visits an object's arguments and state for tensors. Their other values are not metadata. */
 static td_status visit_parts(td_tree *t, td_py arguments, td_py state, td_error *err)
 {
     static const td_py state_key = {TD_PY_TEXT, sizeof "state" - 1, .text = "state"};
@@ -162,8 +162,8 @@ static td_status visit_node(td_tree *t, td_py value, td_error *err)
     return visit_parts(t, none, value.node->state, err);
 }
 
-/* A container that gave no tensor is not entered again, so only tensors can multiply. A way back to
- * a container that is being walked leads to nothing that does not get a name anyway. */
+/* A container without tensors is walked only once, so sharing can multiply only tensors. A cycle is
+ * not followed: everything in it gets a name on the first visit. */
 static td_status visit(td_tree *t, td_py value, td_error *err)
 {
     TD_TRY(td_tree_step(t, err));
@@ -173,7 +173,7 @@ static td_status visit(td_tree *t, td_py value, td_error *err)
         return TD_OK;
     /* Modules point at each other and at their own parameters, which have their names already. */
     if (value.node->walked && t->side_attributes_entered) {
-        t->tensors++; /* so that what holds it is not taken for barren */
+        t->tensors++; /* so that its parent is not marked has_no_tensors */
         return TD_OK;
     }
     if (t->depth == TD_MAX_NESTING)

@@ -26,7 +26,8 @@ typedef struct td_tree {
 /* Names start with `prefix` and a dot, unless it is NULL. */
 td_status td_tree_walk(td_tree *tree, const td_pickles *pickles, const char *prefix, td_py root,
                        td_error *err);
-/* Counts one visit. Sharing lets a small pickle unfold into a tree of any size. */
+/* Counts one visit, and fails past the limit: with shared containers, a small pickle can describe a
+ * tree of any size. */
 td_status td_tree_step(td_tree *tree, td_error *err);
 
 /* Appends a dict's key as text. One that has no short spelling becomes "#" and its position. */
