@@ -71,3 +71,9 @@ def test_a_config_of_empty_objects_is_refused_before_it_takes_memory(serve, tmp_
     response = daemon.get(CONFIG)
     assert response.status == 404 and b"config.json has too many values" in response.body
     assert daemon.peak_resident_bytes() - before < 32 << 20
+
+
+def test_the_deepest_nesting_fits_the_stack(post):
+    body = b'{"a":' * 2047 + b"1" + b"}" * 2047
+    assert "must be" in post(body).error(400, "bad_request")
+    assert "levels of nesting" in post(b"[" + body + b"]").error(400, "bad_request")
