@@ -17,6 +17,8 @@ typedef struct td_directory {
     bool is_repo;
     bool is_part; /* of the pipeline that its parent is: unet/, 2_Dense/ */
     struct td_directory *children, *next;
+    /* Equal in two snapshots when it and everything below it would be listed the same. */
+    char fingerprint[TD_TAG_DIGITS + 1];
 } td_directory;
 
 /* How well a name fits a directory, best first. */

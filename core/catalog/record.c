@@ -45,6 +45,38 @@ static bool is_part(const td_place *place)
            (has_file(place->parent, "modules.json") && strspn(place->self.name, "0123456789"));
 }
 
+static void hash_model(td_hash *hash, const td_model *model)
+{
+    td_hash_field(hash, model->id, strlen(model->id));
+    td_hash_bytes(hash, model->fingerprint, TD_TAG_DIGITS);
+    td_hash_u64(hash, (uint64_t)model->code);
+    td_hash_u64(hash, model->history.is_edited);
+    td_hash_u64(hash, model->history.served != NULL);
+}
+
+static td_status make_fingerprint(td_directory *directory, const char *real, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    td_hash_field(&hash, directory->commit, directory->commit ? TD_COMMIT_DIGITS : 0);
+    /* In a Hugging Face cache a file's tag depends on when its link was made. */
+    if (strstr(real, "/models--"))
+        td_hash_bytes(&hash, &directory->self.stamp.mtime, sizeof(struct timespec));
+    td_hash_u64(&hash, directory->model_count);
+    for (size_t i = 0; i < directory->model_count; i++) {
+        hash_model(&hash, directory->models[i]);
+        td_hash_u64(&hash, directory->models[i] == directory->main);
+    }
+    td_hash_u64(&hash, directory->side_files != NULL);
+    if (directory->side_files)
+        hash_model(&hash, directory->side_files);
+    for (const td_directory *child = directory->children; child; child = child->next) {
+        td_hash_field(&hash, child->self.name, strlen(child->self.name));
+        td_hash_u64(&hash, child->is_part);
+        td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
+    }
+    return td_hash_end_tag(directory->fingerprint, &hash, err);
+}
+
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err)
 {
@@ -58,6 +90,8 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     directory->children = place->children;
     const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
     directory->commit = commit ? td_arena_printf(arena, "%s", commit) : NULL;
+    TD_TRY(td_arena_check(arena, err));
+    TD_TRY(make_fingerprint(directory, place->folder.real, err));
     if (place->parent && !td_is_run_folder(place->self.name)) {
         directory->is_part = is_part(place);
         directory->next = place->parent->children;
@@ -66,5 +100,5 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     directory->is_repo = directory->model_count || has_file(place, "model_index.json");
     if (directory->is_repo)
         return td_scan_name_repo(scan, place, directory, place->alias, err);
-    return td_arena_check(arena, err);
+    return TD_OK;
 }
