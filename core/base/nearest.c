@@ -60,6 +60,117 @@ void td_nearest_offer(td_nearest *nearest, td_text name)
     nearest->distances[at] = distance;
 }
 
+size_t td_names_seek(td_name_at_fn *name_at, const void *array, size_t count, td_text wanted)
+{
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        td_text name;
+        name_at(&name, array, middle);
+        if (td_text_compare(name, wanted) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* ---- Searching many names. Their parts end in '.' or '/'. ---- */
+
+enum { NEIGHBOURS = 4, MAX_FOUND = 64, MAX_SIBLINGS = 6, MAX_GUESS = 256, MAX_CORRECTIONS = 2 };
+
+typedef struct search {
+    td_name_at_fn *name_at;
+    const void *array;
+    size_t count, found_count;
+    size_t found[MAX_FOUND]; /* indexes, in order */
+} search;
+
+static td_text name_or_empty(const search *s, size_t at)
+{
+    td_text name = td_text_of("");
+    if (at < s->count)
+        s->name_at(&name, s->array, at);
+    return name;
+}
+
+static void add_neighbours(search *s, size_t middle)
+{
+    size_t end = td_min(middle + NEIGHBOURS, s->count), i = 0;
+    for (size_t at = middle - td_min(middle, NEIGHBOURS); at < end; at++) {
+        while (i < s->found_count && s->found[i] < at)
+            i++;
+        if (s->found_count == MAX_FOUND || (i < s->found_count && s->found[i] == at))
+            continue;
+        memmove(s->found + i + 1, s->found + i, (s->found_count++ - i) * sizeof at);
+        s->found[i] = at;
+    }
+}
+
+/* The offset after the separator that ends the part at `start`; 0 if that part is the last. */
+static size_t end_of_part(td_text name, size_t start)
+{
+    for (size_t i = start; i < name.length; i++)
+        if (name.data[i] == '.' || name.data[i] == '/')
+            return i + 1;
+    return 0;
+}
+
+static td_text join(char room[MAX_GUESS], td_text head, size_t head_length, td_text tail,
+                    size_t tail_start)
+{
+    int length = snprintf(room, MAX_GUESS, "%.*s%.*s", (int)head_length, head.data,
+                          (int)(tail.length - tail_start), tail.data + tail_start);
+    return (td_text){room, td_min((size_t)length, MAX_GUESS - 1)};
+}
+
+/* Finds the first part of `guess` that no name has there. If it is the last, the neighbours are
+ * good suggestions. Otherwise tries again with that part dropped, replaced, or preceded by one. */
+static void try_guess(search *s, td_text guess, unsigned corrections)
+{
+    size_t at = td_names_seek(s->name_at, s->array, s->count, guess), start = 0, end;
+    while ((end = end_of_part(guess, start)) &&
+           (td_text_starts_with(name_or_empty(s, at), (td_text){guess.data, end}) ||
+            td_text_starts_with(name_or_empty(s, at - 1), (td_text){guess.data, end})))
+        start = end;
+    if ((!end && start) || corrections == MAX_CORRECTIONS ||
+        td_text_starts_with(name_or_empty(s, at), guess))
+        add_neighbours(s, at);
+    if (!corrections || (!end && start))
+        return;
+
+    char room[MAX_GUESS];
+    td_text parent = {guess.data, start}, next = parent;
+    if (end)
+        try_guess(s, join(room, guess, start, guess, end), corrections - 1);
+    for (int i = 0; i < MAX_SIBLINGS; i++) {
+        td_text sibling = name_or_empty(s, td_names_seek(s->name_at, s->array, s->count, next));
+        if (!sibling.length || !td_text_starts_with(sibling, parent))
+            return;
+        size_t length = end_of_part(sibling, start);
+        if (length)
+            try_guess(s, join(room, sibling, length, guess, start), corrections - 1);
+        if (length && end)
+            try_guess(s, join(room, sibling, length, guess, end), corrections - 1);
+        /* No UTF-8 has this byte, so it sorts after all the names that share the part. */
+        next = length ? join(room, sibling, length, td_text_of("\xff"), 0)
+                      : join(room, sibling, sibling.length, td_text_of("\x01"), 0);
+    }
+}
+
+void td_nearest_search(td_nearest *nearest, td_name_at_fn *name_at, const void *array, size_t count)
+{
+    search s = {.name_at = name_at, .array = array, .count = count};
+    bool are_few = count <= TD_FEW_NAMES;
+    if (!are_few)
+        try_guess(&s, (td_text){nearest->wanted.data, td_min(nearest->wanted.length, MAX_GUESS)},
+                  MAX_CORRECTIONS);
+    td_text name;
+    for (size_t i = 0; i < (are_few ? count : s.found_count); i++)
+        if (name_at(&name, array, are_few ? i : s.found[i]))
+            td_nearest_offer(nearest, name);
+}
+
 const char *td_nearest_hint(td_nearest *nearest)
 {
     char *end = nearest->sentence;

@@ -1,6 +1,8 @@
 #include "core/catalog/snapshot.h"
 
+#include <limits.h>
 #include <search.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/base/log.h"
@@ -51,60 +53,63 @@ void td_snapshot_unref(td_snapshot *snapshot)
 
 /* ---- Lookups ---- */
 
-typedef const char *key_fn(const td_snapshot *snapshot, size_t at);
-
-static const char *model_id(const td_snapshot *snapshot, size_t at)
+static bool model_id(td_text *name, const void *models, size_t at)
 {
-    return snapshot->models[at]->id;
+    *name = td_text_of(((td_model *const *)models)[at]->id);
+    return true;
 }
 
-static const char *alias_name(const td_snapshot *snapshot, size_t at)
+/* An alias that several models share is suggested once. */
+static bool alias_name(td_text *name, const void *array, size_t at)
 {
-    return snapshot->aliases[at].name;
+    const td_alias *aliases = array;
+    *name = td_text_of(aliases[at].name);
+    return !at || strcmp(aliases[at].name, aliases[at - 1].name) != 0;
 }
 
-static const char *alias_owner(const td_snapshot *snapshot, size_t at)
+static bool alias_owner(td_text *name, const void *aliases, size_t at)
 {
-    return snapshot->aliases_by_model[at].model->id;
+    *name = td_text_of(((const td_alias *)aliases)[at].model->id);
+    return true;
 }
 
-/* Finds where `wanted` is or would be among sorted keys, and returns how many equal it. */
-static size_t find_run(size_t *first, const td_snapshot *snapshot, key_fn *key, size_t count,
+/* Names with a commit, "org/name@commit", are not suggested. */
+static bool repo_name(td_text *name, const void *repos, size_t at)
+{
+    *name = td_text_of(((const td_repo *)repos)[at].name);
+    return !memchr(name->data, '@', name->length);
+}
+
+/* Finds where `wanted` is or would be among sorted names, and returns how many equal it. */
+static size_t find_run(size_t *first, td_name_at_fn *name_at, const void *array, size_t count,
                        td_text wanted)
 {
-    size_t low = 0, high = count;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (td_text_compare(td_text_of(key(snapshot, middle)), wanted) < 0)
-            low = middle + 1;
-        else
-            high = middle;
+    size_t end = *first = td_names_seek(name_at, array, count, wanted);
+    for (td_text name; end < count; end++) {
+        name_at(&name, array, end);
+        if (td_text_compare(name, wanted) != 0)
+            break;
     }
-    while (high < count && td_text_is(wanted, key(snapshot, high)))
-        high++;
-    *first = low;
-    return high - low;
+    return end - *first;
 }
 
 td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id)
 {
-    size_t at;
-    return find_run(&at, snapshot, model_id, snapshot->model_count, id) ? snapshot->models[at]
-                                                                        : NULL;
+    size_t at, count = find_run(&at, model_id, snapshot->models, snapshot->model_count, id);
+    return count ? snapshot->models[at] : NULL;
 }
 
 bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name)
 {
     size_t at;
-    return find_run(&at, snapshot, alias_name, snapshot->alias_count, name) > 0;
+    return find_run(&at, alias_name, snapshot->aliases, snapshot->alias_count, name) > 0;
 }
 
 size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snapshot,
                               const td_model *model)
 {
-    size_t at;
-    size_t count =
-        find_run(&at, snapshot, alias_owner, snapshot->alias_count, td_text_of(model->id));
+    size_t at, count = find_run(&at, alias_owner, snapshot->aliases_by_model, snapshot->alias_count,
+                                td_text_of(model->id));
     *aliases = snapshot->aliases_by_model + at;
     return count;
 }
@@ -127,7 +132,7 @@ td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_
     *model = td_snapshot_model(snapshot, name);
     if (*model)
         return TD_OK;
-    size_t at, count = find_run(&at, snapshot, alias_name, snapshot->alias_count, name);
+    size_t at, count = find_run(&at, alias_name, snapshot->aliases, snapshot->alias_count, name);
     if (count > 1)
         return fail_ambiguous(snapshot->aliases + at, count, err);
     if (count == 1) {
@@ -136,12 +141,48 @@ td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_
     }
 
     td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
-    for (size_t i = 0; i < snapshot->model_count; i++)
-        td_nearest_offer(&nearest, td_text_of(model_id(snapshot, i)));
-    for (size_t i = 0; i < snapshot->alias_count; i++)
-        if (!i || strcmp(alias_name(snapshot, i), alias_name(snapshot, i - 1)) != 0)
-            td_nearest_offer(&nearest, td_text_of(alias_name(snapshot, i)));
+    td_nearest_search(&nearest, model_id, snapshot->models, snapshot->model_count);
+    td_nearest_search(&nearest, alias_name, snapshot->aliases, snapshot->alias_count);
     return td_fail(err, TD_MODEL_NOT_FOUND, "no model is named '%.*s'%s GET /models lists them all",
+                   TD_SHOW(name), nearest.count ? td_nearest_hint(&nearest) : ";");
+}
+
+td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_text name,
+                       td_error *err)
+{
+    size_t at,
+        count = find_run(&at, repo_name, snapshot->repos_by_name, snapshot->repo_count, name);
+    *found = count ? &snapshot->repos_by_name[at] : NULL;
+    if (count < 2 || (*found)[0].claim != (*found)[1].claim)
+        return TD_OK;
+    return td_fail(err, TD_AMBIGUOUS_ALIAS,
+                   "'%.*s' fits several served directories; serve the one that you mean under a "
+                   "name of its own, as org/name=DIR",
+                   TD_SHOW(name));
+}
+
+td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_error *err)
+{
+    const td_repo *repos = snapshot->repos_by_name;
+    size_t count = snapshot->repo_count;
+    char pinned[PATH_MAX];
+    snprintf(pinned, sizeof pinned, "%.*s@", (int)name.length, name.data);
+    size_t at = td_names_seek(repo_name, repos, count, td_text_of(pinned));
+    if (at < count && td_starts_with(repos[at].name, pinned) &&
+        strrchr(repos[at].name, '@') == repos[at].name + name.length)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "the served cache has no weights at refs/main of '%.*s'; ask for "
+                       "revision %.100s, or download the repo again",
+                       TD_SHOW(name), repos[at].name + name.length + 1);
+
+    /* Of names that are equally near, those of the first served directory are suggested. */
+    if (count <= TD_FEW_NAMES)
+        repos = TD_ITEMS(&snapshot->repos, td_repo);
+    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
+    td_nearest_search(&nearest, repo_name, repos, count);
+    return td_fail(err, TD_MODEL_NOT_FOUND,
+                   "no repo is named '%.*s'%s a repo is a directory, name or org/name, that holds "
+                   "a model",
                    TD_SHOW(name), nearest.count ? td_nearest_hint(&nearest) : ";");
 }
 
@@ -215,6 +256,13 @@ static int alias_owner_order(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
+static int repo_order(const void *left, const void *right)
+{
+    const td_repo *a = left, *b = right;
+    int order = strcmp(a->name, b->name);
+    return order ? order : (int)a->claim - (int)b->claim;
+}
+
 static void seal_models(td_snapshot *snapshot)
 {
     td_buffer_sort(&snapshot->model_list, sizeof(added_model), added_order);
@@ -252,8 +300,12 @@ td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err)
     snapshot->models = td_arena_alloc(&snapshot->arena, models * sizeof(td_model *));
     snapshot->aliases = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
     snapshot->aliases_by_model = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
+    snapshot->repos_by_name =
+        td_arena_copy(&snapshot->arena, snapshot->repos.data, snapshot->repos.length);
     if (snapshot->arena.failed || snapshot->alias_list.failed)
         return td_fail_memory(err);
+    snapshot->repo_count = TD_ITEM_COUNT(&snapshot->repos, td_repo);
+    qsort(snapshot->repos_by_name, snapshot->repo_count, sizeof(td_repo), repo_order);
     seal_models(snapshot);
     seal_aliases(snapshot);
     td_buffer_free(&snapshot->alias_list);

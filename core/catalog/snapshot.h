@@ -23,6 +23,8 @@ typedef struct td_snapshot {
     size_t model_count, broken_count;
     td_alias *aliases, *aliases_by_model;
     size_t alias_count;
+    td_repo *repos_by_name; /* and then by claim */
+    size_t repo_count;
     /* It may get better without an event: a model is held back, or a served directory is gone. */
     bool is_unsettled;
     void *known_files; /* a tsearch tree, by path */
@@ -45,6 +47,13 @@ td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_
 /* Returns how many there are from *aliases on. */
 size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snapshot,
                               const td_model *model);
+
+/* By the name that a client of the Hub asks for. *found is NULL when there is none. Fails when the
+ * name fits several. */
+td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_text name,
+                       td_error *err);
+/* TD_MODEL_NOT_FOUND, with the nearest names. */
+td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_error *err);
 
 /* ---- For the scan that fills it ---- */
 

@@ -73,6 +73,12 @@ const td_file *td_model_file(const td_model *model, td_text name)
     return NULL;
 }
 
+static bool tensor_name_at(td_text *name, const void *tensors, size_t at)
+{
+    *name = td_tensor_name((const td_tensor *)tensors + at);
+    return true;
+}
+
 td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
                                td_error *err)
 {
@@ -80,10 +86,15 @@ td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, 
     if (*tensor)
         return TD_OK;
     td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
-    for (size_t i = 0; i < model->tensor_count; i++)
-        td_nearest_offer(&nearest, td_tensor_name(&model->tensors[i]));
+    td_nearest_search(&nearest, tensor_name_at, model->tensors, model->tensor_count);
     return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
                    td_nearest_hint(&nearest));
+}
+
+static bool member_name_at(td_text *name, const void *members, size_t at)
+{
+    *name = td_text_of(((const td_member *)members)[at].file.name);
+    return true;
 }
 
 td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
@@ -93,7 +104,9 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
     if (*file)
         return TD_OK;
     td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
-    for (size_t i = 0; i < model->member_count; i++)
+    /* Only shards can be many, and numbered shards are in the order of their names. */
+    td_nearest_search(&nearest, member_name_at, model->members, model->weight_count);
+    for (size_t i = model->weight_count; i < model->member_count; i++)
         td_nearest_offer(&nearest, td_text_of(model->members[i].file.name));
     return td_fail(err, TD_FILE_NOT_FOUND, "'%.*s' is not among its listed files%s", TD_SHOW(name),
                    td_nearest_hint(&nearest));

@@ -3,7 +3,6 @@
 #include <ctype.h>
 
 #include "core/base/nearest.h"
-#include "core/catalog/repos.h"
 #include "core/hub/check.h"
 #include "server/http/response.h"
 #include "server/http/send.h"
