@@ -1,14 +1,61 @@
 #include "core/arch/kind.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 
 #include "core/arch/census.h"
-#include "core/arch/declared.h"
 #include "core/base/util.h"
 
 static const char unknown[] = "unknown", delta_prefix[] = "lora:",
                   controlnet_prefix[] = "controlnet:", checkpoint_suffix[] = "-checkpoint";
+
+/* ---- The family that a trainer declared in modelspec.architecture ---- */
+
+enum { MAX_VALUE_BYTES = 120 };
+
+/* Sought in the value's letters and digits, in lower case. The first that is found decides. */
+// clang-format off
+static const struct {
+    const char *word, *family;
+} declarations[] = {
+    {"animatediff", NULL}, {"animagine", NULL}, {"flux3", NULL}, {"hunyuanvideo15", NULL},
+    {"chroma", "chroma"}, {"flux2", "flux2"}, {"flux", "flux"}, {"qwen", "qwen-image"},
+    {"wan", "wan"}, {"anima", "dit-adaln"}, {"cosmospredict2", "dit-adaln"},
+    {"xlv1refiner", "sdxl-refiner"}, {"sdxlrefiner", "sdxl-refiner"},
+    {"sdxl", "sdxl"}, {"stablediffusionxl", "sdxl"},
+    {"stablediffusionv1", "sd1"}, {"stablediffusionv2", "sd2"},
+    {"stablediffusionv3", "sd3"}, {"stablediffusion3", "sd3"},
+    {"hunyuanvideo", "hunyuan-video"}, {"zimage", "z-image"}, {"ltx", "ltx"}, {"krea2", "krea2"},
+    {"minimaxh3", "minimax-h3"}, {"ernieimage", "ernie-image"},
+};
+// clang-format on
+
+static const char *family_named_by(const char *value)
+{
+    char letters[MAX_VALUE_BYTES + 1];
+    size_t length = 0;
+    for (; *value && length < MAX_VALUE_BYTES; value++)
+        if (isalnum((unsigned char)*value))
+            letters[length++] = (char)tolower((unsigned char)*value);
+    letters[length] = '\0';
+    for (size_t i = 0; i < TD_COUNT(declarations); i++)
+        if (strstr(letters, declarations[i].word))
+            return declarations[i].family;
+    return NULL;
+}
+
+/* NULL if it names none that we know. Appends to `why` what was declared. */
+static const char *declared_family(const char *declared, td_buffer *why)
+{
+    const char *family = family_named_by(declared);
+    td_buffer_printf(why, "; %s modelspec.architecture%s \"%.*s\"",
+                     family ? "going by the metadata, whose" : "nor does its", family ? " is" : ",",
+                     MAX_VALUE_BYTES, declared);
+    return family;
+}
+
+/* ---- The kind that the tensors show ---- */
 
 /* A delta may bring a few whole matrices, such as a head, and a whole model may keep an adapter. */
 static bool is_delta(const td_census *census)
@@ -112,7 +159,7 @@ static void judge(td_kind *kind, td_buffer *why, const td_census *census, const 
         append_markers(why, census, at);
     if (!rule) {
         td_buffer_puts(why, "; the names and shapes settle on no known family");
-        kind->family = kind->is_delta && declared ? td_declared_family(declared, why) : NULL;
+        kind->family = kind->is_delta && declared ? declared_family(declared, why) : NULL;
         kind->is_declared = kind->family;
     } else if (rule->role == TD_LOOKALIKE) {
         td_buffer_printf(why, ", as in %s, which is of no known family", rule->name);

@@ -34,6 +34,3 @@ void td_draft_blame(td_draft *draft, const char *name, const td_table *table);
  */
 td_status td_draft_finish(td_model **model, td_draft *draft, td_model *previous,
                           bool portable_revision, td_error *err);
-
-/* Joins the tensors of the draft's tables into the model. Part of td_draft_finish. */
-void td_draft_merge(td_model *model, td_draft *draft);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/base/file.h"
-#include "core/catalog/links.h"
+#include "core/catalog/roots.h"
 #include "core/catalog/watch.h"
 
 typedef enum td_entry_type {

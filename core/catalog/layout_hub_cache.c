@@ -1,7 +1,7 @@
 /* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
  * blobs/, and refs/main names the current commit. It is served as org/name. */
 #include "core/base/util.h"
-#include "core/catalog/record.h"
+#include "core/catalog/place.h"
 
 static const char repo_mark[] = "models--";
 

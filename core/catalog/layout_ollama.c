@@ -1,7 +1,7 @@
 /* An Ollama store: manifests/<host>/<namespace>/<model>/<tag> lists layers, which lie in blobs/. A
  * model is served under the name that `ollama list` shows. */
 #include "core/base/util.h"
-#include "core/catalog/scan.h"
+#include "core/catalog/place.h"
 #include "core/formats/registry.h"
 
 /* The layers that hold weights, and what each adds to the model's name. */

@@ -1,17 +1,388 @@
-/* An ordinary directory. Indexes claim their shards, numbered shards claim each other, a model
- * claims its external data, and each file that is left is a model if its content says so. */
+/* An ordinary directory. Several passes run over its entries: indexes claim their shards, numbered
+ * shards claim each other, a model claims its external data, and each file that is left is a model
+ * if its content says so. */
+#include <inttypes.h>
+#include <stdlib.h>
+
 #include "core/base/util.h"
-#include "core/catalog/grouping.h"
-#include "core/catalog/record.h"
+#include "core/catalog/place.h"
+#include "core/formats/limits.h"
+#include "core/formats/registry.h"
 #include "core/model/names.h"
 
 enum { MAX_SIDE_FILES = 64 };
 
-/* A candidate without weights counts only where there is nothing else. */
-static void choose_main_weights(td_grouping *g)
+/* For the directory's own alias. */
+typedef struct candidate {
+    td_model *model;
+    unsigned preference;
+    bool has_weights; /* false for an archive, or an index whose shards were never fetched */
+} candidate;
+
+typedef struct scale_file {
+    td_text owner; /* as td_scale_file_owner gives it; first, as the key */
+    const char *name;
+} scale_file;
+
+typedef struct grouping {
+    td_scan *scan;
+    td_place *place;
+    td_folder *folder;
+    bool *claimed;            /* for each entry: some model has dealt with it */
+    const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
+    td_buffer side_files;     /* const td_entry * */
+    td_buffer scale_files;    /* scale_file, by owner */
+    td_buffer candidates;     /* candidate */
+    td_directory contents;
+} grouping;
+
+/* Lists the model whose entry file this is, if it is of the pass's sort. */
+typedef td_status pass_fn(grouping *g, const td_entry *entry, td_error *err);
+
+/* ---- Listing a model ---- */
+
+/* Whether it may be weights, and is part of no model yet. */
+static bool is_unclaimed(const grouping *g, const td_entry *entry)
 {
-    const td_candidate *candidates = TD_ITEMS(&g->candidates, td_candidate);
-    size_t count = TD_ITEM_COUNT(&g->candidates, td_candidate), with_weights = 0;
+    if (g->claimed[entry - g->folder->entries] || entry->leads_to_directory ||
+        td_is_never_a_model(entry->file.name))
+        return false;
+    const td_known_file *known = td_snapshot_known_file(g->scan->snapshot, entry->file.path);
+    return !known || known->claimed_by != g->place->root;
+}
+
+/* False when the user named only other files of this directory. */
+static bool is_wanted(const grouping *g, const char *name)
+{
+    const td_entry *entry = td_folder_entry(g->folder, name);
+    return !g->place->root->only || (entry && entry->named);
+}
+
+static void claim(grouping *g, const char *name)
+{
+    const td_entry *entry = td_folder_entry(g->folder, name);
+    if (entry)
+        g->claimed[entry - g->folder->entries] = true;
+}
+
+static td_status add_weights(grouping *g, td_draft *draft, const char *name, td_error *err)
+{
+    claim(g, name);
+    return td_scan_add_weights(g->scan, draft, g->folder, name, err);
+}
+
+static void add_side_file(td_draft *draft, const td_entry *entry)
+{
+    if (entry->type == TD_ENTRY_FILE)
+        td_draft_add_file(draft, &entry->file);
+    else if (entry->type == TD_ENTRY_UNUSABLE)
+        td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
+}
+
+static bool is_in_run_folder(const td_place *place)
+{
+    return place->parent && (td_is_run_folder(place->self.name) || is_in_run_folder(place->parent));
+}
+
+static void add_side_files(const grouping *g, td_draft *draft, bool has_weights)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
+        const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
+        /* This is also what trackers call the settings of a run. */
+        if (strcmp(entry->file.name, "config.yaml") != 0 ||
+            (has_weights && !is_in_run_folder(g->place)))
+            add_side_file(draft, entry);
+    }
+}
+
+static int owner_order(const void *a, const void *b)
+{
+    return td_text_compare(*(const td_text *)a, *(const td_text *)b);
+}
+
+static td_status find_scale_files(grouping *g, td_error *err)
+{
+    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++) {
+        scale_file file = {td_scale_file_owner(e->file.name), e->file.name};
+        if (file.owner.data && !e->leads_to_directory)
+            td_buffer_append(&g->scale_files, &file, sizeof file);
+    }
+    td_buffer_sort(&g->scale_files, sizeof(scale_file), owner_order);
+    return td_buffer_check(&g->scale_files, err);
+}
+
+static void note_scale_file(const grouping *g, td_draft *draft, const char *name)
+{
+    size_t count = TD_ITEM_COUNT(&g->scale_files, scale_file);
+    for (td_text start = {name, 0}; count && name[start.length]; start.length++) {
+        if (start.length && !strchr("._-", name[start.length]))
+            continue;
+        const scale_file *found =
+            bsearch(&start, g->scale_files.data, count, sizeof *found, owner_order);
+        if (found && strcmp(found->name, name) != 0)
+            draft->scale_file = td_arena_printf(&draft->arena, "%s", found->name);
+    }
+}
+
+/* Completes and lists the model of the entry file `name`, unless filling it failed. Frees the
+ * builder. */
+static td_status list_model(grouping *g, td_draft *draft, const char *name, td_status filled,
+                            td_error *err)
+{
+    td_arena *arena = &g->folder->arena;
+    const char *stem = td_model_stem(arena, name);
+    const char *alias = stem ? td_arena_printf(arena, "%s%s", g->place->prefix, stem) : NULL;
+    if (filled != TD_OK || !alias) {
+        td_draft_free(draft);
+        return filled != TD_OK ? filled : td_fail_memory(err);
+    }
+    add_side_files(g, draft, true);
+    note_scale_file(g, draft, name);
+
+    /* Looked up, not matched, or in a folder of runs each model would get every config. */
+    static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",
+                                              ".yaml"};
+    for (size_t i = 0; i < TD_COUNT(own_configs); i++) {
+        const char *config = td_arena_printf(arena, "%s%s", stem, own_configs[i]);
+        if (config && td_folder_entry(g->folder, config))
+            add_side_file(draft, td_folder_entry(g->folder, config));
+    }
+
+    /* Any file beside an index that cannot be read may be just one of its shards. */
+    bool hides_shards = draft->index && draft->index->code != TD_OK;
+    candidate made;
+    TD_TRY(td_scan_list(&made.model, g->scan, g->place, draft, err));
+    if (!made.model)
+        return TD_OK;
+    td_scan_alias(g->scan, g->place, made.model, alias);
+    made.preference = td_main_weights_preference(name, stem, made.model->format);
+    made.has_weights = td_index_extension(name) ? made.model->weight_count > 0 || hides_shards
+                                                : made.model->format || td_importer_by_name(name);
+    td_buffer_append(&g->candidates, &made, sizeof made);
+    return td_buffer_check(&g->candidates, err);
+}
+
+/* ---- Numbered shards ---- */
+
+static bool has_shard(grouping *g, const td_shard_name *set, uint64_t number)
+{
+    const char *name = td_shard_sibling(&g->folder->arena, set, number);
+    return name && td_folder_entry(g->folder, name);
+}
+
+/* Most sets count from 1. Some count from 0, and those up to either N or N - 1. */
+static uint64_t first_number(grouping *g, const td_shard_name *set)
+{
+    return has_shard(g, set, 0) ? 0 : 1;
+}
+
+static td_status add_shard_set(grouping *g, td_draft *draft, const td_shard_name *set,
+                               td_error *err)
+{
+    uint64_t first = first_number(g, set), last = set->count;
+    if (first == 0 && !has_shard(g, set, last)) {
+        td_draft_warn(draft,
+                      "its shards count from 0 and no index lists them; if there is also a "
+                      "shard %" PRIu64 ", it is missing",
+                      last);
+        last--;
+    }
+    for (uint64_t number = first; number <= last; number++) {
+        const char *name = td_shard_sibling(&g->folder->arena, set, number);
+        TD_TRY(name ? add_weights(g, draft, name, err) : td_fail_memory(err));
+    }
+    return TD_OK;
+}
+
+static td_status list_shard_set(grouping *g, const td_entry *entry, td_error *err)
+{
+    td_shard_name set;
+    if (!td_parse_shard_name(&set, entry->file.name) || !is_wanted(g, entry->file.name) ||
+        !is_unclaimed(g, entry))
+        return TD_OK;
+
+    const char *first = td_shard_sibling(&g->folder->arena, &set, first_number(g, &set));
+    if (!first)
+        return td_fail_memory(err);
+    td_draft draft;
+    td_draft_init(&draft, g->place->prefix, first);
+    td_status status = add_shard_set(g, &draft, &set, err);
+    if (status != TD_OK || draft.format)
+        return list_model(g, &draft, first, status, err);
+    td_draft_free(&draft); /* numbered files of some other kind */
+    return TD_OK;
+}
+
+/* ---- Indexes ---- */
+
+/* The weights that an index stands for once none of its own shards is left: a set or a single file
+ * with its stem and extension. */
+static const td_entry *find_successor(grouping *g, const char *index_name)
+{
+    const char *stem = td_model_stem(&g->folder->arena, index_name);
+    for (size_t i = 0; stem && i < g->folder->count; i++) {
+        const td_entry *entry = &g->folder->entries[i];
+        if (!td_ends_with(entry->file.name, td_index_extension(index_name)) ||
+            !is_unclaimed(g, entry))
+            continue;
+        const char *its_stem = td_model_stem(&g->folder->arena, entry->file.name);
+        if (its_stem && strcmp(its_stem, stem) == 0)
+            return entry;
+    }
+    return NULL;
+}
+
+static td_status count_present(size_t *present, grouping *g, const td_table *index, td_error *err)
+{
+    *present = 0;
+    for (size_t i = 0; i < index->external_count; i++) {
+        td_entry shard;
+        TD_TRY(td_folder_find_file(&shard, g->folder, index->externals[i].path, err));
+        *present += shard.type != TD_ENTRY_ABSENT;
+    }
+    return TD_OK;
+}
+
+static bool index_is_wanted(const grouping *g, const td_table *index, const td_entry *successor)
+{
+    bool wanted = is_wanted(g, td_base_name(index->file.name));
+    for (size_t i = 0; i < index->external_count; i++)
+        wanted |= is_wanted(g, index->externals[i].path);
+    td_shard_name set, other;
+    if (wanted || !successor || !td_parse_shard_name(&set, successor->file.name))
+        return wanted;
+    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++)
+        wanted |= e->named && td_parse_shard_name(&other, e->file.name) &&
+                  td_same_shard_set(&set, &other);
+    return wanted;
+}
+
+static td_status fill_from_index(grouping *g, td_draft *draft, const td_table *index,
+                                 const td_entry *successor, td_error *err)
+{
+    td_shard_name set;
+    if (index->code != TD_OK)
+        td_draft_blame(draft, index->file.name, index);
+    if (successor && td_parse_shard_name(&set, successor->file.name)) {
+        if (index->code == TD_OK)
+            td_draft_warn(draft,
+                          "%s is stale: none of the shards that it names exists, so those "
+                          "beside it are served",
+                          index->file.name);
+        TD_TRY(add_shard_set(g, draft, &set, err));
+    } else {
+        draft->index = index;
+        for (size_t i = 0; i < index->external_count; i++)
+            TD_TRY(add_weights(g, draft, index->externals[i].path, err));
+    }
+    td_draft_add_file(draft, &index->file);
+    return TD_OK;
+}
+
+static td_status list_index(grouping *g, const td_entry *entry, td_error *err)
+{
+    const char *name = entry->file.name;
+    if (!td_index_extension(name) || entry->leads_to_directory)
+        return TD_OK;
+    claim(g, name);
+    if (entry->type != TD_ENTRY_FILE)
+        return is_wanted(g, name)
+                   ? td_scan_list_unusable(g->scan, g->place, name, entry->problem, err)
+                   : TD_OK;
+
+    td_known_file *known;
+    size_t present;
+    TD_TRY(td_scan_read(&known, g->scan, &entry->file, &td_shard_index_importer, err));
+    TD_TRY(count_present(&present, g, known->table, err));
+    const td_entry *successor = present ? NULL : find_successor(g, name);
+    td_shard_name set;
+    if (successor && known->table->code == TD_OK &&
+        !td_parse_shard_name(&set, successor->file.name)) {
+        g->stale_index[successor - g->folder->entries] = name;
+        return TD_OK;
+    }
+    if (!index_is_wanted(g, known->table, successor))
+        return TD_OK;
+
+    td_draft draft;
+    td_draft_init(&draft, g->place->prefix, name);
+    return list_model(g, &draft, name, fill_from_index(g, &draft, known->table, successor, err),
+                      err);
+}
+
+/* ---- Models of one file, with any external data that it names ---- */
+
+static td_status add_external_data(grouping *g, td_draft *draft, const td_table *table,
+                                   td_error *err)
+{
+    for (size_t i = 0; i < table->external_count; i++) {
+        const td_external *external = &table->externals[i];
+        td_entry data;
+        TD_TRY(td_folder_find_file(&data, g->folder, external->path, err));
+        if (data.type != TD_ENTRY_FILE) {
+            claim(g, external->path);
+            td_draft_fail(draft, TD_INVALID_MODEL, "its data file %.400s %s", external->path,
+                          data.problem);
+            continue;
+        }
+        /* Data that is a sound model by itself, such as a safetensors file, stays listed. */
+        td_known_file *known;
+        TD_TRY(td_scan_read(&known, g->scan, &data.file, NULL, err));
+        if (!known->table->tensor_count)
+            known->claimed_by = g->place->root;
+
+        td_error cause;
+        if (data.file.stamp.size < external->bytes_needed) {
+            td_status code =
+                td_fail_truncated(&cause, data.file.stamp.size, external->bytes_needed);
+            td_draft_fail(draft, code, "%.400s: %.500s", external->path, cause.message);
+        }
+        td_draft_add_data(draft, &data.file);
+    }
+    return TD_OK;
+}
+
+static td_status list_single(grouping *g, const td_entry *entry, bool needs_externals,
+                             td_error *err)
+{
+    const char *name = entry->file.name;
+    if (!is_wanted(g, name) || !is_unclaimed(g, entry))
+        return TD_OK;
+    td_known_file *known = NULL;
+    if (entry->type == TD_ENTRY_FILE)
+        TD_TRY(td_scan_read(&known, g->scan, &entry->file, NULL, err));
+    if (!(known ? known->table->importer : td_importer_by_name(name)) ||
+        (needs_externals && !(known && known->table->external_count)))
+        return TD_OK;
+
+    td_draft draft;
+    td_draft_init(&draft, g->place->prefix, name);
+    const char *stale_index = g->stale_index[entry - g->folder->entries];
+    if (stale_index)
+        td_draft_warn(&draft, "%s is stale: none of the shards that it names exists", stale_index);
+    td_status status = add_weights(g, &draft, name, err);
+    if (status == TD_OK && known && draft.members.length)
+        status = add_external_data(g, &draft, known->table, err);
+    return list_model(g, &draft, name, status, err);
+}
+
+static td_status list_single_with_externals(grouping *g, const td_entry *entry, td_error *err)
+{
+    return list_single(g, entry, true, err);
+}
+
+static td_status list_other_single(grouping *g, const td_entry *entry, td_error *err)
+{
+    return list_single(g, entry, false, err);
+}
+
+/* ---- The directory ---- */
+
+/* A candidate without weights counts only where there is nothing else. */
+static void choose_main_weights(grouping *g)
+{
+    const candidate *candidates = TD_ITEMS(&g->candidates, candidate);
+    size_t count = TD_ITEM_COUNT(&g->candidates, candidate), with_weights = 0;
     for (size_t i = 0; i < count; i++)
         with_weights += candidates[i].has_weights;
     bool counted = with_weights > 0, alone = (counted ? with_weights : count) == 1;
@@ -31,11 +402,11 @@ static void choose_main_weights(td_grouping *g)
     }
 }
 
-static td_status hold_side_files(td_grouping *g, td_error *err)
+static td_status hold_side_files(grouping *g, td_error *err)
 {
     td_draft draft;
     td_draft_init(&draft, g->place->prefix, "");
-    td_group_add_side_files(g, &draft, false);
+    add_side_files(g, &draft, false);
     if (td_scan_track(g->scan, &draft, err) != TD_OK) {
         td_draft_free(&draft);
         return err->code;
@@ -45,15 +416,15 @@ static td_status hold_side_files(td_grouping *g, td_error *err)
     return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);
 }
 
-static td_status record(td_grouping *g, td_error *err)
+static td_status record(grouping *g, td_error *err)
 {
-    size_t count = g->contents.model_count = TD_ITEM_COUNT(&g->candidates, td_candidate), sound = 0;
+    size_t count = g->contents.model_count = TD_ITEM_COUNT(&g->candidates, candidate), sound = 0;
     if (count)
         g->contents.models = td_arena_alloc(&g->scan->snapshot->arena, count * sizeof(td_model *));
     if (count && !g->contents.models)
         return td_fail_memory(err);
     for (size_t i = 0; i < count; i++) {
-        g->contents.models[i] = TD_ITEMS(&g->candidates, td_candidate)[i].model;
+        g->contents.models[i] = TD_ITEMS(&g->candidates, candidate)[i].model;
         sound += g->contents.models[i]->code == TD_OK;
     }
     if (!sound && g->side_files.length && !g->place->root->only)
@@ -61,7 +432,7 @@ static td_status record(td_grouping *g, td_error *err)
     return td_scan_record(g->scan, g->place, &g->contents, err);
 }
 
-static td_status note_side_file(td_grouping *g, const td_entry *entry, td_error *err)
+static td_status note_side_file(grouping *g, const td_entry *entry, td_error *err)
 {
     bool is_template = td_ends_with(entry->file.name, ".jinja") &&
                        strcmp(g->place->self.name, "additional_chat_templates") == 0;
@@ -82,10 +453,10 @@ static bool is_cache_furniture(const td_folder *folder, const char *name)
     return false;
 }
 
-static td_status descend(td_grouping *g, const td_entry *entry, td_error *err)
+static td_status descend(grouping *g, const td_entry *entry, td_error *err)
 {
     const char *name = entry->file.name;
-    if (g->place->root->only || g->taken[entry - g->folder->entries] ||
+    if (g->place->root->only || g->claimed[entry - g->folder->entries] ||
         strcmp(name, "lost+found") == 0 || is_cache_furniture(g->folder, name) ||
         td_is_wandb_run(td_base_name(g->folder->real), name))
         return TD_OK;
@@ -101,17 +472,17 @@ static td_status descend(td_grouping *g, const td_entry *entry, td_error *err)
 
 static td_status visit(td_scan *scan, td_place *place, td_error *err)
 {
-    static td_pass_fn *const passes[] = {note_side_file,        td_group_index,
-                                         td_group_shard_set,    td_group_single_with_externals,
-                                         td_group_other_single, descend};
+    static pass_fn *const passes[] = {note_side_file,    list_index,
+                                      list_shard_set,    list_single_with_externals,
+                                      list_other_single, descend};
 
     td_folder *folder = &place->folder;
-    td_grouping g = {.scan = scan, .place = place, .folder = folder};
-    g.taken = td_arena_alloc(&folder->arena, folder->count * sizeof *g.taken);
+    grouping g = {.scan = scan, .place = place, .folder = folder};
+    g.claimed = td_arena_alloc(&folder->arena, folder->count * sizeof *g.claimed);
     g.stale_index = td_arena_alloc(&folder->arena, folder->count * sizeof *g.stale_index);
     td_status status = td_arena_check(&folder->arena, err);
     if (status == TD_OK)
-        status = td_group_find_scale_files(&g, err);
+        status = find_scale_files(&g, err);
     for (size_t pass = 0; pass < TD_COUNT(passes); pass++)
         for (size_t i = 0; status == TD_OK && i < folder->count; i++)
             status = passes[pass](&g, &folder->entries[i], err);

@@ -6,10 +6,9 @@
  * would have. */
 #pragma once
 
-#include "core/catalog/draft.h"
-#include "core/catalog/folder.h"
-#include "core/catalog/readers.h"
+#include "core/catalog/roots.h"
 #include "core/catalog/snapshot.h"
+#include "core/catalog/watch.h"
 
 typedef struct td_scan_options {
     const td_roots *roots;
@@ -21,60 +20,3 @@ typedef struct td_scan_options {
 
 /* Broken models are listed. Only a shortage or a cancellation fails the scan. */
 td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, td_error *err);
-
-/* ---- For layouts ---- */
-
-typedef struct td_scan {
-    td_scan_options options;
-    td_link_rule links;
-    td_snapshot *snapshot;
-    size_t reads_left;   /* before the first walk becomes a survey */
-    td_snapshot *survey; /* in the second walk; else NULL */
-    td_readers readers;
-} td_scan;
-
-/* A directory, and the names that its models get. */
-typedef struct td_place {
-    td_folder folder;
-    struct td_place *parent;
-    const td_root *root;
-    td_file self;
-    td_directory *children; /* those that are recorded so far */
-    unsigned depth, links_followed;
-    const char *prefix; /* of ids: "" or ending in '/' */
-    const char *alias;  /* of its main weights */
-    /* How much of an id is the way to a cache or store. Aliases may leave that out. */
-    size_t store_length;
-} td_place;
-
-typedef td_status td_visit_fn(td_scan *scan, td_place *place, td_error *err);
-
-typedef struct td_layout {
-    bool (*claims)(const td_place *place);
-    td_visit_fn *visit;
-} td_layout;
-
-extern const td_layout td_layout_plain;
-
-/* Reads a subdirectory and calls `visit` on it, or its own layout given NULL. `name` follows the
- * parent's prefix in its ids, and may be empty. Loops are skipped, and failures listed. */
-td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *directory,
-                          const char *name, td_visit_fn *visit, td_error *err);
-
-/* The file's table: from this scan, from the last if the file is unchanged, or freshly read. */
-td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
-                       const td_importer *importer, td_error *err);
-/* Adds the file at this path below the folder to the draft's weights, or records why it cannot. */
-td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder, const char *path,
-                              td_error *err);
-
-/* Finds out which of the draft's files a writer has open. td_scan_list does this by itself. */
-td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err);
-/* Finishes the draft and lists the model. *model is borrowed, and NULL if it has no tensors. */
-td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, td_draft *draft,
-                       td_error *err);
-/* Lists an entry that cannot be used as a broken model. */
-td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char *name,
-                                const char *problem, td_error *err);
-/* `alias` is whole: it has the place's prefix already. */
-void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const char *alias);
