@@ -4,7 +4,7 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 
-#include "core/arch/census.h"
+#include "core/arch/matches.h"
 #include "core/base/util.h"
 
 static const char unknown[] = "unknown", delta_prefix[] = "lora:",
@@ -58,10 +58,10 @@ static const char *declared_family(const char *declared, td_buffer *why)
 /* ---- The kind that the tensors show ---- */
 
 /* A delta may bring a few whole matrices, such as a head, and a whole model may keep an adapter. */
-static bool is_delta(const td_census *census)
+static bool is_delta(const td_rule_matches *matches)
 {
     enum { FEW_MATRICES = 16 };
-    return census->deltas && census->matrices <= td_max(census->deltas, FEW_MATRICES);
+    return matches->deltas && matches->matrices <= td_max(matches->deltas, FEW_MATRICES);
 }
 
 static bool applies(td_role role, bool to_delta)
@@ -72,22 +72,22 @@ static bool applies(td_role role, bool to_delta)
 }
 
 /* td_rule_count when none holds. */
-static size_t find_rule(const td_census *census, size_t from, bool to_delta)
+static size_t find_rule(const td_rule_matches *matches, size_t from, bool to_delta)
 {
     while (from < td_rule_count &&
-           !(applies(td_rules[from].role, to_delta) && td_census_upholds(census, from)))
+           !(applies(td_rules[from].role, to_delta) && td_rule_holds(matches, from)))
         from++;
     return from;
 }
 
-static void append_markers(td_buffer *why, const td_census *census, size_t rule)
+static void append_markers(td_buffer *why, const td_rule_matches *matches, size_t rule)
 {
     const char *separator = "; has ";
     for (size_t i = 0; i < TD_MAX_CLUES && td_rules[rule].clues[i].pattern; i++) {
         const td_clue *clue = &td_rules[rule].clues[i];
-        const td_sighting *seen = &census->sightings[rule][i];
+        const td_clue_match *seen = &matches->clues[rule][i];
         td_module module;
-        if ((clue->test == TD_MOSTLY && i > 0) || !td_census_example(&module, census, rule, i))
+        if ((clue->test == TD_MOSTLY && i > 0) || !td_clue_example(&module, matches, rule, i))
             continue;
         td_buffer_puts(why, separator);
         separator = ", ";
@@ -100,21 +100,21 @@ static void append_markers(td_buffer *why, const td_census *census, size_t rule)
 }
 
 /* A packed token table hides the width, which the last norm then gives. */
-static uint64_t find_width(const td_census *census, size_t rule, const td_module *tokens)
+static uint64_t find_width(const td_rule_matches *matches, size_t rule, const td_module *tokens)
 {
     td_module norm;
     if (tokens->in)
         return tokens->in;
-    return td_census_example(&norm, census, rule, 2) ? norm.length : 0;
+    return td_clue_example(&norm, matches, rule, 2) ? norm.length : 0;
 }
 
-static void measure_language_model(td_kind *kind, td_buffer *why, const td_census *census,
+static void measure_language_model(td_kind *kind, td_buffer *why, const td_rule_matches *matches,
                                    size_t rule)
 {
     td_module tokens = {0};
-    td_census_example(&tokens, census, rule, 0);
-    kind->layers = census->sightings[rule][1].last_block + UINT64_C(1);
-    kind->width = find_width(census, rule, &tokens);
+    td_clue_example(&tokens, matches, rule, 0);
+    kind->layers = matches->clues[rule][1].last_block + UINT64_C(1);
+    kind->width = find_width(matches, rule, &tokens);
     kind->vocabulary = tokens.out;
     td_buffer_printf(why, "; %" PRIu64 " layer%s", kind->layers, kind->layers == 1 ? "" : "s");
     if (kind->width)
@@ -135,28 +135,28 @@ static const char *name_family(const td_kind *kind, bool is_controlnet, td_arena
     return td_arena_printf(arena, "%s%s", family, checkpoint_suffix);
 }
 
-static void judge(td_kind *kind, td_buffer *why, const td_census *census, const char *declared,
-                  td_arena *arena)
+static void decide_kind(td_kind *kind, td_buffer *why, const td_rule_matches *matches,
+                        const char *declared, td_arena *arena)
 {
-    kind->is_delta = is_delta(census);
-    td_buffer_printf(why, "%zu tensor%s", census->tensor_count,
-                     census->tensor_count == 1 ? "" : "s");
+    kind->is_delta = is_delta(matches);
+    td_buffer_printf(why, "%zu tensor%s", matches->tensor_count,
+                     matches->tensor_count == 1 ? "" : "s");
     if (kind->is_delta)
-        td_buffer_printf(why, " in %s form, for %zu module%s", census->delta_form, census->deltas,
-                         census->deltas == 1 ? "" : "s");
+        td_buffer_printf(why, " in %s form, for %zu module%s", matches->delta_form, matches->deltas,
+                         matches->deltas == 1 ? "" : "s");
 
-    size_t at = find_rule(census, 0, kind->is_delta);
+    size_t at = find_rule(matches, 0, kind->is_delta);
     bool is_controlnet = at < td_rule_count && td_rules[at].role == TD_CONTROLNET;
     if (is_controlnet) {
-        append_markers(why, census, at);
-        at = find_rule(census, at + 1, false);
+        append_markers(why, matches, at);
+        at = find_rule(matches, at + 1, false);
         if (at < td_rule_count && td_rules[at].role != TD_DENOISER)
             at = td_rule_count;
     }
 
     const td_rule *rule = at < td_rule_count && td_rules[at].name ? &td_rules[at] : NULL;
     if (rule)
-        append_markers(why, census, at);
+        append_markers(why, matches, at);
     if (!rule) {
         td_buffer_puts(why, "; the names and shapes settle on no known family");
         kind->family = kind->is_delta && declared ? declared_family(declared, why) : NULL;
@@ -170,18 +170,18 @@ static void judge(td_kind *kind, td_buffer *why, const td_census *census, const 
         kind->family = rule->name;
     }
     if (rule && rule->role == TD_LANGUAGE)
-        measure_language_model(kind, why, census, at);
+        measure_language_model(kind, why, matches, at);
     kind->name = name_family(kind, is_controlnet, arena);
 }
 
 void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const char *declared,
                  td_arena *arena)
 {
-    td_census census;
+    td_rule_matches matches;
     td_buffer why = {0};
     *kind = (td_kind){0};
-    td_census_take(&census, tensors, count);
-    judge(kind, &why, &census, declared, arena);
+    td_match_rules(&matches, tensors, count);
+    decide_kind(kind, &why, &matches, declared, arena);
     kind->why = td_arena_text(arena, why.data, why.length);
     arena->failed |= why.failed;
     td_buffer_free(&why);

@@ -55,7 +55,7 @@ td_status td_file_verify(const td_file *file, td_error *err)
 }
 
 static _Thread_local struct {
-    bool allowed, held, used_this_turn;
+    bool allowed, held, used_by_request;
     int fd;
     td_stamp stamp;
 } kept;
@@ -76,16 +76,16 @@ static void make_thread_end(void)
     has_thread_end = pthread_key_create(&thread_end, drop_kept) == 0;
 }
 
-void td_file_begin_turn(void)
+void td_file_begin_request(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!kept.allowed) {
         pthread_once(&once, make_thread_end);
         kept.allowed = has_thread_end && pthread_setspecific(thread_end, &kept) == 0;
     }
-    if (!kept.used_this_turn)
+    if (!kept.used_by_request)
         drop_kept(NULL);
-    kept.used_this_turn = false;
+    kept.used_by_request = false;
 }
 
 void td_file_close(const td_file *file, int fd)
@@ -93,7 +93,7 @@ void td_file_close(const td_file *file, int fd)
     drop_kept(NULL);
     kept.fd = fd;
     kept.stamp = file->stamp;
-    kept.held = kept.used_this_turn = true;
+    kept.held = kept.used_by_request = true;
     if (!kept.allowed)
         drop_kept(NULL);
 }

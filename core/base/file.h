@@ -19,7 +19,7 @@ td_status td_file_check_closed(const td_file *file, td_error *err);
 /* These fail with TD_STALE_FILE when the file is gone or is not the one that was indexed. */
 td_status td_file_verify(const td_file *file, td_error *err);
 td_status td_file_open(int *fd, const td_file *file, td_error *err);
-/* Closes the file, or keeps it for this thread's next td_file_open; see td_file_begin_turn. */
+/* Closes the file, or keeps it for this thread's next td_file_open; see td_file_begin_request. */
 void td_file_close(const td_file *file, int fd);
 td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, size_t length,
                        td_error *err);
@@ -31,7 +31,7 @@ td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
 
 /* Lets this thread keep the last file that it closed, since opening one costs a fifth of a small
  * request. The file is closed once a whole turn passes without it, or when the thread ends. */
-void td_file_begin_turn(void);
+void td_file_begin_request(void);
 
 /* What follows the last slash. */
 const char *td_base_name(const char *path);

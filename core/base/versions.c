@@ -45,7 +45,7 @@ typedef struct record {
     bool is_left_open; /* the last write has had no close */
     bool saw_attrib;   /* since the last look */
 
-    uint64_t listed_in, probed_in; /* scans */
+    uint64_t listed_in, refreshed_in; /* scans */
     uint64_t used_ms;
     LIST_ENTRY(record) link;
 } record;
@@ -53,7 +53,7 @@ typedef struct record {
 static struct {
     /* Held while a file is looked at or a record is dropped. It comes before `lock`, which is never
      * held over a file call, so a hung mount does not hold up readers of other files. */
-    pthread_mutex_t looking;
+    pthread_mutex_t refreshing;
     pthread_mutex_t lock;
     LIST_HEAD(, record) all;
     void *by_inode, *by_watch;
@@ -121,13 +121,13 @@ static bool apply(const struct inotify_event *event)
         r->saw_attrib = true;
         return false;
     }
-    bool is_news = !r->is_written;
+    bool is_first_write = !r->is_written;
     r->is_written = true;
     r->is_left_open = event->mask & IN_MODIFY;
     r->is_deleted = event->mask & IN_IGNORED;
     if (r->is_deleted)
         drop_watch(r);
-    return is_news;
+    return is_first_write;
 }
 
 /* Takes `lock`, with every event so far applied. */
@@ -138,19 +138,19 @@ static void lock_current(void)
         ioctl(table.inotify, FIONREAD, &waiting);
     pthread_mutex_lock(&table.lock);
     _Alignas(struct inotify_event) char events[4096];
-    bool calls_for_scan = false;
+    bool needs_scan = false;
     for (ssize_t length; waiting > 0 && (length = read(table.inotify, events, sizeof events)) > 0;
          waiting -= (int)length)
         for (const char *at = events; at < events + length;) {
             const struct inotify_event *event = (const void *)at;
-            calls_for_scan |= apply(event);
+            needs_scan |= apply(event);
             at += sizeof *event + event->len;
         }
-    if (calls_for_scan)
+    if (needs_scan)
         eventfd_write(table.wake, 1);
 }
 
-void td_versions_take_events(void)
+void td_versions_read_events(void)
 {
     lock_current();
     pthread_mutex_unlock(&table.lock);
@@ -187,7 +187,7 @@ void td_versions_close(void)
     table.inotify = -1;
 }
 
-/* ---- Looking at a file. All of these need `looking`. ---- */
+/* ---- Looking at a file. All of these need `refreshing`. ---- */
 
 static bool is_on_local_file_system(const char *path, uint64_t device)
 {
@@ -236,25 +236,25 @@ static void add_watch(record *r, const char *path)
     pthread_mutex_unlock(&table.lock);
 }
 
-typedef struct sighting {
+typedef struct file_state {
     td_stamp stamp;
     bool is_readable;
-    bool lease_tells; /* stamp.has_writer. Only a file's owner gets one, or who has CAP_LEASE */
-} sighting;
+    bool lease_works; /* stamp.has_writer. Only a file's owner gets one, or who has CAP_LEASE */
+} file_state;
 
 /* While the lease lasts, another program's non-blocking open fails, so it is dropped at once. */
-static void try_lease(sighting *s, int fd)
+static void try_lease(file_state *s, int fd)
 {
     fcntl(fd, F_SETSIG, SIGURG); /* which is ignored; such an open would else send a fatal SIGIO */
     bool is_granted = fcntl(fd, F_SETLEASE, F_RDLCK) == 0;
     s->stamp.has_writer = !is_granted && errno == EAGAIN;
-    s->lease_tells = is_granted || s->stamp.has_writer;
+    s->lease_works = is_granted || s->stamp.has_writer;
     if (is_granted)
         fcntl(fd, F_SETLEASE, F_UNLCK);
 }
 
 /* The stamp comes first: a write that it shows then has a writer, or a close that is queued. */
-static bool sight(sighting *s, const record *r, const char *path, int fd)
+static bool read_state(file_state *s, const record *r, const char *path, int fd)
 {
     int own = fd < 0 && r->is_local ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
     bool lacks_descriptor = fd < 0 && r->is_local && own < 0 && errno != EACCES;
@@ -263,7 +263,7 @@ static bool sight(sighting *s, const record *r, const char *path, int fd)
     bool is_found = !lacks_descriptor && (fd < 0 ? stat(path, &info) : fstat(fd, &info)) == 0 &&
                     info.st_ino == r->stamp.inode && info.st_dev == r->stamp.device;
     if (is_found) {
-        *s = (sighting){td_stamp_of(&info), access(path, R_OK) == 0 || errno != EACCES, false};
+        *s = (file_state){td_stamp_of(&info), access(path, R_OK) == 0 || errno != EACCES, false};
         if (fd >= 0 && r->is_local)
             try_lease(s, fd);
     }
@@ -274,7 +274,7 @@ static bool sight(sighting *s, const record *r, const char *path, int fd)
 
 /* Brings the record up to date. If that fails, errno says why, and the file counts as written to.
  */
-static bool look(record *r, const char *path, int fd)
+static bool refresh(record *r, const char *path, int fd)
 {
     lock_current();
     bool was_written = r->is_written, was_watched = r->watch >= 0;
@@ -287,18 +287,18 @@ static bool look(record *r, const char *path, int fd)
     r->is_written = false;
     r->stamp.has_writer |= was_written; /* keeps readers off the old version meanwhile */
     pthread_mutex_unlock(&table.lock);
-    sighting s;
-    bool is_found = sight(&s, r, path, fd);
+    file_state s;
+    bool is_found = read_state(&s, r, path, fd);
     int errnum = errno;
 
     lock_current();
-    r->probed_in = table.scan;
+    r->refreshed_in = table.scan;
     r->is_written |= !is_found;
     if (is_found) {
         struct timespec ctime = s.stamp.changed;
         bool is_explained = td_same_time(ctime, r->ctime) ||
                             (was_watched && (r->is_local || r->saw_attrib) && s.is_readable);
-        if (s.lease_tells)
+        if (s.lease_works)
             r->is_left_open &= s.stamp.has_writer; /* truncate(2) needs no open file */
         s.stamp.has_writer |= r->is_left_open;
 
@@ -322,7 +322,7 @@ static bool look(record *r, const char *path, int fd)
 void td_versions_begin_scan(void)
 {
     uint64_t now = td_now_ms();
-    pthread_mutex_lock(&table.looking);
+    pthread_mutex_lock(&table.refreshing);
     lock_current();
     for (record *r = LIST_FIRST(&table.all), *next; r; r = next) {
         next = LIST_NEXT(r, link);
@@ -333,37 +333,37 @@ void td_versions_begin_scan(void)
     }
     table.scan++;
     pthread_mutex_unlock(&table.lock);
-    pthread_mutex_unlock(&table.looking);
+    pthread_mutex_unlock(&table.refreshing);
 }
 
 /* A writer may go without an event, so a file that has one is asked again in each scan. */
-static bool needs_look(const record *r, const td_stamp *now)
+static bool needs_refresh(const record *r, const td_stamp *now)
 {
     bool could_be_watched = r->watch < 0 && table.inotify >= 0 && table.watches_left;
     return r->is_written || !td_stamp_alike(now, &r->stamp) ||
            !td_same_time(now->changed, r->ctime) ||
-           ((r->stamp.has_writer || could_be_watched) && r->probed_in != table.scan);
+           ((r->stamp.has_writer || could_be_watched) && r->refreshed_in != table.scan);
 }
 
 bool td_version_correct(td_stamp *stamp, const char *path)
 {
-    pthread_mutex_lock(&table.looking);
+    pthread_mutex_lock(&table.refreshing);
     pthread_mutex_lock(&table.lock);
     record *r = find(stamp);
-    bool looks = r && needs_look(r, stamp), is_deleted = r && r->is_deleted;
+    bool is_stale = r && needs_refresh(r, stamp), is_deleted = r && r->is_deleted;
     pthread_mutex_unlock(&table.lock);
 
     errno = 0;
-    bool is_known = r && !is_deleted && (!looks || look(r, path, -1));
-    bool is_short = !is_known && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
+    bool is_known = r && !is_deleted && (!is_stale || refresh(r, path, -1));
+    bool is_exhausted = !is_known && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
     pthread_mutex_lock(&table.lock);
     if (is_known)
         *stamp = r->stamp;
-    else if (r && !is_short)
+    else if (r && !is_exhausted)
         drop(r);
     pthread_mutex_unlock(&table.lock);
-    pthread_mutex_unlock(&table.looking);
-    return !is_short;
+    pthread_mutex_unlock(&table.refreshing);
+    return !is_exhausted;
 }
 
 static record *add(const td_stamp *stamp, const char *path)
@@ -390,15 +390,15 @@ static record *add(const td_stamp *stamp, const char *path)
 td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *saw_writer,
                            void *context, td_error *err)
 {
-    pthread_mutex_lock(&table.looking);
-    record *r = find(stamp); /* only a holder of `looking` changes that tree */
+    pthread_mutex_lock(&table.refreshing);
+    record *r = find(stamp); /* only a holder of `refreshing` changes that tree */
     if (!r && (r = add(stamp, path))) {
         add_watch(r, path);
         bool is_left_open = saw_writer(context, path);
         pthread_mutex_lock(&table.lock);
         r->is_left_open |= is_left_open && r->watch >= 0; /* or no close would ever be heard */
         pthread_mutex_unlock(&table.lock);
-        look(r, path, -1);
+        refresh(r, path, -1);
     }
     pthread_mutex_lock(&table.lock);
     if (r) {
@@ -406,7 +406,7 @@ td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *
         stamp->has_writer |= r->stamp.has_writer;
     }
     pthread_mutex_unlock(&table.lock);
-    pthread_mutex_unlock(&table.looking);
+    pthread_mutex_unlock(&table.refreshing);
     return r ? TD_OK : td_fail_memory(err);
 }
 
@@ -440,14 +440,14 @@ td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now
     if (!may_be_explained)
         return match;
 
-    pthread_mutex_lock(&table.looking);
+    pthread_mutex_lock(&table.refreshing);
     if ((r = find(now))) {
         if (!td_same_time(now->changed, r->ctime)) /* unless another reader has just looked */
-            look(r, path, fd);
+            refresh(r, path, fd);
         pthread_mutex_lock(&table.lock);
         match = compare(indexed, &(td_stamp){.changed = r->ctime}, r);
         pthread_mutex_unlock(&table.lock);
     }
-    pthread_mutex_unlock(&table.looking);
+    pthread_mutex_unlock(&table.refreshing);
     return match;
 }

@@ -13,10 +13,10 @@
 
 /* ---- For the thread that watches ---- */
 
-/* Returns a descriptor to poll before td_versions_take_events, or -1. Whichever thread reads an
+/* Returns a descriptor to poll before td_versions_read_events, or -1. Whichever thread reads an
  * event that calls for a scan adds to the eventfd `wake`. Without this call, only leases help. */
 int td_versions_watch(int wake);
-void td_versions_take_events(void);
+void td_versions_read_events(void);
 /* Forgets everything. */
 void td_versions_close(void);
 

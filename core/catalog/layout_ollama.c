@@ -35,7 +35,7 @@ static const char *short_name(const char *name)
     return td_starts_with(name, library) ? name + strlen(library) : name;
 }
 
-static td_status add_layers(td_scan *scan, td_draft *draft, td_folder *store,
+static td_status add_layers(td_scan *scan, td_model_builder *builder, td_folder *store,
                             const td_table *manifest, const char *suffix, td_error *err)
 {
     /* Externals are in the manifest's order, which the parts of a split model must keep. */
@@ -51,11 +51,12 @@ static td_status add_layers(td_scan *scan, td_draft *draft, td_folder *store,
     for (size_t i = 0; i < manifest->external_count; i++) {
         const char *path = td_arena_printf(&store->arena, "blobs/%s", manifest->externals[i].path);
         if (wanted[i])
-            TD_TRY(path ? td_scan_add_weights(scan, draft, store, path, err) : td_fail_memory(err));
+            TD_TRY(path ? td_scan_add_weights(scan, builder, store, path, err)
+                        : td_fail_memory(err));
     }
     /* Files are listed relative to the entry file's directory. */
-    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
-        td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&builder->members, td_member); i++) {
+        td_file *file = &TD_ITEMS(&builder->members, td_member)[i].file;
         file->name = td_base_name(file->name);
     }
     return TD_OK;
@@ -71,16 +72,16 @@ static td_status list_model(td_scan *scan, td_place *place, const td_table *mani
     const char *untagged = td_arena_printf(arena, "%s%s%s", store->prefix, name, suffix);
     TD_TRY(td_arena_check(arena, err));
 
-    td_draft draft;
-    td_draft_init(&draft, store->prefix, tagged);
+    td_model_builder builder;
+    td_model_builder_init(&builder, store->prefix, tagged);
     if (manifest->code != TD_OK && !suffix[0])
-        td_draft_fail(&draft, TD_INVALID_MODEL, "its manifest: %s", manifest->message);
-    if (add_layers(scan, &draft, &store->folder, manifest, suffix, err) != TD_OK) {
-        td_draft_free(&draft);
+        td_model_builder_fail(&builder, TD_INVALID_MODEL, "its manifest: %s", manifest->message);
+    if (add_layers(scan, &builder, &store->folder, manifest, suffix, err) != TD_OK) {
+        td_model_builder_free(&builder);
         return err->code;
     }
     td_model *model;
-    TD_TRY(td_scan_list(&model, scan, store, &draft, err));
+    TD_TRY(td_scan_list(&model, scan, store, &builder, err));
     if (model && strcmp(tag, "latest") == 0)
         td_scan_alias(scan, store, model, untagged);
     return TD_OK;

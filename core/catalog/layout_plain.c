@@ -65,18 +65,19 @@ static void claim(grouping *g, const char *name)
         g->claimed[entry - g->folder->entries] = true;
 }
 
-static td_status add_weights(grouping *g, td_draft *draft, const char *name, td_error *err)
+static td_status add_weights(grouping *g, td_model_builder *builder, const char *name,
+                             td_error *err)
 {
     claim(g, name);
-    return td_scan_add_weights(g->scan, draft, g->folder, name, err);
+    return td_scan_add_weights(g->scan, builder, g->folder, name, err);
 }
 
-static void add_side_file(td_draft *draft, const td_entry *entry)
+static void add_side_file(td_model_builder *builder, const td_entry *entry)
 {
     if (entry->type == TD_ENTRY_FILE)
-        td_draft_add_file(draft, &entry->file);
+        td_model_builder_add_file(builder, &entry->file);
     else if (entry->type == TD_ENTRY_UNUSABLE)
-        td_draft_warn(draft, "%s %s", entry->file.name, entry->problem);
+        td_model_builder_warn(builder, "%s %s", entry->file.name, entry->problem);
 }
 
 static bool is_in_run_folder(const td_place *place)
@@ -84,14 +85,14 @@ static bool is_in_run_folder(const td_place *place)
     return place->parent && (td_is_run_folder(place->self.name) || is_in_run_folder(place->parent));
 }
 
-static void add_side_files(const grouping *g, td_draft *draft, bool has_weights)
+static void add_side_files(const grouping *g, td_model_builder *builder, bool has_weights)
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
         const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
         /* This is also what trackers call the settings of a run. */
         if (strcmp(entry->file.name, "config.yaml") != 0 ||
             (has_weights && !is_in_run_folder(g->place)))
-            add_side_file(draft, entry);
+            add_side_file(builder, entry);
     }
 }
 
@@ -111,7 +112,7 @@ static td_status find_scale_files(grouping *g, td_error *err)
     return td_buffer_check(&g->scale_files, err);
 }
 
-static void note_scale_file(const grouping *g, td_draft *draft, const char *name)
+static void note_scale_file(const grouping *g, td_model_builder *builder, const char *name)
 {
     size_t count = TD_ITEM_COUNT(&g->scale_files, scale_file);
     for (td_text start = {name, 0}; count && name[start.length]; start.length++) {
@@ -120,24 +121,24 @@ static void note_scale_file(const grouping *g, td_draft *draft, const char *name
         const scale_file *found =
             bsearch(&start, g->scale_files.data, count, sizeof *found, owner_order);
         if (found && strcmp(found->name, name) != 0)
-            draft->scale_file = td_arena_printf(&draft->arena, "%s", found->name);
+            builder->scale_file = td_arena_printf(&builder->arena, "%s", found->name);
     }
 }
 
 /* Completes and lists the model of the entry file `name`, unless filling it failed. Frees the
  * builder. */
-static td_status list_model(grouping *g, td_draft *draft, const char *name, td_status filled,
-                            td_error *err)
+static td_status list_model(grouping *g, td_model_builder *builder, const char *name,
+                            td_status filled, td_error *err)
 {
     td_arena *arena = &g->folder->arena;
     const char *stem = td_model_stem(arena, name);
     const char *alias = stem ? td_arena_printf(arena, "%s%s", g->place->prefix, stem) : NULL;
     if (filled != TD_OK || !alias) {
-        td_draft_free(draft);
+        td_model_builder_free(builder);
         return filled != TD_OK ? filled : td_fail_memory(err);
     }
-    add_side_files(g, draft, true);
-    note_scale_file(g, draft, name);
+    add_side_files(g, builder, true);
+    note_scale_file(g, builder, name);
 
     /* Looked up, not matched, or in a folder of runs each model would get every config. */
     static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",
@@ -145,13 +146,13 @@ static td_status list_model(grouping *g, td_draft *draft, const char *name, td_s
     for (size_t i = 0; i < TD_COUNT(own_configs); i++) {
         const char *config = td_arena_printf(arena, "%s%s", stem, own_configs[i]);
         if (config && td_folder_entry(g->folder, config))
-            add_side_file(draft, td_folder_entry(g->folder, config));
+            add_side_file(builder, td_folder_entry(g->folder, config));
     }
 
     /* Any file beside an index that cannot be read may be just one of its shards. */
-    bool hides_shards = draft->index && draft->index->code != TD_OK;
+    bool hides_shards = builder->index && builder->index->code != TD_OK;
     candidate made;
-    TD_TRY(td_scan_list(&made.model, g->scan, g->place, draft, err));
+    TD_TRY(td_scan_list(&made.model, g->scan, g->place, builder, err));
     if (!made.model)
         return TD_OK;
     td_scan_alias(g->scan, g->place, made.model, alias);
@@ -176,20 +177,20 @@ static uint64_t first_number(grouping *g, const td_shard_name *set)
     return has_shard(g, set, 0) ? 0 : 1;
 }
 
-static td_status add_shard_set(grouping *g, td_draft *draft, const td_shard_name *set,
+static td_status add_shard_set(grouping *g, td_model_builder *builder, const td_shard_name *set,
                                td_error *err)
 {
     uint64_t first = first_number(g, set), last = set->count;
     if (first == 0 && !has_shard(g, set, last)) {
-        td_draft_warn(draft,
-                      "its shards count from 0 and no index lists them; if there is also a "
-                      "shard %" PRIu64 ", it is missing",
-                      last);
+        td_model_builder_warn(builder,
+                              "its shards count from 0 and no index lists them; if there is also a "
+                              "shard %" PRIu64 ", it is missing",
+                              last);
         last--;
     }
     for (uint64_t number = first; number <= last; number++) {
         const char *name = td_shard_sibling(&g->folder->arena, set, number);
-        TD_TRY(name ? add_weights(g, draft, name, err) : td_fail_memory(err));
+        TD_TRY(name ? add_weights(g, builder, name, err) : td_fail_memory(err));
     }
     return TD_OK;
 }
@@ -204,12 +205,12 @@ static td_status list_shard_set(grouping *g, const td_entry *entry, td_error *er
     const char *first = td_shard_sibling(&g->folder->arena, &set, first_number(g, &set));
     if (!first)
         return td_fail_memory(err);
-    td_draft draft;
-    td_draft_init(&draft, g->place->prefix, first);
-    td_status status = add_shard_set(g, &draft, &set, err);
-    if (status != TD_OK || draft.format)
-        return list_model(g, &draft, first, status, err);
-    td_draft_free(&draft); /* numbered files of some other kind */
+    td_model_builder builder;
+    td_model_builder_init(&builder, g->place->prefix, first);
+    td_status status = add_shard_set(g, &builder, &set, err);
+    if (status != TD_OK || builder.format)
+        return list_model(g, &builder, first, status, err);
+    td_model_builder_free(&builder); /* numbered files of some other kind */
     return TD_OK;
 }
 
@@ -257,25 +258,25 @@ static bool index_is_wanted(const grouping *g, const td_table *index, const td_e
     return wanted;
 }
 
-static td_status fill_from_index(grouping *g, td_draft *draft, const td_table *index,
+static td_status fill_from_index(grouping *g, td_model_builder *builder, const td_table *index,
                                  const td_entry *successor, td_error *err)
 {
     td_shard_name set;
     if (index->code != TD_OK)
-        td_draft_blame(draft, index->file.name, index);
+        td_model_builder_fail_table(builder, index->file.name, index);
     if (successor && td_parse_shard_name(&set, successor->file.name)) {
         if (index->code == TD_OK)
-            td_draft_warn(draft,
-                          "%s is stale: none of the shards that it names exists, so those "
-                          "beside it are served",
-                          index->file.name);
-        TD_TRY(add_shard_set(g, draft, &set, err));
+            td_model_builder_warn(builder,
+                                  "%s is stale: none of the shards that it names exists, so those "
+                                  "beside it are served",
+                                  index->file.name);
+        TD_TRY(add_shard_set(g, builder, &set, err));
     } else {
-        draft->index = index;
+        builder->index = index;
         for (size_t i = 0; i < index->external_count; i++)
-            TD_TRY(add_weights(g, draft, index->externals[i].path, err));
+            TD_TRY(add_weights(g, builder, index->externals[i].path, err));
     }
-    td_draft_add_file(draft, &index->file);
+    td_model_builder_add_file(builder, &index->file);
     return TD_OK;
 }
 
@@ -304,15 +305,15 @@ static td_status list_index(grouping *g, const td_entry *entry, td_error *err)
     if (!index_is_wanted(g, known->table, successor))
         return TD_OK;
 
-    td_draft draft;
-    td_draft_init(&draft, g->place->prefix, name);
-    return list_model(g, &draft, name, fill_from_index(g, &draft, known->table, successor, err),
+    td_model_builder builder;
+    td_model_builder_init(&builder, g->place->prefix, name);
+    return list_model(g, &builder, name, fill_from_index(g, &builder, known->table, successor, err),
                       err);
 }
 
 /* ---- Models of one file, with any external data that it names ---- */
 
-static td_status add_external_data(grouping *g, td_draft *draft, const td_table *table,
+static td_status add_external_data(grouping *g, td_model_builder *builder, const td_table *table,
                                    td_error *err)
 {
     for (size_t i = 0; i < table->external_count; i++) {
@@ -321,8 +322,8 @@ static td_status add_external_data(grouping *g, td_draft *draft, const td_table 
         TD_TRY(td_folder_find_file(&data, g->folder, external->path, err));
         if (data.type != TD_ENTRY_FILE) {
             claim(g, external->path);
-            td_draft_fail(draft, TD_INVALID_MODEL, "its data file %.400s %s", external->path,
-                          data.problem);
+            td_model_builder_fail(builder, TD_INVALID_MODEL, "its data file %.400s %s",
+                                  external->path, data.problem);
             continue;
         }
         /* Data that is a sound model by itself, such as a safetensors file, stays listed. */
@@ -335,9 +336,9 @@ static td_status add_external_data(grouping *g, td_draft *draft, const td_table 
         if (data.file.stamp.size < external->bytes_needed) {
             td_status code =
                 td_fail_truncated(&cause, data.file.stamp.size, external->bytes_needed);
-            td_draft_fail(draft, code, "%.400s: %.500s", external->path, cause.message);
+            td_model_builder_fail(builder, code, "%.400s: %.500s", external->path, cause.message);
         }
-        td_draft_add_data(draft, &data.file);
+        td_model_builder_add_data(builder, &data.file);
     }
     return TD_OK;
 }
@@ -355,15 +356,16 @@ static td_status list_single(grouping *g, const td_entry *entry, bool needs_exte
         (needs_externals && !(known && known->table->external_count)))
         return TD_OK;
 
-    td_draft draft;
-    td_draft_init(&draft, g->place->prefix, name);
+    td_model_builder builder;
+    td_model_builder_init(&builder, g->place->prefix, name);
     const char *stale_index = g->stale_index[entry - g->folder->entries];
     if (stale_index)
-        td_draft_warn(&draft, "%s is stale: none of the shards that it names exists", stale_index);
-    td_status status = add_weights(g, &draft, name, err);
-    if (status == TD_OK && known && draft.members.length)
-        status = add_external_data(g, &draft, known->table, err);
-    return list_model(g, &draft, name, status, err);
+        td_model_builder_warn(&builder, "%s is stale: none of the shards that it names exists",
+                              stale_index);
+    td_status status = add_weights(g, &builder, name, err);
+    if (status == TD_OK && known && builder.members.length)
+        status = add_external_data(g, &builder, known->table, err);
+    return list_model(g, &builder, name, status, err);
 }
 
 static td_status list_single_with_externals(grouping *g, const td_entry *entry, td_error *err)
@@ -404,15 +406,15 @@ static void choose_main_weights(grouping *g)
 
 static td_status hold_side_files(grouping *g, td_error *err)
 {
-    td_draft draft;
-    td_draft_init(&draft, g->place->prefix, "");
-    add_side_files(g, &draft, false);
-    if (td_scan_track(g->scan, &draft, err) != TD_OK) {
-        td_draft_free(&draft);
+    td_model_builder builder;
+    td_model_builder_init(&builder, g->place->prefix, "");
+    add_side_files(g, &builder, false);
+    if (td_scan_track(g->scan, &builder, err) != TD_OK) {
+        td_model_builder_free(&builder);
         return err->code;
     }
-    TD_TRY(td_draft_finish(&g->contents.side_files, &draft, NULL,
-                           g->scan->options.portable_revisions, err));
+    TD_TRY(td_model_builder_finish(&g->contents.side_files, &builder, NULL,
+                                   g->scan->options.portable_revisions, err));
     return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);
 }
 
@@ -443,7 +445,7 @@ static td_status note_side_file(grouping *g, const td_entry *entry, td_error *er
 }
 
 /* What else a Hugging Face cache holds: data sets, Spaces, and blobs that its snapshots link to. */
-static bool is_cache_furniture(const td_folder *folder, const char *name)
+static bool is_other_cache_folder(const td_folder *folder, const char *name)
 {
     if (strcmp(name, "blobs") != 0)
         return td_starts_with(name, "datasets--") || td_starts_with(name, "spaces--");
@@ -457,7 +459,7 @@ static td_status descend(grouping *g, const td_entry *entry, td_error *err)
 {
     const char *name = entry->file.name;
     if (g->place->root->only || g->claimed[entry - g->folder->entries] ||
-        strcmp(name, "lost+found") == 0 || is_cache_furniture(g->folder, name) ||
+        strcmp(name, "lost+found") == 0 || is_other_cache_folder(g->folder, name) ||
         td_is_wandb_run(td_base_name(g->folder->real), name))
         return TD_OK;
     if (entry->type == TD_ENTRY_DIRECTORY)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "core/base/util.h"
-#include "core/catalog/settled.h"
+#include "core/catalog/hold_back.h"
 #include "core/formats/import.h"
 #include "core/formats/registry.h"
 #include "core/model/names.h"
@@ -34,15 +34,15 @@ static td_table *reuse(const td_snapshot *snapshot, const td_file *file,
 }
 
 /* Leaves the file to the readers. Until then it counts as unreadable, and so goes by its name. */
-static td_status put_off(td_known_file **known, td_scan *scan, const td_file *file, td_error *err)
+static td_status defer(td_known_file **known, td_scan *scan, const td_file *file, td_error *err)
 {
-    td_table *stand_in;
-    TD_TRY(td_table_new(&stand_in, file, err));
-    stand_in->importer = td_importer_by_name(file->name);
-    stand_in->code = TD_NOT_READY;
-    stand_in->message = "it has not been read";
-    TD_TRY(td_snapshot_add_file(known, scan->snapshot, stand_in, err));
-    return td_readers_add(&(*known)->reading, &scan->readers, &stand_in->file, err);
+    td_table *placeholder;
+    TD_TRY(td_table_new(&placeholder, file, err));
+    placeholder->importer = td_importer_by_name(file->name);
+    placeholder->code = TD_NOT_READY;
+    placeholder->message = "it has not been read";
+    TD_TRY(td_snapshot_add_file(known, scan->snapshot, placeholder, err));
+    return td_readers_add(&(*known)->reading, &scan->readers, &placeholder->file, err);
 }
 
 td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
@@ -55,27 +55,28 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
 
     td_table *table = reuse(scan->options.previous, file, importer);
     if (!table)
-        table = reuse(scan->survey, file, importer);
+        table = reuse(scan->first_pass, file, importer);
     if (!table) {
         /* Indexes and manifests are never put off, because they say what else there is to read. */
-        if (!scan->survey && !scan->reads_left && !importer)
-            return put_off(known, scan, file, err);
+        if (!scan->first_pass && !scan->reads_left && !importer)
+            return defer(known, scan, file, err);
         scan->reads_left -= scan->reads_left > 0;
         TD_TRY(td_table_read(&table, file, importer, err));
     }
     return td_snapshot_add_file(known, scan->snapshot, table, err);
 }
 
-td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder, const char *path,
-                              td_error *err)
+td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
+                              const char *path, td_error *err)
 {
     td_entry entry;
     TD_TRY(td_folder_find_file(&entry, folder, path, err));
     if (entry.type != TD_ENTRY_FILE) {
         const td_importer *expected = td_importer_by_name(path);
-        if (!draft->format && expected)
-            draft->format = expected->format;
-        td_draft_fail(draft, TD_INVALID_MODEL, "%.400s %s", entry.file.name, entry.problem);
+        if (!builder->format && expected)
+            builder->format = expected->format;
+        td_model_builder_fail(builder, TD_INVALID_MODEL, "%.400s %s", entry.file.name,
+                              entry.problem);
         return TD_OK;
     }
     td_known_file *known;
@@ -83,7 +84,7 @@ td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder,
     known->claimed_by = folder->root;
     /* The table's stamp, in case the file changed since this scan first came upon it. */
     entry.file.stamp = known->table->file.stamp;
-    td_draft_add_weights(draft, &entry.file, known->table);
+    td_model_builder_add_weights(builder, &entry.file, known->table);
     return TD_OK;
 }
 
@@ -95,11 +96,11 @@ void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const 
                               alias + place->store_length);
 }
 
-td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err)
+td_status td_scan_track(td_scan *scan, td_model_builder *builder, td_error *err)
 {
-    TD_TRY(td_hold_if_written(draft, scan->options.watch, err));
-    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
-        const td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+    TD_TRY(td_hold_if_written(builder, scan->options.watch, err));
+    for (size_t i = 0; i < TD_ITEM_COUNT(&builder->members, td_member); i++) {
+        const td_file *file = &TD_ITEMS(&builder->members, td_member)[i].file;
         if (!file->stamp.has_writer)
             continue;
         scan->snapshot->is_unsettled = true;
@@ -110,18 +111,18 @@ td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err)
     return TD_OK;
 }
 
-td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, td_draft *draft,
-                       td_error *err)
+td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place,
+                       td_model_builder *builder, td_error *err)
 {
     const td_snapshot *previous = scan->options.previous;
-    td_model *old = previous ? td_snapshot_model(previous, td_text_of(draft->id)) : NULL;
-    if (td_scan_track(scan, draft, err) != TD_OK ||
-        td_hold_if_mixed(draft, old, &place->self, err) != TD_OK) {
-        td_draft_free(draft);
+    td_model *old = previous ? td_snapshot_model(previous, td_text_of(builder->id)) : NULL;
+    if (td_scan_track(scan, builder, err) != TD_OK ||
+        td_hold_if_mixed(builder, old, &place->self, err) != TD_OK) {
+        td_model_builder_free(builder);
         return err->code;
     }
-    scan->snapshot->is_unsettled |= draft->fault.code == TD_MODEL_CHANGED;
-    TD_TRY(td_draft_finish(model, draft, old, scan->options.portable_revisions, err));
+    scan->snapshot->is_unsettled |= builder->error.code == TD_MODEL_CHANGED;
+    TD_TRY(td_model_builder_finish(model, builder, old, scan->options.portable_revisions, err));
     if ((*model)->code == TD_OK && !(*model)->tensor_count) {
         td_model_unref(*model);
         *model = NULL;
@@ -136,11 +137,11 @@ td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, t
 td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char *name,
                                 const char *problem, td_error *err)
 {
-    td_draft draft;
-    td_draft_init(&draft, place->prefix, name);
-    td_draft_fail(&draft, TD_INVALID_MODEL, "%s %s", name, problem);
+    td_model_builder builder;
+    td_model_builder_init(&builder, place->prefix, name);
+    td_model_builder_fail(&builder, TD_INVALID_MODEL, "%s %s", name, problem);
     td_model *model;
-    return td_scan_list(&model, scan, place, &draft, err);
+    return td_scan_list(&model, scan, place, &builder, err);
 }
 
 td_status td_scan_enter(td_scan *scan, td_place *place, td_visit_fn *visit, const td_place *lister,

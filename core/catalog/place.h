@@ -1,8 +1,8 @@
 /* What layouts build on: a directory that a scan is visiting, and listing what is found there. */
 #pragma once
 
-#include "core/catalog/draft.h"
 #include "core/catalog/folder.h"
+#include "core/catalog/model_builder.h"
 #include "core/catalog/readers.h"
 #include "core/catalog/scan.h"
 
@@ -15,8 +15,8 @@ struct td_scan {
     td_visit_fn *visit_by_layout;
     td_link_rule links;
     td_snapshot *snapshot;
-    size_t reads_left;   /* before the first walk becomes a survey */
-    td_snapshot *survey; /* in the second walk; else NULL */
+    size_t reads_left;       /* before the first walk becomes a survey */
+    td_snapshot *first_pass; /* in the second walk; else NULL */
     td_readers readers;
 };
 
@@ -52,15 +52,16 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
 /* The file's table: from this scan, from the last if the file is unchanged, or freshly read. */
 td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
                        const td_importer *importer, td_error *err);
-/* Adds the file at this path below the folder to the draft's weights, or records why it cannot. */
-td_status td_scan_add_weights(td_scan *scan, td_draft *draft, td_folder *folder, const char *path,
-                              td_error *err);
+/* Adds the file at this path below the folder to the builder's weights, or records why it cannot.
+ */
+td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
+                              const char *path, td_error *err);
 
-/* Finds out which of the draft's files a writer has open. td_scan_list does this by itself. */
-td_status td_scan_track(td_scan *scan, td_draft *draft, td_error *err);
-/* Finishes the draft and lists the model. *model is borrowed, and NULL if it has no tensors. */
-td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place, td_draft *draft,
-                       td_error *err);
+/* Finds out which of the builder's files a writer has open. td_scan_list does this by itself. */
+td_status td_scan_track(td_scan *scan, td_model_builder *builder, td_error *err);
+/* Finishes the builder and lists the model. *model is borrowed, and NULL if it has no tensors. */
+td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place,
+                       td_model_builder *builder, td_error *err);
 /* Lists an entry that cannot be used as a broken model. */
 td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char *name,
                                 const char *problem, td_error *err);

@@ -28,10 +28,10 @@ td_status td_readers_add(td_reading **reading, td_readers *readers, const td_fil
 
 static void finish(td_reading *reading)
 {
-    td_error shortage;
+    td_error unused;
     pthread_mutex_lock(&reading->lock);
     if (!reading->done)
-        td_table_read(&reading->table, reading->file, NULL, &shortage);
+        td_table_read(&reading->table, reading->file, NULL, &unused);
     reading->done = true;
     pthread_mutex_unlock(&reading->lock);
 }

@@ -53,7 +53,7 @@ static td_status fill_snapshot(td_scan *scan, td_error *err)
     TD_TRY(td_link_rule_init(&scan->links, scan->options.roots, err));
     TD_TRY(walk(scan, err));
     if (scan->readers.readings.length) {
-        scan->survey = scan->snapshot;
+        scan->first_pass = scan->snapshot;
         td_readers_start(&scan->readers);
         TD_TRY(walk(scan, err));
     }
@@ -69,7 +69,7 @@ td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, 
                     .reads_left = FEW_FILES + models / 4};
     td_status status = fill_snapshot(&scan, err);
     td_readers_free(&scan.readers);
-    td_snapshot_unref(scan.survey);
+    td_snapshot_unref(scan.first_pass);
     td_link_rule_free(&scan.links);
 
     *snapshot = status == TD_OK ? scan.snapshot : NULL;

@@ -17,7 +17,7 @@
 #include "core/model/names.h"
 
 /* While a burst of changes passes, events are taken this often, so that no queue overflows. */
-enum { TAKE_EVERY_MS = 20 };
+enum { READ_EVERY_MS = 20 };
 
 struct td_watch {
     int stop, changed;      /* eventfds */
@@ -128,7 +128,7 @@ static bool matters(const struct inotify_event *event)
 }
 
 /* Takes the events that are waiting, and adds to `changed` if any of them matters. */
-static void take_events(td_watch *watch)
+static void read_events(td_watch *watch)
 {
     _Alignas(struct inotify_event) char events[16384];
     bool changed = false;
@@ -160,7 +160,7 @@ bool td_watch_saw_writer(void *context, const char *path)
     td_watch *watch = context;
     if (!watch || watch->directories < 0)
         return false;
-    take_events(watch);
+    read_events(watch);
     pthread_mutex_lock(&watch->lock);
     bool has_any = watch->left_open;
     pthread_mutex_unlock(&watch->lock);
@@ -181,9 +181,9 @@ bool td_watch_saw_writer(void *context, const char *path)
 /* Takes all events, and says whether any since the last call has mattered. */
 static bool has_changed(td_watch *watch)
 {
-    td_versions_take_events();
+    td_versions_read_events();
     if (watch->directories >= 0)
-        take_events(watch);
+        read_events(watch);
     return eventfd_read(watch->changed, &(eventfd_t){0}) == 0;
 }
 
@@ -211,8 +211,8 @@ td_watch_event td_watch_wait(td_watch *watch, int timeout_ms)
 bool td_watch_settle(td_watch *watch, int ms)
 {
     struct pollfd stop = {watch->stop, POLLIN, 0};
-    for (; ms > 0; ms -= TAKE_EVERY_MS) {
-        if (poll(&stop, 1, ms < TAKE_EVERY_MS ? ms : TAKE_EVERY_MS) > 0)
+    for (; ms > 0; ms -= READ_EVERY_MS) {
+        if (poll(&stop, 1, ms < READ_EVERY_MS ? ms : READ_EVERY_MS) > 0)
             return false;
         has_changed(watch);
     }

@@ -197,7 +197,7 @@ static td_status run_route(td_request *request, td_error *err)
 
 void td_route_request(td_request *request)
 {
-    td_file_begin_turn();
+    td_file_begin_request();
     td_error err = {0};
     td_status status = td_access_check_host(&request->service->access,
                                             td_request_header(request, MHD_HTTP_HEADER_HOST), &err);

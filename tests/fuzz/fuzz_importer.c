@@ -1,7 +1,7 @@
 /* Gives the input to one importer as a file, and then does with the result what clients can: reads
  * its metadata, and both ends of its first tensors, as stored and converted. */
 #include "core/base/util.h"
-#include "core/catalog/draft.h"
+#include "core/catalog/model_builder.h"
 #include "core/formats/import.h"
 #include "core/formats/meta.h"
 #include "core/formats/registry.h"
@@ -45,12 +45,12 @@ static void read_ends(td_model *model, const td_tensor *tensor, td_dtype dtype)
 
 static void read_tensors(td_table *table)
 {
-    td_draft draft;
+    td_model_builder builder;
     td_model *model;
     td_error err;
-    td_draft_init(&draft, "", table->file.name);
-    td_draft_add_weights(&draft, &table->file, table);
-    REQUIRE(td_draft_finish(&model, &draft, NULL, false, &err) == TD_OK);
+    td_model_builder_init(&builder, "", table->file.name);
+    td_model_builder_add_weights(&builder, &table->file, table);
+    REQUIRE(td_model_builder_finish(&model, &builder, NULL, false, &err) == TD_OK);
     for (size_t i = 0; i < td_min(model->tensor_count, MAX_TENSORS); i++) {
         const td_tensor *tensor = &model->tensors[i];
         if (tensor->file ||

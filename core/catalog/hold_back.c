@@ -1,4 +1,4 @@
-#include "core/catalog/settled.h"
+#include "core/catalog/hold_back.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -12,15 +12,15 @@
 
 enum { QUIET_MS = 5000, ABANDONED_MS = 60 * 60 * 1000 };
 
-td_status td_hold_if_written(td_draft *draft, td_watch *watch, td_error *err)
+td_status td_hold_if_written(td_model_builder *builder, td_watch *watch, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&draft->members, td_member); i++) {
-        td_file *file = &TD_ITEMS(&draft->members, td_member)[i].file;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&builder->members, td_member); i++) {
+        td_file *file = &TD_ITEMS(&builder->members, td_member)[i].file;
         TD_TRY(td_version_track(&file->stamp, file->path, td_watch_saw_writer, watch, err));
         td_error cause;
-        bool is_needed = i < draft->weight_count || td_index_extension(file->name);
+        bool is_needed = i < builder->weight_count || td_index_extension(file->name);
         if (is_needed && td_file_check_closed(file, &cause) != TD_OK)
-            td_draft_fail(draft, cause.code, "%s", cause.message);
+            td_model_builder_fail(builder, cause.code, "%s", cause.message);
     }
     return TD_OK;
 }
@@ -64,45 +64,45 @@ static comparison compare_files(const td_member *files, size_t count, const td_m
     return c;
 }
 
-static comparison compare_shards(const td_draft *draft, const td_model *model)
+static comparison compare_shards(const td_model_builder *builder, const td_model *model)
 {
-    return compare_files(TD_ITEMS(&draft->members, td_member), draft->weight_count, model->members,
-                         model->weight_count);
+    return compare_files(TD_ITEMS(&builder->members, td_member), builder->weight_count,
+                         model->members, model->weight_count);
 }
 
-static comparison compare_members(const td_draft *draft, const td_model *model)
+static comparison compare_members(const td_model_builder *builder, const td_model *model)
 {
-    return compare_files(TD_ITEMS(&draft->members, td_member),
-                         TD_ITEM_COUNT(&draft->members, td_member), model->members,
+    return compare_files(TD_ITEMS(&builder->members, td_member),
+                         TD_ITEM_COUNT(&builder->members, td_member), model->members,
                          model->member_count);
 }
 
-static uint64_t find_last_change(const td_draft *draft, const td_model *previous,
+static uint64_t find_last_change(const td_model_builder *builder, const td_model *previous,
                                  const td_file *directory, const comparison *c)
 {
     uint64_t now = td_now_ms();
     /* The change may be much older than this scan. A new link shows only in the directory. */
     if (previous->code == TD_OK)
         return now - td_min(now, td_min(age_ms(c->latest), age_ms(directory->stamp.changed)));
-    bool is_same = compare_shards(draft, previous).unchanged == draft->weight_count;
+    bool is_same = compare_shards(builder, previous).unchanged == builder->weight_count;
     return is_same && previous->history.changed_ms ? previous->history.changed_ms : now;
 }
 
-static bool is_copy_of_a_shard(const char *name, const td_draft *draft)
+static bool is_copy_of_a_shard(const char *name, const td_model_builder *builder)
 {
     td_text target = td_temporary_file_target(name);
-    for (size_t i = 0; target.length && i < draft->weight_count; i++)
-        if (td_text_is(target, td_base_name(TD_ITEMS(&draft->members, td_member)[i].file.name)))
+    for (size_t i = 0; target.length && i < builder->weight_count; i++)
+        if (td_text_is(target, td_base_name(TD_ITEMS(&builder->members, td_member)[i].file.name)))
             return true;
     return target.data && !target.length;
 }
 
 /* Leaves `name` empty unless a copier's temporary file lies beside the shards. */
-static td_status find_copier(char name[NAME_MAX + 1], const td_draft *draft, const comparison *c,
-                             td_error *err)
+static td_status find_copier(char name[NAME_MAX + 1], const td_model_builder *builder,
+                             const comparison *c, td_error *err)
 {
     char path[PATH_MAX];
-    const char *shard = TD_ITEMS(&draft->members, td_member)->file.path;
+    const char *shard = TD_ITEMS(&builder->members, td_member)->file.path;
     snprintf(path, sizeof path, "%.*s", (int)(td_base_name(shard) - shard), shard);
     DIR *directory = opendir(path);
     if (!directory)
@@ -110,7 +110,7 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_draft *draft, con
     const struct dirent *item;
     while (!name[0] && (errno = 0, item = readdir(directory))) {
         struct stat info;
-        if (!is_copy_of_a_shard(item->d_name, draft))
+        if (!is_copy_of_a_shard(item->d_name, builder))
             continue;
         /* rsync backdates its file before the rename, but that moves the ctime. */
         bool is_abandoned = fstatat(dirfd(directory), item->d_name, &info, 0) == 0 &&
@@ -125,47 +125,48 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_draft *draft, con
 }
 
 /* Without a copier in sight, new data under the same graph is an edit and not a new export. */
-static bool keeps_its_graph(const td_draft *draft, const td_model *served)
+static bool keeps_its_graph(const td_model_builder *builder, const td_model *served)
 {
-    const td_member *first = TD_ITEMS(&draft->members, td_member);
+    const td_member *first = TD_ITEMS(&builder->members, td_member);
     return first->table->external_count &&
            td_stamp_equal(&first->file.stamp, &served->members->file.stamp);
 }
 
-td_status td_hold_if_mixed(td_draft *draft, td_model *previous, const td_file *directory,
+td_status td_hold_if_mixed(td_model_builder *builder, td_model *previous, const td_file *directory,
                            td_error *err)
 {
-    td_history *history = &draft->history;
+    td_history *history = &builder->history;
     history->directory = directory->stamp.inode;
     /* A directory that took another's place came whole, even if the two share some shards. */
     if (!previous || previous->history.directory != history->directory)
         return TD_OK;
     history->served = previous->code == TD_OK ? previous : previous->history.served;
     history->is_edited = previous->history.is_edited;
-    if (!history->served || draft->fault.code != TD_OK || !draft->weight_count)
+    if (!history->served || builder->error.code != TD_OK || !builder->weight_count)
         return TD_OK;
-    comparison all = compare_members(draft, history->served);
+    comparison all = compare_members(builder, history->served);
     history->is_edited |= all.changed > 0;
     if (!all.changed)
         return TD_OK;
 
-    comparison shards = compare_shards(draft, history->served);
+    comparison shards = compare_shards(builder, history->served);
     char copier[NAME_MAX + 1] = "";
-    if (draft->weight_count > 1 || !shards.changed) /* else the one file of weights is whole */
-        TD_TRY(find_copier(copier, draft, &all, err));
+    if (builder->weight_count > 1 || !shards.changed) /* else the one file of weights is whole */
+        TD_TRY(find_copier(copier, builder, &all, err));
     if (copier[0])
-        td_draft_fail(
-            draft, TD_MODEL_CHANGED,
+        td_model_builder_fail(
+            builder, TD_MODEL_CHANGED,
             "some of its files have changed, and %s shows that more are being copied; let "
             "the copy finish, or delete that file if it was given up",
             copier);
-    if (!shards.changed || !shards.unchanged || keeps_its_graph(draft, history->served))
+    if (!shards.changed || !shards.unchanged || keeps_its_graph(builder, history->served))
         return TD_OK;
-    history->changed_ms = td_max(find_last_change(draft, previous, directory, &shards), 1);
+    history->changed_ms = td_max(find_last_change(builder, previous, directory, &shards), 1);
     if (td_now_ms() - history->changed_ms < QUIET_MS)
-        td_draft_fail(draft, TD_MODEL_CHANGED,
-                      "%zu of its %zu files of weights have just changed; it is served again once "
-                      "the others have too, or after %d quiet seconds",
-                      shards.changed, draft->weight_count, QUIET_MS / 1000);
+        td_model_builder_fail(
+            builder, TD_MODEL_CHANGED,
+            "%zu of its %zu files of weights have just changed; it is served again once "
+            "the others have too, or after %d quiet seconds",
+            shards.changed, builder->weight_count, QUIET_MS / 1000);
     return TD_OK;
 }

@@ -5,23 +5,23 @@
 #include "core/arch/rules.h"
 
 /* Tensors are counted from the table's first. */
-typedef struct td_sighting {
+typedef struct td_clue_match {
     uint32_t tensors; /* in the modules that match, and whose shape does not say otherwise */
     uint32_t example; /* where one of them starts */
     uint32_t last_block;
     bool shape_agrees;  /* in the example */
     bool shape_differs; /* in some other module of such a name */
-} td_sighting;
+} td_clue_match;
 
-typedef struct td_census {
+typedef struct td_rule_matches {
     const td_tensor *tensors;
     size_t tensor_count;
     size_t deltas, matrices; /* modules that patch a weight, and that hold one */
     const char *delta_form;
-    td_sighting sightings[TD_MAX_RULES][TD_MAX_CLUES];
-} td_census;
+    td_clue_match clues[TD_MAX_RULES][TD_MAX_CLUES];
+} td_rule_matches;
 
-void td_census_take(td_census *census, const td_tensor *tensors, size_t count);
-bool td_census_upholds(const td_census *census, size_t rule);
+void td_match_rules(td_rule_matches *matches, const td_tensor *tensors, size_t count);
+bool td_rule_holds(const td_rule_matches *matches, size_t rule);
 /* The module that a clue matched. False if it matched none. */
-bool td_census_example(td_module *module, const td_census *census, size_t rule, size_t clue);
+bool td_clue_example(td_module *module, const td_rule_matches *matches, size_t rule, size_t clue);

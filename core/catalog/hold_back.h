@@ -1,13 +1,13 @@
 /* Whether a model's files are at rest. One that is not is held back, with TD_MODEL_CHANGED. */
 #pragma once
 
-#include "core/catalog/draft.h"
+#include "core/catalog/model_builder.h"
 #include "core/catalog/watch.h"
 
-/* Has each file tracked, and holds the draft back if a writer has any of its weights open. */
-td_status td_hold_if_written(td_draft *draft, td_watch *watch, td_error *err);
+/* Has each file tracked, and holds the builder back if a writer has any of its weights open. */
+td_status td_hold_if_written(td_model_builder *builder, td_watch *watch, td_error *err);
 
 /* Holds it back if some of its shards have been replaced and the others may follow. `previous` had
  * its id in the last scan, or is NULL. */
-td_status td_hold_if_mixed(td_draft *draft, td_model *previous, const td_file *directory,
+td_status td_hold_if_mixed(td_model_builder *builder, td_model *previous, const td_file *directory,
                            td_error *err);

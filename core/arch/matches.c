@@ -1,4 +1,4 @@
-#include "core/arch/census.h"
+#include "core/arch/matches.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -52,24 +52,25 @@ static void fill_trie(void)
                         rule * TD_MAX_CLUES + clue);
 }
 
-typedef enum agreement { DIFFERS, UNTOLD, AGREES } agreement;
+typedef enum agreement { DIFFERS, UNKNOWN, AGREES } agreement;
 
 static agreement compare_size(const uint32_t allowed[TD_MAX_SIZES], uint64_t size)
 {
     if (!allowed[0])
         return AGREES;
     if (!size)
-        return UNTOLD;
+        return UNKNOWN;
     for (size_t i = 0; i < TD_MAX_SIZES; i++)
         if (allowed[i] == size)
             return AGREES;
     return DIFFERS;
 }
 
-static void note(td_census *census, link at, const td_module *module, size_t first, uint32_t block)
+static void record_match(td_rule_matches *matches, link at, const td_module *module, size_t first,
+                         uint32_t block)
 {
     const td_clue *clue = &td_rules[at.rule].clues[at.clue];
-    td_sighting *seen = &census->sightings[at.rule][at.clue];
+    td_clue_match *seen = &matches->clues[at.rule][at.clue];
     if (block < clue->from_block || (block && clue->in_first_block) ||
         (clue->spelling &&
          !memmem(module->name.data, module->name.length, clue->spelling, strlen(clue->spelling))))
@@ -146,13 +147,13 @@ static step follow_word(step at, td_text name)
     return (step){(uint32_t)i + 1, at.block, (uint16_t)td_trie_step(nodes, node, SEPARATOR)};
 }
 
-static void note_all(td_census *census, step at, const td_module *module, size_t first)
+static void record_matches(td_rule_matches *matches, step at, const td_module *module, size_t first)
 {
     for (size_t l = nodes[at.node].value; l; l = links[l].next)
-        note(census, links[l], module, first, at.block);
+        record_match(matches, links[l], module, first, at.block);
 }
 
-static void match(td_census *census, walk *w, const td_module *module, size_t first)
+static void match(td_rule_matches *matches, walk *w, const td_module *module, size_t first)
 {
     td_text name = td_strip_wrappers(module->name);
     size_t shared = shared_length(w->name, name);
@@ -168,17 +169,17 @@ static void match(td_census *census, walk *w, const td_module *module, size_t fi
         w->steps[w->count++] = at;
     }
     for (size_t i = 1; i < w->count; i++)
-        note_all(census, w->steps[i], module, first);
+        record_matches(matches, w->steps[i], module, first);
     if (at.node && at.offset > name.length) {
         at.node = (uint16_t)td_trie_step(nodes, at.node, END);
-        note_all(census, at, module, first);
+        record_matches(matches, at, module, first);
     }
 }
 
-void td_census_take(td_census *census, const td_tensor *tensors, size_t count)
+void td_match_rules(td_rule_matches *matches, const td_tensor *tensors, size_t count)
 {
     pthread_once(&trie_filled, fill_trie);
-    *census = (td_census){.tensors = tensors, .tensor_count = count};
+    *matches = (td_rule_matches){.tensors = tensors, .tensor_count = count};
     walk w = {.count = 1};
     td_module module;
     for (size_t first = 0; first < count; first += module.tensors) {
@@ -188,14 +189,14 @@ void td_census_take(td_census *census, const td_tensor *tensors, size_t count)
         __builtin_prefetch(ahead->name + ahead->name_length);
         __builtin_prefetch(ahead->shape);
         td_module_read(&module, tensors + first, tensors + count);
-        if (module.form && (!census->deltas++ || module.out))
-            census->delta_form = module.form;
-        census->matrices += !module.form && (module.out || module.elements);
-        match(census, &w, &module, first);
+        if (module.form && (!matches->deltas++ || module.out))
+            matches->delta_form = module.form;
+        matches->matrices += !module.form && (module.out || module.elements);
+        match(matches, &w, &module, first);
     }
 }
 
-static bool holds(td_test test, const td_sighting *seen, size_t tensor_count)
+static bool holds(td_test test, const td_clue_match *seen, size_t tensor_count)
 {
     switch (test) {
     case TD_HAS:
@@ -211,20 +212,20 @@ static bool holds(td_test test, const td_sighting *seen, size_t tensor_count)
     }
 }
 
-bool td_census_upholds(const td_census *census, size_t rule)
+bool td_rule_holds(const td_rule_matches *matches, size_t rule)
 {
     const td_clue *clues = td_rules[rule].clues;
     for (size_t i = 0; i < TD_MAX_CLUES && clues[i].pattern; i++)
-        if (!holds(clues[i].test, &census->sightings[rule][i], census->tensor_count))
+        if (!holds(clues[i].test, &matches->clues[rule][i], matches->tensor_count))
             return false;
     return true;
 }
 
-bool td_census_example(td_module *module, const td_census *census, size_t rule, size_t clue)
+bool td_clue_example(td_module *module, const td_rule_matches *matches, size_t rule, size_t clue)
 {
-    const td_sighting *seen = &census->sightings[rule][clue];
+    const td_clue_match *seen = &matches->clues[rule][clue];
     if (seen->tensors)
-        td_module_read(module, census->tensors + seen->example,
-                       census->tensors + census->tensor_count);
+        td_module_read(module, matches->tensors + seen->example,
+                       matches->tensors + matches->tensor_count);
     return seen->tensors;
 }
