@@ -59,7 +59,7 @@ static struct {
     void *by_inode, *by_watch;
     atomic_int inotify;
     int wake;
-    uint64_t scan, watches_left;
+    uint64_t scan, watches_left, events;
     bool warned;
 } table = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, .inotify = -1};
 
@@ -119,6 +119,7 @@ static bool apply(const struct inotify_event *event)
     record *r = *node;
     if (event->mask & (IN_ATTRIB | IN_MOVE_SELF)) {
         r->saw_attrib = true;
+        table.events++;
         return false;
     }
     bool is_first_write = !r->is_written;
@@ -146,14 +147,17 @@ static void lock_current(void)
             needs_scan |= apply(event);
             at += sizeof *event + event->len;
         }
+    table.events += needs_scan;
     if (needs_scan)
         eventfd_write(table.wake, 1);
 }
 
-void td_versions_read_events(void)
+uint64_t td_versions_read_events(void)
 {
     lock_current();
+    uint64_t events = table.events;
     pthread_mutex_unlock(&table.lock);
+    return events;
 }
 
 /* Half, so that directories and the user's other programs get theirs. */
@@ -408,6 +412,25 @@ td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *
     pthread_mutex_unlock(&table.lock);
     pthread_mutex_unlock(&table.refreshing);
     return r ? TD_OK : td_fail_memory(err);
+}
+
+bool td_version_keep(const td_stamp *indexed)
+{
+    pthread_mutex_lock(&table.lock);
+    record *r = find(indexed);
+    bool is_current = r && r->watch >= 0 && !r->is_written && td_stamp_equal(indexed, &r->stamp);
+    if (r)
+        r->listed_in = table.scan;
+    pthread_mutex_unlock(&table.lock);
+    return is_current;
+}
+
+bool td_version_is_tracked(const td_stamp *stamp)
+{
+    pthread_mutex_lock(&table.lock);
+    bool is_tracked = find(stamp);
+    pthread_mutex_unlock(&table.lock);
+    return is_tracked;
 }
 
 /* ---- Readers ---- */

@@ -16,7 +16,9 @@
 /* Returns a descriptor to poll before td_versions_read_events, or -1. Whichever thread reads an
  * event that calls for a scan adds to the eventfd `wake`. Without this call, only leases help. */
 int td_versions_watch(int wake);
-void td_versions_read_events(void);
+/* Returns a count that grows whenever a tracked file is first written to, moved, unlinked or has
+ * its attributes changed. */
+uint64_t td_versions_read_events(void);
 /* Forgets everything. */
 void td_versions_close(void);
 
@@ -34,6 +36,10 @@ typedef bool td_saw_writer_fn(void *context, const char *path);
 /* Makes or keeps the file's record, and sets stamp->has_writer. */
 td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *saw_writer,
                            void *context, td_error *err);
+
+/* Keeps the record without a system call. False if the file needs to be scanned again. */
+bool td_version_keep(const td_stamp *indexed);
+bool td_version_is_tracked(const td_stamp *stamp);
 
 /* ---- For readers ---- */
 

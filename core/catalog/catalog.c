@@ -22,7 +22,8 @@ struct td_catalog {
 
     pthread_mutex_t scanning; /* held for a whole scan */
     atomic_uint_fast64_t scans_begun;
-    uint64_t last_good_scan;
+    uint64_t last_full_scan;
+    uint64_t file_events; /* td_versions_read_events, before the last scan that succeeded */
     atomic_bool is_unsettled;
     atomic_uint_fast64_t scans_failed, last_scan_ms;
 
@@ -34,10 +35,13 @@ struct td_catalog {
 static void log_changes(const td_snapshot *now, const td_snapshot *before, uint64_t ms)
 {
     bool changed = !before || before->model_count != now->model_count;
-    for (size_t i = 0; i < now->model_count; i++) {
+    for (size_t i = 0, at = 0; i < now->model_count; i++) {
         const td_model *model = now->models[i];
-        const td_model *old = before ? td_snapshot_model(before, td_text_of(model->id)) : NULL;
-        if (old && old->code == model->code)
+        int order = 1;
+        while (before && at < before->model_count &&
+               (order = strcmp(before->models[at]->id, model->id)) < 0)
+            at++;
+        if (order == 0 && before->models[at]->code == model->code)
             continue;
         changed = true;
         if (model->code == TD_MODEL_CHANGED)
@@ -50,8 +54,26 @@ static void log_changes(const td_snapshot *now, const td_snapshot *before, uint6
                now->model_count == 1 ? "" : "s", (uintmax_t)ms, now->broken_count);
 }
 
-static td_status scan_and_publish(td_catalog *catalog, td_error *err)
+/* Returns whether any section is stale. The marks outlast a scan that fails. */
+static bool mark_stale_sections(td_catalog *catalog, bool everything)
 {
+    if (!catalog->current)
+        return true;
+    td_changes changes = td_watch_take_changes(catalog->watch);
+    changes.is_everything |= everything;
+    const td_buffer *nodes = &catalog->current->sections;
+    bool any = changes.is_everything;
+    for (size_t i = 0; i < TD_ITEM_COUNT(nodes, td_section_node); i++)
+        any |= td_section_apply_changes(TD_ITEMS(nodes, td_section_node)[i].section, &changes);
+    td_buffer_free(&changes.list);
+    return any;
+}
+
+static td_status scan_and_publish(td_catalog *catalog, bool everything, td_error *err)
+{
+    uint64_t file_events = td_versions_read_events();
+    if (!mark_stale_sections(catalog, everything) && file_events == catalog->file_events)
+        return TD_OK;
     uint64_t number = ++catalog->scans_begun, start = td_now_ms();
     td_snapshot *fresh, *old = catalog->current;
     td_scan_options options = {.roots = catalog->options.roots,
@@ -71,9 +93,11 @@ static td_status scan_and_publish(td_catalog *catalog, td_error *err)
     pthread_cond_broadcast(&catalog->ready);
     pthread_mutex_unlock(&catalog->lock);
     td_snapshot_unref(old);
-    catalog->last_good_scan = number;
+    catalog->file_events = file_events;
+    if (everything)
+        catalog->last_full_scan = number;
     bool was_unsettled = atomic_exchange(&catalog->is_unsettled, fresh->is_unsettled);
-    if (fresh->is_unsettled && !was_unsettled) /* the catalog's thread may be waiting for good */
+    if (fresh->is_unsettled && !was_unsettled) /* the catalog's thread may be in a long wait */
         td_watch_wake(catalog->watch);
     return TD_OK;
 }
@@ -82,7 +106,16 @@ td_status td_catalog_rescan(td_catalog *catalog, td_error *err)
 {
     uint64_t too_early = catalog->scans_begun;
     pthread_mutex_lock(&catalog->scanning);
-    td_status status = catalog->last_good_scan > too_early ? TD_OK : scan_and_publish(catalog, err);
+    td_status status =
+        catalog->last_full_scan > too_early ? TD_OK : scan_and_publish(catalog, true, err);
+    pthread_mutex_unlock(&catalog->scanning);
+    return status;
+}
+
+td_status td_catalog_update(td_catalog *catalog, td_error *err)
+{
+    pthread_mutex_lock(&catalog->scanning);
+    td_status status = scan_and_publish(catalog, false, err);
     pthread_mutex_unlock(&catalog->scanning);
     return status;
 }
@@ -91,6 +124,7 @@ void td_catalog_set_roots(td_catalog *catalog, const td_roots *roots)
 {
     pthread_mutex_lock(&catalog->scanning);
     catalog->options.roots = roots;
+    mark_stale_sections(catalog, true);
     pthread_mutex_unlock(&catalog->scanning);
 }
 
@@ -102,20 +136,25 @@ td_catalog_usage td_catalog_usage_of(const td_catalog *catalog)
 static void *keep_current(void *argument)
 {
     td_catalog *catalog = argument;
-    uint64_t period_ms = catalog->options.rescan_seconds * UINT64_C(1000);
+    uint64_t period_ms = catalog->options.rescan_seconds * UINT64_C(1000), full_scan_at = 0;
     for (bool first = true;; first = false) {
         td_error err;
         uint64_t start = td_now_ms();
-        td_status status = td_catalog_rescan(catalog, &err);
+        bool is_full = start >= full_scan_at;
+        td_status status =
+            is_full ? td_catalog_rescan(catalog, &err) : td_catalog_update(catalog, &err);
         /* The first scan reads every header, and so says nothing of what a rescan costs. */
-        uint64_t cost_ms = first ? 0 : td_now_ms() - start;
+        uint64_t now = td_now_ms(), cost_ms = first ? 0 : now - start;
         if (status != TD_OK && !catalog->stopping)
             td_log_warning("the scan failed, and will be tried again: %s", err.message);
 
-        bool retry = status != TD_OK || catalog->is_unsettled;
-        uint64_t wait_ms = td_max(retry ? RETRY_MS : period_ms, cost_ms * IDLE_SCAN_SHARE);
-        td_watch_event event = td_watch_wait(
-            catalog->watch, retry || period_ms ? (int)td_min(wait_ms, INT32_MAX) : -1);
+        uint64_t rest_ms = cost_ms * IDLE_SCAN_SHARE;
+        if (is_full)
+            full_scan_at = period_ms ? now + td_max(period_ms, rest_ms) : UINT64_MAX;
+        uint64_t wait_ms = full_scan_at - td_min(full_scan_at, now);
+        if (status != TD_OK || catalog->is_unsettled)
+            wait_ms = td_min(wait_ms, td_max(RETRY_MS, rest_ms));
+        td_watch_event event = td_watch_wait(catalog->watch, (int)td_min(wait_ms, INT32_MAX));
         int settle_ms = (int)td_min(td_max(SETTLE_MS, 2 * cost_ms), INT32_MAX);
         if (event == TD_WATCH_STOP ||
             (event == TD_WATCH_CHANGE && !td_watch_settle(catalog->watch, settle_ms)))

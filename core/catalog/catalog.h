@@ -15,15 +15,19 @@ typedef struct td_catalog_options {
 
 /* Returns at once; the first scan runs on the catalog's thread. */
 td_status td_catalog_new(td_catalog **catalog, const td_catalog_options *options, td_error *err);
-/* Ends scans and waits for good. The last snapshot can still be had. */
+/* Cancels the running scan, wakes all who wait, and starts no more. The last snapshot can still be
+ * had. */
 void td_catalog_stop(td_catalog *catalog);
 void td_catalog_free(td_catalog *catalog);
 
 /* A new reference. Waits up to wait_ms for the first scan, then fails with TD_NOT_READY. */
 td_status td_catalog_snapshot(td_snapshot **snapshot, td_catalog *catalog, unsigned wait_ms,
                               td_error *err);
-/* Returns once a scan that began after this call has ended. Callers at one time share a scan. */
+/* Returns once a full scan that began after this call has ended. Callers at one time share a scan.
+ */
 td_status td_catalog_rescan(td_catalog *catalog, td_error *err);
+/* Reads again only the directories for which events have arrived. */
+td_status td_catalog_update(td_catalog *catalog, td_error *err);
 /* For the scans to come. Once it returns, the old roots may be freed. */
 void td_catalog_set_roots(td_catalog *catalog, const td_roots *roots);
 

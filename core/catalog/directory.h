@@ -2,6 +2,8 @@
  * has none of these is not recorded. It lives as long as its snapshot. */
 #pragma once
 
+#include <sys/queue.h>
+
 #include "core/model/model.h"
 
 typedef struct td_directory {
@@ -16,7 +18,8 @@ typedef struct td_directory {
     td_model *side_files;
     bool is_repo;
     bool is_part; /* of the pipeline that its parent is: unet/, 2_Dense/ */
-    struct td_directory *children, *next;
+    SLIST_HEAD(td_directories, td_directory) children;
+    SLIST_ENTRY(td_directory) sibling;
     /* Equal in two snapshots when it and everything below it would be listed the same. */
     char fingerprint[TD_TAG_DIGITS + 1];
 } td_directory;

@@ -73,14 +73,15 @@ static void refuse_link(td_entry *entry, td_folder *folder, td_link_verdict verd
                  : "is a symbolic link to a hidden file, and those are never served; copy the file";
 }
 
-/* Classifies an entry by where its path finally leads. */
-static void follow(td_entry *entry, td_folder *folder)
+/* Classifies an entry by where its path finally leads. Returns whether the watches cover the way
+ * there: in general it goes through other links and directories, any of which may change. */
+static bool follow(td_entry *entry, td_folder *folder)
 {
     char target[PATH_MAX];
     struct stat info;
     if (!realpath(entry->file.path, target) || lstat(target, &info) != 0) {
         mark_unreachable(entry, folder, errno);
-        return;
+        return false;
     }
     classify(entry, folder, &info);
     td_link_verdict verdict =
@@ -90,9 +91,14 @@ static void follow(td_entry *entry, td_folder *folder)
     } else if (entry->type == TD_ENTRY_DIRECTORY) {
         entry->real = td_arena_printf(&folder->arena, "%s", target);
     } else {
-        target[td_base_name(target) - target] = '\0';
-        td_watch_directory(folder->watch, target);
+        bool is_in_cache = td_path_in_hub_cache(folder->real, target);
+        *strrchr(target, '/') = '\0';
+        if (strcmp(target, folder->real) == 0)
+            return true;
+        td_section_watch(folder->section, folder->watch, target[0] ? target : "/", NULL);
+        return is_in_cache;
     }
+    return false;
 }
 
 static td_status read_entry(td_entry *entry, td_folder *folder, int directory, const char *name,
@@ -105,7 +111,7 @@ static td_status read_entry(td_entry *entry, td_folder *folder, int directory, c
         mark_unreachable(entry, folder, errno);
     } else if (S_ISLNK(info.st_mode)) {
         entry->is_link = true;
-        follow(entry, folder);
+        folder->section->is_unwatched |= !follow(entry, folder);
     } else {
         classify(entry, folder, &info);
         if (entry->type == TD_ENTRY_DIRECTORY)
@@ -139,7 +145,7 @@ static int entry_order(const void *a, const void *b)
 td_status td_folder_read(td_folder *folder, td_error *err)
 {
     /* Watched first, so that no change falls between the listing and the watch. */
-    td_watch_directory(folder->watch, folder->real);
+    td_section_watch(folder->section, folder->watch, folder->real, folder->path);
     DIR *directory = opendir(folder->real);
     if (!directory)
         return td_fail_errno(err, errno, "cannot list the directory");
@@ -169,6 +175,7 @@ const td_entry *td_folder_entry(const td_folder *folder, const char *name)
 td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err)
 {
     const td_entry *listed = td_folder_entry(folder, path);
+    folder->reaches_below |= strchr(path, '/') != NULL;
     if (listed) {
         *entry = *listed;
     } else {

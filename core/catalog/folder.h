@@ -4,7 +4,7 @@
 
 #include "core/base/file.h"
 #include "core/catalog/roots.h"
-#include "core/catalog/watch.h"
+#include "core/catalog/section.h"
 
 typedef enum td_entry_type {
     TD_ENTRY_ABSENT,
@@ -25,11 +25,13 @@ typedef struct td_entry {
 
 typedef struct td_folder {
     const td_link_rule *links;
-    td_watch *watch; /* told of every directory that is looked at; or NULL */
+    td_watch *watch;     /* or NULL */
+    td_section *section; /* depends on every directory that is looked at */
     const char *path, *real;
     const td_root *root; /* a file that it names is listed even if hidden, or a link to anywhere */
     td_entry *entries;   /* by name */
     size_t count;
+    bool reaches_below; /* a file in a subdirectory has been asked for */
     td_arena arena;
 } td_folder;
 

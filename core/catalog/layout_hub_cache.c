@@ -55,16 +55,17 @@ static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *re
 static td_status note_commit(td_scan *scan, td_place *snapshots, const char *name,
                              const td_file *ref, td_error *err)
 {
-    td_directory *current = snapshots->children;
+    td_directory *current = SLIST_FIRST(&snapshots->children);
     if (!current)
         return TD_OK;
-    current->ref =
-        td_file_copy(&scan->snapshot->arena, ref); /* a failure shows when it is sealed */
+    current->ref = td_file_copy(&scan->section->arena, ref);
     if (!current->is_repo)
         return TD_OK;
     const char *pinned = td_arena_printf(&snapshots->folder.arena, "%s%s@%s", snapshots->prefix,
                                          name, current->self.name);
-    return pinned ? td_scan_name_repo(scan, snapshots, current, pinned, err) : td_fail_memory(err);
+    if (pinned)
+        td_scan_name_repo(scan, snapshots, current, pinned);
+    return td_arena_check(&snapshots->folder.arena, err);
 }
 
 /* A repository may have no main, or only a config fetched since main moved. Its snapshots are then
@@ -85,10 +86,10 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     TD_TRY(status);
 
     const td_entry *current = subdirectory(snapshots, commit);
-    size_t listed = scan->snapshot->model_list.length;
+    size_t listed = scan->section->model_count;
     if (current)
         TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));
-    if (scan->snapshot->model_list.length > listed)
+    if (scan->section->model_count > listed)
         return note_commit(scan, snapshots, name, &ref.file, err);
     for (size_t i = 0; i < snapshots->folder.count; i++) {
         const td_entry *snapshot = &snapshots->folder.entries[i];
@@ -107,7 +108,8 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     static const char *const watched[] = {"refs", "blobs"};
     for (size_t i = 0; i < TD_COUNT(watched); i++)
         if (subdirectory(place, watched[i]))
-            td_watch_directory(place->folder.watch, subdirectory(place, watched[i])->real);
+            td_section_watch(scan->section, place->folder.watch,
+                             subdirectory(place, watched[i])->real, NULL);
 
     /* The repository's name takes the place of its directory's. */
     if (place->parent)

@@ -110,7 +110,7 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
 {
     const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
     if (blobs->type == TD_ENTRY_DIRECTORY)
-        td_watch_directory(place->folder.watch, blobs->real);
+        td_section_watch(scan->section, place->folder.watch, blobs->real, NULL);
     const td_entry *manifests = td_folder_entry(&place->folder, "manifests");
     size_t outer_store = place->store_length;
     place->store_length = strlen(place->prefix);

@@ -47,8 +47,8 @@ static bool is_unclaimed(const grouping *g, const td_entry *entry)
     if (g->claimed[entry - g->folder->entries] || entry->leads_to_directory ||
         td_is_never_a_model(entry->file.name))
         return false;
-    const td_known_file *known = td_snapshot_known_file(g->scan->snapshot, entry->file.path);
-    return !known || known->claimed_by != g->place->root;
+    const td_known_file *known = td_section_file(g->scan->section, entry->file.path);
+    return !known || !known->is_claimed;
 }
 
 /* False when the user named only other files of this directory. */
@@ -330,7 +330,7 @@ static td_status add_external_data(grouping *g, td_model_builder *builder, const
         td_known_file *known;
         TD_TRY(td_scan_read(&known, g->scan, &data.file, NULL, err));
         if (!known->table->tensor_count)
-            known->claimed_by = g->place->root;
+            known->is_claimed = true;
 
         td_error cause;
         if (data.file.stamp.size < external->bytes_needed) {
@@ -415,14 +415,17 @@ static td_status hold_side_files(grouping *g, td_error *err)
     }
     TD_TRY(td_model_builder_finish(&g->contents.side_files, &builder, NULL,
                                    g->scan->options.portable_revisions, err));
-    return td_snapshot_add_unlisted(g->scan->snapshot, g->contents.side_files, err);
+    td_finding found = {TD_FOUND_SIDE_FILES, .model = g->contents.side_files};
+    return td_section_add(g->scan->section, found) ? TD_OK : td_fail_memory(err);
 }
 
 static td_status record(grouping *g, td_error *err)
 {
+    if (g->scan->section->is_stale) /* a file is deferred, and the second walk comes back */
+        return TD_OK;
     size_t count = g->contents.model_count = TD_ITEM_COUNT(&g->candidates, candidate), sound = 0;
     if (count)
-        g->contents.models = td_arena_alloc(&g->scan->snapshot->arena, count * sizeof(td_model *));
+        g->contents.models = td_arena_alloc(&g->scan->section->arena, count * sizeof(td_model *));
     if (count && !g->contents.models)
         return td_fail_memory(err);
     for (size_t i = 0; i < count; i++) {

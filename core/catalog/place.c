@@ -1,6 +1,6 @@
 #include "core/catalog/place.h"
 
-#include <limits.h>
+#include <errno.h>
 #include <stdlib.h>
 
 #include "core/base/util.h"
@@ -19,11 +19,10 @@ static td_status check_cancel(const td_scan *scan, td_error *err)
     return TD_OK;
 }
 
-/* A new reference to the snapshot's table of the file, if reading it again would give the same. */
-static td_table *reuse(const td_snapshot *snapshot, const td_file *file,
-                       const td_importer *importer)
+/* A new reference to the section's table of the file, if reading it again would give the same. */
+static td_table *reuse(const td_section *section, const td_file *file, const td_importer *importer)
 {
-    const td_known_file *known = snapshot ? td_snapshot_known_file(snapshot, file->path) : NULL;
+    const td_known_file *known = section ? td_section_file(section, file->path) : NULL;
     if (!known || known->had_writer)
         return NULL;
     td_table *table = known->reading ? td_reading_table(known->reading) : known->table;
@@ -41,29 +40,28 @@ static td_status defer(td_known_file **known, td_scan *scan, const td_file *file
     placeholder->importer = td_importer_by_name(file->name);
     placeholder->code = TD_NOT_READY;
     placeholder->message = "it has not been read";
-    TD_TRY(td_snapshot_add_file(known, scan->snapshot, placeholder, err));
+    scan->section->is_stale = true;
+    TD_TRY(td_section_add_file(known, scan->section, placeholder, err));
     return td_readers_add(&(*known)->reading, &scan->readers, &placeholder->file, err);
 }
 
 td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
                        const td_importer *importer, td_error *err)
 {
-    *known = td_snapshot_known_file(scan->snapshot, file->path);
+    *known = td_section_file(scan->section, file->path);
     if (*known)
         return TD_OK;
     TD_TRY(check_cancel(scan, err));
 
-    td_table *table = reuse(scan->options.previous, file, importer);
-    if (!table)
-        table = reuse(scan->first_pass, file, importer);
+    td_table *table = reuse(scan->old_section, file, importer);
     if (!table) {
-        /* Indexes and manifests are never put off, because they say what else there is to read. */
-        if (!scan->first_pass && !scan->reads_left && !importer)
+        /* Indexes and manifests are never deferred, because they say what else there is to read. */
+        if (!scan->reads_left && !importer)
             return defer(known, scan, file, err);
         scan->reads_left -= scan->reads_left > 0;
         TD_TRY(td_table_read(&table, file, importer, err));
     }
-    return td_snapshot_add_file(known, scan->snapshot, table, err);
+    return td_section_add_file(known, scan->section, table, err);
 }
 
 td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
@@ -81,19 +79,26 @@ td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folde
     }
     td_known_file *known;
     TD_TRY(td_scan_read(&known, scan, &entry.file, NULL, err));
-    known->claimed_by = folder->root;
+    known->is_claimed = true;
     /* The table's stamp, in case the file changed since this scan first came upon it. */
     entry.file.stamp = known->table->file.stamp;
     td_model_builder_add_weights(builder, &entry.file, known->table);
     return TD_OK;
 }
 
+static void add_alias(td_section *section, td_model *model, const char *alias)
+{
+    if (alias && alias[0])
+        td_section_add(section, (td_finding){TD_FOUND_ALIAS, .name = alias, .model = model});
+}
+
 void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const char *alias)
 {
-    td_snapshot_add_alias(scan->snapshot, model, td_text_of(""), alias);
+    add_alias(scan->section, model, alias);
     if (place->store_length && place->store_length < strlen(alias))
-        td_snapshot_add_alias(scan->snapshot, model, td_text_of(place->root->prefix),
-                              alias + place->store_length);
+        add_alias(scan->section, model,
+                  td_arena_printf(&scan->section->arena, "%s%s", place->root->prefix,
+                                  alias + place->store_length));
 }
 
 td_status td_scan_track(td_scan *scan, td_model_builder *builder, td_error *err)
@@ -103,8 +108,8 @@ td_status td_scan_track(td_scan *scan, td_model_builder *builder, td_error *err)
         const td_file *file = &TD_ITEMS(&builder->members, td_member)[i].file;
         if (!file->stamp.has_writer)
             continue;
-        scan->snapshot->is_unsettled = true;
-        td_known_file *known = td_snapshot_known_file(scan->snapshot, file->path);
+        scan->section->is_unsettled = true;
+        td_known_file *known = td_section_file(scan->section, file->path);
         if (known)
             known->had_writer = true;
     }
@@ -121,14 +126,22 @@ td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place,
         td_model_builder_free(builder);
         return err->code;
     }
-    scan->snapshot->is_unsettled |= builder->error.code == TD_MODEL_CHANGED;
+    if (scan->section->is_stale) { /* a file is deferred, so the second walk builds the model */
+        td_model_builder_free(builder);
+        scan->section->model_count++;
+        *model = NULL;
+        return TD_OK;
+    }
+    scan->section->is_unsettled |= builder->error.code == TD_MODEL_CHANGED;
     TD_TRY(td_model_builder_finish(model, builder, old, scan->options.portable_revisions, err));
     if ((*model)->code == TD_OK && !(*model)->tensor_count) {
         td_model_unref(*model);
         *model = NULL;
         return TD_OK;
     }
-    TD_TRY(td_snapshot_add_model(scan->snapshot, *model, err));
+    if (!td_section_add(scan->section, (td_finding){TD_FOUND_MODEL, .model = *model}))
+        return td_fail_memory(err);
+    scan->section->model_count++;
     if (place->store_length)
         td_scan_alias(scan, place, *model, (*model)->id);
     return TD_OK;
@@ -144,26 +157,246 @@ td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char
     return td_scan_list(&model, scan, place, &builder, err);
 }
 
-td_status td_scan_enter(td_scan *scan, td_place *place, td_visit_fn *visit, const td_place *lister,
-                        const char *name, td_error *err)
+/* ---- Directories and repos ---- */
+
+static bool is_repo_name(const char *name)
 {
-    place->folder.links = &scan->links;
-    place->folder.root = place->root;
-    place->folder.watch = scan->options.watch;
-    td_status status = td_arena_check(&place->folder.arena, err);
-    if (status == TD_OK)
-        status = td_folder_read(&place->folder, err);
-    if (status == TD_OK) {
-        status = (visit ? visit : scan->visit_by_layout)(scan, place, err);
-    } else if (status == TD_IO_ERROR) {
-        const char *problem =
-            td_arena_printf(&place->folder.arena,
-                            "was skipped: %s; check the path and its permissions", err->message);
-        status =
-            problem ? td_scan_list_unusable(scan, lister, name, problem, err) : td_fail_memory(err);
+    return strchr(name, '/') == strrchr(name, '/');
+}
+
+static void add_repo(td_section *section, const td_directory *directory, const char *name,
+                     td_claim claim)
+{
+    if (directory->commit && td_is_own_commit(directory->commit))
+        claim = TD_CLAIM_COPY;
+    if (is_repo_name(name))
+        td_section_add(section, (td_finding){TD_FOUND_REPO, claim, name, .directory = directory});
+}
+
+void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
+                       const char *name)
+{
+    size_t optional = place->store_length;
+    if (!optional && !is_repo_name(name))
+        optional = strlen(place->root->prefix);
+    add_repo(scan->section, directory, name, TD_CLAIM_WHOLE);
+    if (optional && optional < strlen(name))
+        add_repo(scan->section, directory, name + optional, TD_CLAIM_SHORTENED);
+}
+
+static bool has_file(const td_place *place, const char *name)
+{
+    const td_entry *entry = td_folder_entry(&place->folder, name);
+    return entry && entry->type == TD_ENTRY_FILE;
+}
+
+static bool children_are_sections(const td_place *place)
+{
+    return place->starts_section && !place->folder.reaches_below;
+}
+
+static void hash_model(td_hash *hash, const td_model *model)
+{
+    td_hash_field(hash, model->id, strlen(model->id));
+    td_hash_bytes(hash, model->fingerprint, TD_TAG_DIGITS);
+    td_hash_u64(hash, (uint64_t)model->code);
+    td_hash_u64(hash, model->history.is_edited);
+    td_hash_u64(hash, model->history.served != NULL);
+}
+
+/* Fills in what follows from the directory's own files. link_directory adds its children. */
+static td_status summarize(td_directory *directory, const char *real, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    td_hash_field(&hash, directory->commit, directory->commit ? TD_COMMIT_DIGITS : 0);
+    /* In a Hugging Face cache a file's tag depends on when its link was made. */
+    if (strstr(real, "/models--"))
+        td_hash_bytes(&hash, &directory->self.stamp.mtime, sizeof(struct timespec));
+    for (size_t i = 0; i < directory->model_count; i++) {
+        hash_model(&hash, directory->models[i]);
+        td_hash_u64(&hash, directory->models[i] == directory->main);
     }
-    td_folder_free(&place->folder);
-    return status;
+    if (directory->side_files)
+        hash_model(&hash, directory->side_files);
+    return td_hash_end_tag(directory->fingerprint, &hash, err);
+}
+
+static td_status summarize_children(td_directory *directory, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    td_hash_bytes(&hash, directory->fingerprint, TD_TAG_DIGITS);
+    const td_directory *child;
+    SLIST_FOREACH (child, &directory->children, sibling) {
+        td_hash_bytes(&hash, child->self.name, strlen(child->self.name) + 1);
+        td_hash_bytes(&hash, &child->is_part, sizeof child->is_part);
+        td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
+    }
+    return td_hash_end_tag(directory->fingerprint, &hash, err);
+}
+
+/* Makes it a child of its parent, unless it is empty. */
+static td_status link_directory(td_place *place, td_directory *directory, td_error *err)
+{
+    if (!SLIST_EMPTY(&directory->children))
+        TD_TRY(summarize_children(directory, err));
+    else if (!directory->model_count && !directory->side_files)
+        return TD_OK;
+    td_place *parent = place->parent;
+    if (!parent || td_is_run_folder(place->self.name))
+        return TD_OK;
+    /* sentence-transformers numbers its modules; beside them lie exports, such as onnx/. */
+    directory->is_part = parent->parts == TD_ALL_PARTS || (parent->parts == TD_NUMBERED_PARTS &&
+                                                           strspn(place->self.name, "0123456789"));
+    SLIST_INSERT_HEAD(&parent->children, directory, sibling);
+    return TD_OK;
+}
+
+td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
+                         td_error *err)
+{
+    td_section *section = scan->section;
+    td_directory *directory = td_arena_copy(&section->arena, contents, sizeof *contents);
+    if (!directory)
+        return td_fail_memory(err);
+    directory->self =
+        place->starts_section ? section->self : td_file_copy(&section->arena, &place->self);
+    const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
+    directory->commit = commit ? td_arena_printf(&section->arena, "%s", commit) : NULL;
+    TD_TRY(td_arena_check(&section->arena, err));
+    TD_TRY(summarize(directory, place->folder.real, err));
+    directory->is_repo =
+        directory->model_count || (place->parts == TD_ALL_PARTS && directory->side_files);
+    if (directory->is_repo)
+        td_scan_name_repo(scan, place, directory, place->alias);
+    if (!children_are_sections(place))
+        directory->children = place->children;
+    if (!place->starts_section)
+        return link_directory(place, directory, err);
+    section->directory = directory;
+    section->parts = place->parts;
+    return TD_OK;
+}
+
+/* ---- Walking ---- */
+
+/* A directory that cannot be read is listed as a broken model of its parent. */
+static td_status read_and_visit(td_scan *scan, td_place *place, td_visit_fn *visit, td_error *err)
+{
+    td_folder *folder = &place->folder;
+    folder->links = &scan->links;
+    folder->root = place->root;
+    folder->watch = scan->options.watch;
+    folder->section = scan->section;
+    td_status status = td_folder_read(folder, err);
+    if (status == TD_OK) {
+        place->parts = has_file(place, "model_index.json") ? TD_ALL_PARTS
+                       : has_file(place, "modules.json")   ? TD_NUMBERED_PARTS
+                                                           : TD_NO_PARTS;
+        return visit(scan, place, err);
+    }
+    if (status != TD_IO_ERROR)
+        return status;
+    scan->section->is_unwatched = true;
+    const char *problem = td_arena_printf(
+        &folder->arena, "was skipped: %s; check the path and its permissions", err->message);
+    return problem
+               ? td_scan_list_unusable(scan,
+                                       place->parent ? place->parent : &(td_place){.prefix = ""},
+                                       place->self.name, problem, err)
+               : td_fail_memory(err);
+}
+
+static td_status fill_section(td_scan *scan, td_place *place, td_section *section,
+                              const td_section *old, td_error *err)
+{
+    td_section *outer = scan->section;
+    const td_section *old_outer = scan->old_section;
+    scan->section = section;
+    scan->old_section = old;
+    section->links_followed = place->links_followed;
+    section->is_unsettled = !place->self.stamp.inode; /* a served directory that is gone */
+    td_status status = read_and_visit(scan, place, scan->visit_by_layout, err);
+    scan->section = outer;
+    scan->old_section = old_outer;
+    TD_TRY(status);
+    return section->arena.failed || section->findings.failed ? td_fail_memory(err) : TD_OK;
+}
+
+/* The directory is unchanged, so its subdirectories are those of the last walk. */
+static td_status descend_as_before(td_scan *scan, td_place *place, const td_section *section,
+                                   td_error *err)
+{
+    place->parts = section->parts;
+    for (const td_section_node *n = place->old_child; n != place->old_end;
+         n += 1 + n->descendants) {
+        td_entry entry = {.file = n->section->self, .real = n->section->real};
+        TD_TRY(td_scan_descend(scan, place, &entry, entry.file.name, NULL, err));
+    }
+    return TD_OK;
+}
+
+static bool can_keep(const td_section *old, const td_place *place)
+{
+    return old && old->root == place->root && old->links_followed == place->links_followed &&
+           old->self.stamp.inode == place->self.stamp.inode &&
+           old->self.stamp.device == place->self.stamp.device &&
+           strcmp(old->real, place->folder.real) == 0 && td_section_keep(old);
+}
+
+td_status td_scan_section(td_scan *scan, td_place *place, const td_section_node *old, td_error *err)
+{
+    td_section *old_section = old ? old->section : NULL, *section = old_section;
+    place->starts_section = true;
+    place->old_child = old ? old + 1 : NULL;
+    place->old_end = old ? old + 1 + old->descendants : NULL;
+    place->is_kept = can_keep(old_section, place);
+    if (place->is_kept) {
+        section->references++;
+    } else {
+        /* A parent that is kept was not read, so the stamp that it gave is the old one. */
+        if (place->parent && place->parent->is_kept) {
+            struct stat info;
+            int errnum = lstat(place->folder.real, &info) == 0 ? 0 : errno;
+            if (errnum ? errnum == ENOENT || errnum == ENOTDIR : !S_ISDIR(info.st_mode))
+                return TD_OK; /* it has just gone, and its parent's event is waiting */
+            if (errnum)
+                return td_fail_errno(err, errnum, "cannot read %s", place->self.name);
+            place->self.stamp = td_stamp_of(&info);
+        }
+        if (!(section = td_section_new(place->root, &place->self, place->folder.real)))
+            return td_fail_memory(err);
+    }
+    size_t at = TD_ITEM_COUNT(&scan->snapshot->sections, td_section_node);
+    TD_TRY(td_snapshot_add_section(scan->snapshot, section, err));
+    TD_TRY(place->is_kept ? descend_as_before(scan, place, section, err)
+                          : fill_section(scan, place, section, old_section, err));
+
+    /* Its children and siblings differ between snapshots, so each snapshot has a copy. */
+    td_directory *directory = NULL;
+    if (section->directory) {
+        if (!(directory =
+                  td_arena_copy(&scan->snapshot->arena, section->directory, sizeof *directory)))
+            return td_fail_memory(err);
+        if (!SLIST_EMPTY(&place->children))
+            directory->children = place->children;
+        TD_TRY(link_directory(place, directory, err));
+    }
+    td_snapshot_end_section(scan->snapshot, at, directory);
+    return TD_OK;
+}
+
+/* Subdirectories are visited in the order of their names, so the search never goes back. */
+static const td_section_node *find_old_child(td_place *parent, const td_file *child)
+{
+    while (parent->old_child != parent->old_end) {
+        const td_section_node *node = parent->old_child;
+        if (strcmp(node->section->self.name, child->name) > 0)
+            break;
+        parent->old_child += 1 + node->descendants;
+        if (strcmp(node->section->self.path, child->path) == 0)
+            return node;
+    }
+    return NULL;
 }
 
 td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *directory,
@@ -196,108 +429,11 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
         place.alias = td_arena_printf(&place.folder.arena, "%s%s", parent->prefix, name);
         place.prefix = td_arena_printf(&place.folder.arena, "%s%s/", parent->prefix, name);
     }
-    return td_scan_enter(scan, &place, visit, parent, directory->file.name, err);
-}
-
-/* ---- Directories and repos ---- */
-
-static bool is_short_enough(const char *name)
-{
-    return strchr(name, '/') == strrchr(name, '/');
-}
-
-static void add_name(td_snapshot *snapshot, const td_directory *directory, const char *name,
-                     td_claim claim)
-{
-    if (!is_short_enough(name))
-        return;
-    if (directory->commit && td_is_own_commit(directory->commit))
-        claim = TD_CLAIM_COPY;
-    td_repo repo = {td_arena_text(&snapshot->arena, name, strlen(name)), directory, claim};
-    td_buffer_append(&snapshot->repos, &repo, sizeof repo);
-}
-
-td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
-                            const char *name, td_error *err)
-{
-    td_snapshot *snapshot = scan->snapshot;
-    size_t way = place->store_length;
-    if (!way && !is_short_enough(name))
-        way = strlen(place->root->prefix);
-    add_name(snapshot, directory, name, TD_CLAIM_WHOLE);
-    if (way && way < strlen(name))
-        add_name(snapshot, directory, name + way, TD_CLAIM_SHORTENED);
-    TD_TRY(td_arena_check(&snapshot->arena, err));
-    return td_buffer_check(&snapshot->repos, err);
-}
-
-static bool has_file(const td_place *place, const char *name)
-{
-    const td_entry *entry = td_folder_entry(&place->folder, name);
-    return entry && entry->type == TD_ENTRY_FILE;
-}
-
-/* sentence-transformers numbers its modules; beside them lie exports, such as onnx/. */
-static bool is_part(const td_place *place)
-{
-    return has_file(place->parent, "model_index.json") ||
-           (has_file(place->parent, "modules.json") && strspn(place->self.name, "0123456789"));
-}
-
-static void hash_model(td_hash *hash, const td_model *model)
-{
-    td_hash_field(hash, model->id, strlen(model->id));
-    td_hash_bytes(hash, model->fingerprint, TD_TAG_DIGITS);
-    td_hash_u64(hash, (uint64_t)model->code);
-    td_hash_u64(hash, model->history.is_edited);
-    td_hash_u64(hash, model->history.served != NULL);
-}
-
-static td_status make_fingerprint(td_directory *directory, const char *real, td_error *err)
-{
-    td_hash hash = td_hash_begin();
-    td_hash_field(&hash, directory->commit, directory->commit ? TD_COMMIT_DIGITS : 0);
-    /* In a Hugging Face cache a file's tag depends on when its link was made. */
-    if (strstr(real, "/models--"))
-        td_hash_bytes(&hash, &directory->self.stamp.mtime, sizeof(struct timespec));
-    td_hash_u64(&hash, directory->model_count);
-    for (size_t i = 0; i < directory->model_count; i++) {
-        hash_model(&hash, directory->models[i]);
-        td_hash_u64(&hash, directory->models[i] == directory->main);
-    }
-    td_hash_u64(&hash, directory->side_files != NULL);
-    if (directory->side_files)
-        hash_model(&hash, directory->side_files);
-    for (const td_directory *child = directory->children; child; child = child->next) {
-        td_hash_field(&hash, child->self.name, strlen(child->self.name));
-        td_hash_u64(&hash, child->is_part);
-        td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
-    }
-    return td_hash_end_tag(directory->fingerprint, &hash, err);
-}
-
-td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
-                         td_error *err)
-{
-    if (!contents->model_count && !contents->side_files && !place->children)
-        return TD_OK;
-    td_arena *arena = &scan->snapshot->arena;
-    td_directory *directory = td_arena_copy(arena, contents, sizeof *contents);
-    if (!directory)
-        return td_fail_memory(err);
-    directory->self = td_file_copy(arena, &place->self);
-    directory->children = place->children;
-    const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
-    directory->commit = commit ? td_arena_printf(arena, "%s", commit) : NULL;
-    TD_TRY(td_arena_check(arena, err));
-    TD_TRY(make_fingerprint(directory, place->folder.real, err));
-    if (place->parent && !td_is_run_folder(place->self.name)) {
-        directory->is_part = is_part(place);
-        directory->next = place->parent->children;
-        place->parent->children = directory;
-    }
-    directory->is_repo = directory->model_count || has_file(place, "model_index.json");
-    if (directory->is_repo)
-        return td_scan_name_repo(scan, place, directory, place->alias, err);
-    return TD_OK;
+    td_status status = td_arena_check(&place.folder.arena, err);
+    if (status == TD_OK && !visit && children_are_sections(parent))
+        status = td_scan_section(scan, &place, find_old_child(parent, &place.self), err);
+    else if (status == TD_OK)
+        status = read_and_visit(scan, &place, visit ? visit : scan->visit_by_layout, err);
+    td_folder_free(&place.folder);
+    return status;
 }

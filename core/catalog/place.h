@@ -15,8 +15,9 @@ struct td_scan {
     td_visit_fn *visit_by_layout;
     td_link_rule links;
     td_snapshot *snapshot;
-    size_t reads_left;       /* before the first walk becomes a survey */
-    td_snapshot *first_pass; /* in the second walk; else NULL */
+    td_section *section;           /* the one that is being filled */
+    const td_section *old_section; /* of the same directory, whose tables are reused; or NULL */
+    size_t reads_left;             /* before files are deferred to the readers */
     td_readers readers;
 };
 
@@ -26,7 +27,10 @@ struct td_place {
     struct td_place *parent;
     const td_root *root;
     td_file self;
-    td_directory *children; /* those that are recorded so far */
+    struct td_directories children; /* those that are recorded so far */
+    td_parts parts;
+    bool starts_section, is_kept; /* kept: its section is unchanged, so the folder is not read */
+    const td_section_node *old_child, *old_end; /* the sections that were below it */
     unsigned depth, links_followed;
     const char *prefix; /* of ids: "" or ending in '/' */
     const char *alias;  /* of its main weights */
@@ -41,9 +45,10 @@ typedef struct td_layout {
 
 extern const td_layout td_layout_plain;
 
-/* Reads and visits the place, and frees it. If it is unreadable, lists it as `name` in `lister`. */
-td_status td_scan_enter(td_scan *scan, td_place *place, td_visit_fn *visit, const td_place *lister,
-                        const char *name, td_error *err);
+/* Adds the place's section and those below it to the snapshot. `old` is its
+ * node from the last walk, or NULL. */
+td_status td_scan_section(td_scan *scan, td_place *place, const td_section_node *old,
+                          td_error *err);
 /* Reads a subdirectory and calls `visit` on it, or its own layout given NULL. `name` follows the
  * parent's prefix in its ids, and may be empty. Loops are skipped, and failures listed. */
 td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *directory,
@@ -72,5 +77,5 @@ void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const 
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err);
 /* `name` is whole: it has the place's prefix already. */
-td_status td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
-                            const char *name, td_error *err);
+void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
+                       const char *name);

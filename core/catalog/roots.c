@@ -170,7 +170,7 @@ void td_link_rule_free(td_link_rule *rule)
 
 /* From CACHE/models--org--name/snapshots/..., links may lead to the cache's blobs and no further: a
  * repository that was copied out of a cache must not open up the directory that it now lies in. */
-static const char *path_in_hub_cache(const char *holder, const char *target)
+const char *td_path_in_hub_cache(const char *holder, const char *target)
 {
     for (const char *repo = holder; (repo = strstr(repo, "/models--")); repo++) {
         const char *inside = strchr(repo + 1, '/');
@@ -189,7 +189,7 @@ static const char *path_in_hub_cache(const char *holder, const char *target)
 
 td_link_verdict td_link_judge(const td_link_rule *rule, const char *holder, const char *target)
 {
-    const char *in_cache = path_in_hub_cache(holder, target);
+    const char *in_cache = td_path_in_hub_cache(holder, target);
     if (in_cache && !td_is_private_path(in_cache))
         return TD_LINK_ALLOWED;
     td_link_verdict verdict = in_cache ? TD_LINK_TO_HIDDEN : TD_LINK_LEAVES;

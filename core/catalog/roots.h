@@ -40,3 +40,5 @@ typedef enum td_link_verdict { TD_LINK_ALLOWED, TD_LINK_LEAVES, TD_LINK_TO_HIDDE
 
 /* `holder` is the directory that holds the link. Both paths are canonical. */
 td_link_verdict td_link_judge(const td_link_rule *rule, const char *holder, const char *target);
+/* The path of such a target from the Hugging Face cache on; NULL unless the link stays in one. */
+const char *td_path_in_hub_cache(const char *holder, const char *target);

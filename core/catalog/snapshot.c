@@ -1,7 +1,6 @@
 #include "core/catalog/snapshot.h"
 
 #include <limits.h>
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -29,24 +28,14 @@ td_snapshot *td_snapshot_ref(td_snapshot *snapshot)
     return snapshot;
 }
 
-static void forget_file(void *known)
-{
-    td_table_unref(((td_known_file *)known)->table);
-}
-
 void td_snapshot_unref(td_snapshot *snapshot)
 {
     if (!snapshot || --snapshot->references > 0)
         return;
-    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->model_list, added_model); i++)
-        td_model_unref(TD_ITEMS(&snapshot->model_list, added_model)[i].model);
-    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->unlisted, td_model *); i++)
-        td_model_unref(TD_ITEMS(&snapshot->unlisted, td_model *)[i]);
-    td_buffer_free(&snapshot->unlisted);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->sections, td_section_node); i++)
+        td_section_unref(TD_ITEMS(&snapshot->sections, td_section_node)[i].section);
+    td_buffer_free(&snapshot->sections);
     td_buffer_free(&snapshot->repos);
-    tdestroy(snapshot->known_files, forget_file);
-    td_buffer_free(&snapshot->model_list);
-    td_buffer_free(&snapshot->alias_list);
     td_arena_free(&snapshot->arena);
     free(snapshot);
 }
@@ -188,51 +177,30 @@ td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_err
 
 /* ---- Filling ---- */
 
-static int path_order(const void *a, const void *b)
+td_status td_snapshot_add_section(td_snapshot *snapshot, td_section *section, td_error *err)
 {
-    return strcmp(((const td_known_file *)a)->path, ((const td_known_file *)b)->path);
+    td_buffer_append(&snapshot->sections, &(td_section_node){.section = section},
+                     sizeof(td_section_node));
+    if (snapshot->sections.failed)
+        td_section_unref(section);
+    return td_buffer_check(&snapshot->sections, err);
 }
 
-td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *path)
+void td_snapshot_end_section(td_snapshot *snapshot, size_t at, const td_directory *directory)
 {
-    td_known_file key = {.path = path}, **node = tfind(&key, &snapshot->known_files, path_order);
-    return node ? *node : NULL;
-}
-
-td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
-                               td_error *err)
-{
-    td_known_file entry = {.path = table->file.path, .table = table};
-    *known = td_arena_copy(&snapshot->arena, &entry, sizeof entry);
-    if (*known && tsearch(*known, &snapshot->known_files, path_order))
-        return TD_OK;
-    td_table_unref(table);
-    return td_fail_memory(err);
-}
-
-td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error *err)
-{
-    added_model added = {model, snapshot->model_list.length};
-    td_buffer_append(&snapshot->model_list, &added, sizeof added);
-    if (snapshot->model_list.failed)
-        td_model_unref(model);
-    return td_buffer_check(&snapshot->model_list, err);
-}
-
-td_status td_snapshot_add_unlisted(td_snapshot *snapshot, td_model *model, td_error *err)
-{
-    td_buffer_append(&snapshot->unlisted, &model, sizeof(td_model *));
-    if (snapshot->unlisted.failed)
-        td_model_unref(model);
-    return td_buffer_check(&snapshot->unlisted, err);
-}
-
-void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix, const char *name)
-{
-    td_alias alias = {
-        td_arena_printf(&snapshot->arena, "%.*s%s", (int)prefix.length, prefix.data, name), model};
-    if (alias.name && alias.name[0])
-        td_buffer_append(&snapshot->alias_list, &alias, sizeof alias);
+    td_section_node *node = &TD_ITEMS(&snapshot->sections, td_section_node)[at];
+    node->descendants = TD_ITEM_COUNT(&snapshot->sections, td_section_node) - at - 1;
+    const td_section *section = node->section;
+    snapshot->is_unsettled |= section->is_unsettled;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
+        const td_finding *found = &TD_ITEMS(&section->findings, td_finding)[i];
+        if (found->type != TD_FOUND_REPO)
+            continue;
+        td_repo repo = {found->name,
+                        found->directory == section->directory ? directory : found->directory,
+                        found->claim};
+        td_buffer_append(&snapshot->repos, &repo, sizeof repo);
+    }
 }
 
 static int added_order(const void *left, const void *right)
@@ -263,11 +231,23 @@ static int repo_order(const void *left, const void *right)
     return order ? order : (int)a->claim - (int)b->claim;
 }
 
-static void seal_models(td_snapshot *snapshot)
+static void gather(td_buffer *models, td_buffer *aliases, const td_section *section)
 {
-    td_buffer_sort(&snapshot->model_list, sizeof(added_model), added_order);
-    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->model_list, added_model); i++) {
-        td_model *model = TD_ITEMS(&snapshot->model_list, added_model)[i].model;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
+        const td_finding *found = &TD_ITEMS(&section->findings, td_finding)[i];
+        if (found->type == TD_FOUND_MODEL)
+            td_buffer_append(models, &(added_model){found->model, models->length},
+                             sizeof(added_model));
+        else if (found->type == TD_FOUND_ALIAS)
+            td_buffer_append(aliases, &(td_alias){found->name, found->model}, sizeof(td_alias));
+    }
+}
+
+static void index_models(td_snapshot *snapshot, td_buffer *added)
+{
+    td_buffer_sort(added, sizeof(added_model), added_order);
+    for (size_t i = 0; i < TD_ITEM_COUNT(added, added_model); i++) {
+        td_model *model = TD_ITEMS(added, added_model)[i].model;
         if (i && strcmp(snapshot->models[snapshot->model_count - 1]->id, model->id) == 0) {
             td_log("two models have the id %s, and only the first is served; give their "
                    "directories different names, as NAME=DIR",
@@ -279,15 +259,20 @@ static void seal_models(td_snapshot *snapshot)
     }
 }
 
-/* Drops repeats, the aliases of unlisted models, and those that an id outranks. */
-static void seal_aliases(td_snapshot *snapshot)
+/* Drops repeats, aliases that are also ids, and the aliases of models that were dropped. */
+static void index_aliases(td_snapshot *snapshot, td_buffer *added, bool has_all_models)
 {
-    td_buffer_sort(&snapshot->alias_list, sizeof(td_alias), alias_name_order);
-    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->alias_list, td_alias); i++) {
-        td_alias alias = TD_ITEMS(&snapshot->alias_list, td_alias)[i];
+    td_buffer_sort(added, sizeof(td_alias), alias_name_order);
+    for (size_t i = 0, at = 0; i < TD_ITEM_COUNT(added, td_alias); i++) {
+        td_alias alias = TD_ITEMS(added, td_alias)[i];
         size_t kept = snapshot->alias_count;
-        if (td_snapshot_model(snapshot, td_text_of(alias.model->id)) == alias.model &&
-            !td_snapshot_model(snapshot, td_text_of(alias.name)) &&
+        int order = 1;
+        while (at < snapshot->model_count &&
+               (order = strcmp(snapshot->models[at]->id, alias.name)) < 0)
+            at++;
+        if (order != 0 &&
+            (has_all_models ||
+             td_snapshot_model(snapshot, td_text_of(alias.model->id)) == alias.model) &&
             (!kept || alias_name_order(&snapshot->aliases[kept - 1], &alias) != 0))
             snapshot->aliases[snapshot->alias_count++] = snapshot->aliases_by_model[kept] = alias;
     }
@@ -296,18 +281,23 @@ static void seal_aliases(td_snapshot *snapshot)
 
 td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err)
 {
-    size_t models = TD_ITEM_COUNT(&snapshot->model_list, added_model);
-    snapshot->models = td_arena_alloc(&snapshot->arena, models * sizeof(td_model *));
-    snapshot->aliases = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
-    snapshot->aliases_by_model = td_arena_alloc(&snapshot->arena, snapshot->alias_list.length);
-    snapshot->repos_by_name =
-        td_arena_copy(&snapshot->arena, snapshot->repos.data, snapshot->repos.length);
-    if (snapshot->arena.failed || snapshot->alias_list.failed)
-        return td_fail_memory(err);
+    td_buffer models = {0}, aliases = {0};
+    for (size_t i = 0; i < TD_ITEM_COUNT(&snapshot->sections, td_section_node); i++)
+        gather(&models, &aliases, TD_ITEMS(&snapshot->sections, td_section_node)[i].section);
+    td_arena *arena = &snapshot->arena;
+    size_t model_count = TD_ITEM_COUNT(&models, added_model);
+    snapshot->models = td_arena_alloc(arena, model_count * sizeof(td_model *));
+    snapshot->aliases = td_arena_alloc(arena, aliases.length);
+    snapshot->aliases_by_model = td_arena_alloc(arena, aliases.length);
+    snapshot->repos_by_name = td_arena_copy(arena, snapshot->repos.data, snapshot->repos.length);
     snapshot->repo_count = TD_ITEM_COUNT(&snapshot->repos, td_repo);
-    qsort(snapshot->repos_by_name, snapshot->repo_count, sizeof(td_repo), repo_order);
-    seal_models(snapshot);
-    seal_aliases(snapshot);
-    td_buffer_free(&snapshot->alias_list);
-    return TD_OK;
+    arena->failed |= models.failed || aliases.failed || snapshot->repos.failed;
+    if (!arena->failed) {
+        index_models(snapshot, &models);
+        index_aliases(snapshot, &aliases, snapshot->model_count == model_count);
+        qsort(snapshot->repos_by_name, snapshot->repo_count, sizeof(td_repo), repo_order);
+    }
+    td_buffer_free(&models);
+    td_buffer_free(&aliases);
+    return td_arena_check(arena, err);
 }

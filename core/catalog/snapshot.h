@@ -1,21 +1,18 @@
 /* The catalog at one moment. Immutable and reference-counted. */
 #pragma once
 
-#include "core/catalog/directory.h"
+#include "core/catalog/section.h"
 
 typedef struct td_alias {
     const char *name;
     td_model *model;
 } td_alias;
 
-/* A file that a scan has read. */
-typedef struct td_known_file {
-    const char *path;
-    td_table *table;
-    const struct td_root *claimed_by; /* under which it is part of a model, and not one itself */
-    struct td_reading *reading; /* only in a survey: `table` stands in for what this will give */
-    bool had_writer;            /* so the table may be out of date, whatever the stamp says */
-} td_known_file;
+/* A section's place in a snapshot. The sections below it follow it in the array. */
+typedef struct td_section_node {
+    td_section *section; /* a reference */
+    size_t descendants;
+} td_section_node;
 
 typedef struct td_snapshot {
     atomic_uint references;
@@ -25,13 +22,10 @@ typedef struct td_snapshot {
     size_t alias_count;
     td_repo *repos_by_name; /* and then by claim */
     size_t repo_count;
-    /* It may get better without an event: a model is held back, or a served directory is gone. */
-    bool is_unsettled;
-    void *known_files; /* a tsearch tree, by path */
-    td_buffer repos;   /* td_repo */
+    bool is_unsettled; /* some section is: a model is held back, or a served directory is gone */
     bool portable_revisions;
-    td_buffer model_list, alias_list;
-    td_buffer unlisted; /* td_model *: those that hold a directory's side files */
+    td_buffer sections; /* td_section_node */
+    td_buffer repos;    /* td_repo, in the order in which they were found */
     td_arena arena;
 } td_snapshot;
 
@@ -58,14 +52,10 @@ td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_err
 /* ---- For the scan that fills it ---- */
 
 td_snapshot *td_snapshot_new(void);
-td_known_file *td_snapshot_known_file(const td_snapshot *snapshot, const char *path);
-/* These take over the caller's reference, even when they fail. */
-td_status td_snapshot_add_file(td_known_file **known, td_snapshot *snapshot, td_table *table,
-                               td_error *err);
-td_status td_snapshot_add_model(td_snapshot *snapshot, td_model *model, td_error *err);
-td_status td_snapshot_add_unlisted(td_snapshot *snapshot, td_model *model, td_error *err);
-/* The alias is prefix + name. A failure shows in td_snapshot_seal. */
-void td_snapshot_add_alias(td_snapshot *snapshot, td_model *model, td_text prefix,
-                           const char *name);
-/* Sorts it for lookups. Of two models with one id, the first that was added stays. */
+/* Takes over the reference, even when it fails. */
+td_status td_snapshot_add_section(td_snapshot *snapshot, td_section *section, td_error *err);
+/* Completes the node at this index, once the sections below it have been added. `directory` is
+ * this snapshot's copy of the section's, with all its children. */
+void td_snapshot_end_section(td_snapshot *snapshot, size_t at, const td_directory *directory);
+/* Indexes what its sections have found. Of two models with one id, the first stays. */
 td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err);

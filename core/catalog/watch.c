@@ -16,8 +16,9 @@
 #include "core/base/util.h"
 #include "core/model/names.h"
 
-/* While a burst of changes passes, events are taken this often, so that no queue overflows. */
+/* While a burst of changes passes, events are read this often, so that no queue overflows. */
 enum { READ_EVERY_MS = 20 };
+enum { MAX_CHANGES = 1024 };
 
 struct td_watch {
     int stop, changed;      /* eventfds */
@@ -25,6 +26,7 @@ struct td_watch {
     bool warned;
 
     pthread_mutex_t lock;
+    td_changes changes;
     void *left_open;       /* "watch/name" of each file whose last write has had no close */
     uint32_t moved_cookie; /* of the last such file that was renamed */
 };
@@ -69,24 +71,20 @@ void td_watch_free(td_watch *watch)
         if (fds[i] >= 0)
             close(fds[i]);
     tdestroy(watch->left_open, free);
+    td_buffer_free(&watch->changes.list);
     free(watch);
 }
 
-/* The same number for a directory that is watched already; -1 on failure. */
-static int add_directory(td_watch *watch, const char *path)
+int td_watch_directory(td_watch *watch, const char *path)
 {
+    if (!watch || watch->directories < 0)
+        return -1;
     const uint32_t events = IN_CREATE | IN_DELETE | IN_MOVE | IN_MODIFY | IN_CLOSE_WRITE |
                             IN_ATTRIB | IN_DELETE_SELF | IN_MOVE_SELF | IN_ONLYDIR | IN_EXCL_UNLINK;
     int number = inotify_add_watch(watch->directories, path, events);
     if (number < 0 && (errno == ENOSPC || errno == ENOMEM))
         warn_once(watch, "max_user_watches");
     return number;
-}
-
-void td_watch_directory(td_watch *watch, const char *path)
-{
-    if (watch && watch->directories >= 0)
-        add_directory(watch, path);
 }
 
 /* ---- Events ---- */
@@ -127,7 +125,25 @@ static bool matters(const struct inotify_event *event)
                                      td_ends_with(event->name, TD_ARIA2_EXTENSION));
 }
 
-/* Takes the events that are waiting, and adds to `changed` if any of them matters. */
+static void note_change(td_changes *changes, const struct inotify_event *event)
+{
+    bool is_write =
+        event->len && !(event->mask & ~(uint32_t)(IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB));
+    td_change change = {.watch = event->wd};
+    snprintf(change.file, sizeof change.file, "%s", is_write ? event->name : "");
+    size_t count = TD_ITEM_COUNT(&changes->list, td_change);
+    for (size_t i = 0; i < count; i++) {
+        const td_change *known = &TD_ITEMS(&changes->list, td_change)[i];
+        if (known->watch == change.watch && (!known->file[0] || !strcmp(known->file, change.file)))
+            return;
+    }
+    if (count < MAX_CHANGES)
+        td_buffer_append(&changes->list, &change, sizeof change);
+    changes->is_everything |=
+        count == MAX_CHANGES || changes->list.failed || event->mask & IN_Q_OVERFLOW;
+}
+
+/* Reads the directories' waiting events, and signals `changed` if any of them matters. */
 static void read_events(td_watch *watch)
 {
     _Alignas(struct inotify_event) char events[16384];
@@ -140,7 +156,10 @@ static void read_events(td_watch *watch)
             break;
         for (const char *at = events; at < events + length;) {
             const struct inotify_event *event = (const void *)at;
-            changed |= matters(event);
+            if (matters(event)) {
+                note_change(&watch->changes, event);
+                changed = true;
+            }
             if (event->len)
                 note_writer(watch, event);
             if (event->mask & IN_Q_OVERFLOW) { /* any close may be among the lost events */
@@ -171,14 +190,26 @@ bool td_watch_saw_writer(void *context, const char *path)
     char *slash = strrchr(real, '/');
     *slash = '\0';
     file_key key;
-    snprintf(key, sizeof key, "%d/%s", add_directory(watch, slash > real ? real : "/"), slash + 1);
+    snprintf(key, sizeof key, "%d/%s", td_watch_directory(watch, slash > real ? real : "/"),
+             slash + 1);
     pthread_mutex_lock(&watch->lock);
     bool is_left_open = tfind(key, &watch->left_open, key_order);
     pthread_mutex_unlock(&watch->lock);
     return is_left_open;
 }
 
-/* Takes all events, and says whether any since the last call has mattered. */
+td_changes td_watch_take_changes(td_watch *watch)
+{
+    if (watch->directories >= 0)
+        read_events(watch);
+    pthread_mutex_lock(&watch->lock);
+    td_changes changes = watch->changes;
+    watch->changes = (td_changes){0};
+    pthread_mutex_unlock(&watch->lock);
+    return changes;
+}
+
+/* Reads all events, and says whether any since the last call has mattered. */
 static bool has_changed(td_watch *watch)
 {
     td_versions_read_events();
@@ -201,10 +232,9 @@ td_watch_event td_watch_wait(td_watch *watch, int timeout_ms)
         if (has_changed(watch))
             return TD_WATCH_CHANGE;
         uint64_t now = td_now_ms();
-        if (timeout_ms >= 0 && now >= deadline)
+        if (now >= deadline)
             return TD_WATCH_TIMEOUT;
-        if (timeout_ms >= 0)
-            timeout_ms = (int)(deadline - now);
+        timeout_ms = (int)(deadline - now);
     }
 }
 

@@ -16,7 +16,8 @@ static td_status verify(const td_directory *directory, bool thorough, td_error *
     }
     if (directory->side_files)
         TD_TRY(td_model_verify(directory->side_files, err));
-    for (const td_directory *child = directory->children; child; child = child->next)
+    const td_directory *child;
+    SLIST_FOREACH (child, &directory->children, sibling)
         TD_TRY(verify(child, thorough, err));
     return TD_OK;
 }
@@ -36,7 +37,8 @@ static td_status check_weights(const td_directory *directory, td_error *err)
 td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err)
 {
     TD_TRY(verify(directory, thorough, err));
-    for (const td_directory *part = directory->children; part; part = part->next)
+    const td_directory *part;
+    SLIST_FOREACH (part, &directory->children, sibling)
         if (part->is_part && part->main)
             TD_TRY(check_weights(part, err));
     return check_weights(directory, err);

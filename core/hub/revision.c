@@ -176,7 +176,8 @@ static td_status add_directory(td_revision *revision, const char *folder,
     if (directory->side_files)
         TD_TRY(add_model(revision, folder, directory->side_files, (stand_in){0}, err));
 
-    for (const td_directory *child = directory->children; child; child = child->next) {
+    for (const td_directory *child = SLIST_FIRST(&directory->children); child;
+         child = SLIST_NEXT(child, sibling)) {
         const char *below = td_arena_printf(&revision->arena, "%s%s/", folder, child->self.name);
         TD_TRY(below ? add_directory(revision, below, child, converts && !child->is_part, err)
                      : td_fail_memory(err));

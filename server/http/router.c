@@ -184,15 +184,19 @@ static td_status run_route(td_request *request, td_error *err)
         return td_respond(request, MHD_HTTP_NO_CONTENT,
                           MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
     td_status status = try_route(request, err);
-    if (status != TD_STALE_FILE)
-        return status;
-    td_model_unref(request->model);
-    request->model = NULL;
-    td_buffer_free(&request->headers);
-    td_buffer_free(&request->error_headers);
-    request->rescanned = true;
-    TD_TRY(td_catalog_rescan(request->service->catalog, err));
-    return try_route(request, err);
+    /* A file has changed. Events usually say where; if they do not, everything is scanned. */
+    td_catalog *catalog = request->service->catalog;
+    for (int attempt = 0; attempt < 2 && status == TD_STALE_FILE; attempt++) {
+        td_model_unref(request->model);
+        request->model = NULL;
+        td_buffer_free(&request->headers);
+        td_buffer_free(&request->error_headers);
+        request->rescanned = attempt > 0;
+        TD_TRY(request->rescanned ? td_catalog_rescan(catalog, err)
+                                  : td_catalog_update(catalog, err));
+        status = try_route(request, err);
+    }
+    return status;
 }
 
 void td_route_request(td_request *request)

@@ -1,7 +1,9 @@
 """Files that change under the daemon, clients that misbehave, and stopping."""
 
 import http.client
+import json
 import os
+import shutil
 import signal
 import socket
 
@@ -60,6 +62,59 @@ def test_a_change_behind_a_link_shows_by_itself(serve, tmp_path):
     assert status_of(daemon, "m.safetensors") == "ok"
     os.truncate(target, 20)
     wait_until(lambda: status_of(daemon, "m.safetensors") == "error")
+
+
+def everything(daemon):
+    """The models, and the files of the repos."""
+    repos = ["a", "a/sub", "b", "pipe", "org/name", "moved"]
+    return daemon.models(), [daemon.get(f"/hf/api/models/{repo}").body for repo in repos]
+
+
+def test_reading_only_the_changed_folders_gives_what_a_full_scan_does(serve, tmp_path):
+    root, cache = tmp_path / "root", tmp_path / "root/hub/models--org--name"
+    for folder in ["a", "a/sub", "b", "b/deep/er", "pipe/unet", "v1", "v2"]:
+        small(root / folder / "model.safetensors", folder.encode())
+    for commit in "12":
+        (cache / "snapshots" / (commit * 40)).mkdir(parents=True)
+        blob = small(cache / "blobs" / (commit * 64), commit.encode())
+        (cache / "snapshots" / (commit * 40) / "model.safetensors").symlink_to(blob)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text("1" * 40)
+    os.link(root / "b/model.safetensors", tmp_path / "outside")
+    (root / "v1/current").symlink_to("../v2")
+    (root / "b/through.safetensors").symlink_to("../v1/current/model.safetensors")
+    (root / "v2/dangling.safetensors").symlink_to("../a/late.safetensors")
+    index = root / "a/model.safetensors.index.json"
+
+    def retarget():
+        (root / "v1/.next").symlink_to("../pipe/unet")
+        (root / "v1/.next").rename(root / "v1/current")
+
+    changes = [
+        lambda: index.write_text(json.dumps({"weight_map": {"w": "sub/model.safetensors"}})),
+        lambda: small(root / "a/sub/model.safetensors", b"claimed"),
+        index.unlink,
+        lambda: (root / "pipe/model_index.json").write_text("{}"),
+        lambda: small(root / "pipe/unet/model.safetensors", b"a part"),
+        lambda: (cache / "refs/main").write_text("2" * 40),
+        lambda: small(tmp_path / "outside", b"through a hard link"),
+        lambda: small(root / "a/late.safetensors"),
+        retarget,
+        lambda: (root / "b/deep").rename(root / "moved"),
+        lambda: small(root / "moved/model.safetensors"),
+        lambda: shutil.rmtree(root / "a"),
+    ]
+    daemon = serve(root, "--rescan-interval", 0)
+    reference = serve(root, "--rescan-interval", 0, "--watch", "false")
+    for change in changes:
+        before, scans = everything(daemon), daemon.metric("tensord_scans_total")
+        change()
+        reference.rescan()
+        expected = everything(reference)
+        assert expected != before
+        wait_until(lambda scans=scans: daemon.metric("tensord_scans_total") > scans, 5)
+        wait_until(lambda expected=expected: daemon.models() == expected[0], 5)
+        assert everything(daemon) == expected
 
 
 def test_a_rescan_reads_only_what_changed(serve, tmp_path):

@@ -1,10 +1,15 @@
 """A lookup, or a change on disk, costs about as much in a large catalog as in a small one."""
 
+import itertools
+import shutil
+import time
 from pathlib import Path
 
 import pytest
 
+from support.daemon import wait_until
 from support.files import Raw, write_safetensors
+from support.programs import need_program
 
 ONE = Raw("U8", (1,), b"x")
 MAX_RATIO, CPU_NOISE = 3, 0.001
@@ -68,3 +73,69 @@ def test_models_and_repos_are_suggested_among_many(serve, tmp_path):
     for mistake in ["org/m777x", "orgs/m777", "m777"]:
         for path in [f"/models/{mistake}", f"/hf/api/models/{mistake}"]:
             assert "'org/m777'" in daemon.get(path).error(404, "model_not_found")
+
+
+def traced(serve, root):
+    """A daemon, and a function that counts its system calls on paths so far."""
+    trace = root.with_suffix(".trace")
+    wrapper = [need_program("strace"), "-D", "-f", "-e", "%file", "-o", str(trace)]
+    env = {"ASAN_OPTIONS": "detect_leaks=0"}
+    daemon = serve(root, "--rescan-interval", 0, wrapper=wrapper, env=env)
+    daemon.models()
+    return daemon, lambda: trace.read_bytes().count(b"\n")
+
+
+def rewrite_readme(folder):
+    (folder / "README.md").write_text("new")
+
+
+def replace_state(folder):
+    (folder / "state.tmp").write_text("{}")
+    (folder / "state.tmp").rename(folder / "trainer_state.json")
+
+
+def add_checkpoint(folder):
+    write_safetensors(folder / "checkpoint-2/model.safetensors", {"w": ONE})
+
+
+def remove_checkpoint(folder):
+    shutil.rmtree(folder / "checkpoint-1")
+
+
+def test_a_change_costs_the_reading_of_one_folder(serve, tmp_path):
+    costs = []
+    for count in [30, 300]:
+        folder = write_models(tmp_path / str(count), count) / "org/m7"
+        write_safetensors(folder / "checkpoint-1/model.safetensors", {"w": ONE})
+        (folder / "README.md").write_text("old")
+        daemon, calls = traced(serve, tmp_path / str(count))
+        before = calls()
+        for change in [rewrite_readme, replace_state, add_checkpoint, remove_checkpoint]:
+            scans = daemon.metric("tensord_scans_total")
+            change(folder)
+            wait_until(lambda d=daemon, scans=scans: d.metric("tensord_scans_total") > scans)
+        rewrite_readme(folder)
+        assert daemon.get("/models/org/m7/files/README.md").ok() == b"new"
+        assert [id for id in daemon.models() if "checkpoint" in id] == [
+            "org/m7/checkpoint-2/model.safetensors"
+        ]
+        costs.append(calls() - before)
+    assert costs[1] < 2 * costs[0]
+
+
+def test_growing_logs_cost_no_scan_until_one_becomes_a_model(serve, tmp_path):
+    names = ["metrics.jsonl", "train.log", "events.out.tfevents.17.host", "nohup.out", "x.unknown"]
+    logs = [write_models(tmp_path, 3, "m{}.safetensors") / name for name in names]
+    for log in logs:
+        log.touch()
+    (tmp_path / "latest.safetensors").symlink_to("m2.safetensors")
+    daemon = serve(tmp_path, "--rescan-interval", 0)
+    daemon.models()
+    scans = daemon.metric("tensord_scans_total")
+    for log in itertools.islice(itertools.cycle(logs), 40):
+        with log.open("a") as file:
+            file.write('{"loss": 1}\n')
+        time.sleep(0.02)
+    assert daemon.metric("tensord_scans_total") == scans
+    logs[-1].write_bytes((tmp_path / "m0.safetensors").read_bytes())
+    wait_until(lambda: "x.unknown" in daemon.models())
