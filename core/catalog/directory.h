@@ -20,8 +20,16 @@ typedef struct td_directory {
     bool is_part; /* of the pipeline that its parent is: unet/, 2_Dense/ */
     SLIST_HEAD(td_directories, td_directory) children;
     SLIST_ENTRY(td_directory) sibling;
+
+    /* These cover the directories below it too. */
+    size_t file_count;      /* that td_repo_check looks at */
+    const td_model *broken; /* the main weights of it or of a part, if they are broken; or NULL */
     /* Equal in two snapshots when it and everything below it would be listed the same. */
     char fingerprint[TD_TAG_DIGITS + 1];
+
+    /* For td_repo_check, which alone may change them: how long its last walk holds. */
+    struct td_watch *watch;
+    _Atomic uint64_t checked_until_ms, checked_at_events;
 } td_directory;
 
 /* How well a name fits a directory, best first. */

@@ -212,12 +212,20 @@ static td_status summarize(td_directory *directory, const char *real, td_error *
     /* In a Hugging Face cache a file's tag depends on when its link was made. */
     if (strstr(real, "/models--"))
         td_hash_bytes(&hash, &directory->self.stamp.mtime, sizeof(struct timespec));
+    const td_model *weights = directory->main; /* without those, any sound model will do */
     for (size_t i = 0; i < directory->model_count; i++) {
-        hash_model(&hash, directory->models[i]);
-        td_hash_u64(&hash, directory->models[i] == directory->main);
+        const td_model *model = directory->models[i];
+        hash_model(&hash, model);
+        td_hash_u64(&hash, model == directory->main);
+        directory->file_count += model->member_count;
+        if (!directory->main && (!weights || model->code == TD_OK))
+            weights = model;
     }
-    if (directory->side_files)
+    directory->broken = weights && weights->code != TD_OK ? weights : NULL;
+    if (directory->side_files) {
         hash_model(&hash, directory->side_files);
+        directory->file_count += directory->side_files->member_count;
+    }
     return td_hash_end_tag(directory->fingerprint, &hash, err);
 }
 
@@ -225,12 +233,18 @@ static td_status summarize_children(td_directory *directory, td_error *err)
 {
     td_hash hash = td_hash_begin();
     td_hash_bytes(&hash, directory->fingerprint, TD_TAG_DIGITS);
+    const td_model *broken_part = NULL;
     const td_directory *child;
     SLIST_FOREACH (child, &directory->children, sibling) {
         td_hash_bytes(&hash, child->self.name, strlen(child->self.name) + 1);
         td_hash_bytes(&hash, &child->is_part, sizeof child->is_part);
         td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
+        directory->file_count += 1 + child->file_count;
+        if (!broken_part && child->is_part && child->main && child->main->code != TD_OK)
+            broken_part = child->main;
     }
+    if (broken_part)
+        directory->broken = broken_part;
     return td_hash_end_tag(directory->fingerprint, &hash, err);
 }
 
@@ -260,6 +274,7 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
         return td_fail_memory(err);
     directory->self =
         place->starts_section ? section->self : td_file_copy(&section->arena, &place->self);
+    directory->watch = scan->options.watch;
     const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
     directory->commit = commit ? td_arena_printf(&section->arena, "%s", commit) : NULL;
     TD_TRY(td_arena_check(&section->arena, err));

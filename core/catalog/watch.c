@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <search.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -27,6 +28,7 @@ struct td_watch {
 
     pthread_mutex_t lock;
     td_changes changes;
+    atomic_uint_fast64_t entry_events; /* those that were not just writes */
     void *left_open;       /* "watch/name" of each file whose last write has had no close */
     uint32_t moved_cookie; /* of the last such file that was renamed */
 };
@@ -125,10 +127,12 @@ static bool matters(const struct inotify_event *event)
                                      td_ends_with(event->name, TD_ARIA2_EXTENSION));
 }
 
-static void note_change(td_changes *changes, const struct inotify_event *event)
+static void note_change(td_watch *watch, const struct inotify_event *event)
 {
     bool is_write =
         event->len && !(event->mask & ~(uint32_t)(IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB));
+    watch->entry_events += !is_write;
+    td_changes *changes = &watch->changes;
     td_change change = {.watch = event->wd};
     snprintf(change.file, sizeof change.file, "%s", is_write ? event->name : "");
     size_t count = TD_ITEM_COUNT(&changes->list, td_change);
@@ -157,7 +161,7 @@ static void read_events(td_watch *watch)
         for (const char *at = events; at < events + length;) {
             const struct inotify_event *event = (const void *)at;
             if (matters(event)) {
-                note_change(&watch->changes, event);
+                note_change(watch, event);
                 changed = true;
             }
             if (event->len)
@@ -207,6 +211,15 @@ td_changes td_watch_take_changes(td_watch *watch)
     watch->changes = (td_changes){0};
     pthread_mutex_unlock(&watch->lock);
     return changes;
+}
+
+bool td_watch_count_events(uint64_t *count, td_watch *watch)
+{
+    if (!watch || watch->directories < 0 || watch->files < 0)
+        return false;
+    read_events(watch);
+    *count = watch->entry_events + td_versions_read_events();
+    return true;
 }
 
 /* Reads all events, and says whether any since the last call has mattered. */

@@ -32,6 +32,10 @@ typedef struct td_changes {
 /* The changes since the last call. The caller frees the list. */
 td_changes td_watch_take_changes(td_watch *watch);
 
+/* Gives a count that stays the same while no served file or directory changes, other than by a
+ * write to a file that is part of no model. False without inotify. Any thread may call it. */
+bool td_watch_count_events(uint64_t *count, td_watch *watch);
+
 typedef enum td_watch_event { TD_WATCH_TIMEOUT, TD_WATCH_CHANGE, TD_WATCH_STOP } td_watch_event;
 
 td_watch_event td_watch_wait(td_watch *watch, int timeout_ms);

@@ -1,12 +1,26 @@
 #include "core/hub/check.h"
 
+#include "core/base/clock.h"
+#include "core/base/util.h"
+#include "core/catalog/watch.h"
+
+/* A larger repo is walked after any event, and otherwise for at most 1/20 of the time. */
+enum { MAX_FILES_ALWAYS_WALKED = 128, WALK_HOLDS_MS = 1000, WALK_SHARE = 20 };
+
+static td_status verify_folder(const td_directory *directory, td_error *err)
+{
+    td_error cause;
+    if (td_file_verify(&directory->self, &cause) == TD_STALE_FILE ||
+        (directory->ref.path && td_file_verify(&directory->ref, &cause) == TD_STALE_FILE))
+        return (*err = cause).code;
+    return TD_OK;
+}
+
 static td_status verify(const td_directory *directory, bool thorough, td_error *err)
 {
     td_error cause;
-    if (thorough &&
-        (td_file_verify(&directory->self, &cause) == TD_STALE_FILE ||
-         (directory->ref.path && td_file_verify(&directory->ref, &cause) == TD_STALE_FILE)))
-        return (*err = cause).code;
+    if (thorough)
+        TD_TRY(verify_folder(directory, err));
     for (size_t i = 0; i < directory->model_count; i++) {
         const td_model *model = directory->models[i];
         if (model->code == TD_OK)
@@ -22,24 +36,28 @@ static td_status verify(const td_directory *directory, bool thorough, td_error *
     return TD_OK;
 }
 
-/* Without main weights, any sound model will do. */
-static td_status check_weights(const td_directory *directory, td_error *err)
+static td_status verify_large(td_directory *directory, uint64_t events, td_error *err)
 {
-    const td_model *model = directory->main;
-    for (size_t i = 0; !directory->main && i < directory->model_count; i++)
-        if (!model || directory->models[i]->code == TD_OK)
-            model = directory->models[i];
-    if (!model || model->code == TD_OK)
-        return TD_OK;
-    return td_fail(err, model->code, "model '%.300s': %.700s", model->id, model->message);
+    uint64_t start = td_now_ms();
+    /* A change to a directory above it, or to a link that leads to it, may have no event. */
+    if (start < directory->checked_until_ms && events == directory->checked_at_events)
+        return verify_folder(directory, err);
+    TD_TRY(verify(directory, true, err));
+    uint64_t end = td_now_ms();
+    directory->checked_at_events = events;
+    directory->checked_until_ms = end + td_max(WALK_HOLDS_MS, (end - start) * WALK_SHARE);
+    return TD_OK;
 }
 
 td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err)
 {
-    TD_TRY(verify(directory, thorough, err));
-    const td_directory *part;
-    SLIST_FOREACH (part, &directory->children, sibling)
-        if (part->is_part && part->main)
-            TD_TRY(check_weights(part, err));
-    return check_weights(directory, err);
+    uint64_t events;
+    if (thorough && directory->file_count > MAX_FILES_ALWAYS_WALKED &&
+        td_watch_count_events(&events, directory->watch))
+        TD_TRY(verify_large((td_directory *)directory, events, err));
+    else
+        TD_TRY(verify(directory, thorough, err));
+    const td_model *model = directory->broken;
+    return model ? td_fail(err, model->code, "model '%.300s': %.700s", model->id, model->message)
+                 : TD_OK;
 }

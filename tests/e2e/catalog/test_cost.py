@@ -139,3 +139,25 @@ def test_growing_logs_cost_no_scan_until_one_becomes_a_model(serve, tmp_path):
     assert daemon.metric("tensord_scans_total") == scans
     logs[-1].write_bytes((tmp_path / "m0.safetensors").read_bytes())
     wait_until(lambda: "x.unknown" in daemon.models())
+
+
+def test_a_large_repo_is_not_walked_for_each_request(serve, tmp_path):
+    daemon, calls = traced(serve, write_models(tmp_path / "root", 300, "big/f{}/m.safetensors"))
+    write_safetensors(tmp_path / "root/big/model.safetensors", {"w": ONE})
+    daemon.rescan()
+    path = "/hf/big/resolve/main/f7/m.safetensors"
+    before = calls()
+    for _ in range(30):
+        daemon.get(path).ok()
+    assert calls() - before < 30 * 300 / 2
+
+
+@pytest.mark.parametrize("watch", ["true", "false"])
+def test_a_large_repo_shows_a_change_at_once(serve, tmp_path, watch):
+    repo = write_models(tmp_path / "big", 200, "sub/m{}.safetensors")
+    write_safetensors(repo / "model.safetensors", {"w": ONE})
+    daemon, commits = serve(tmp_path, "--watch", watch), set()
+    for name in ["m3", "new", "m4", "deeper/new"]:
+        commits |= {daemon.get("/hf/api/models/big").json()["sha"] for _ in range(2)}
+        write_safetensors(repo / f"sub/{name}.safetensors", {"changed": ONE})
+    assert len(commits | {daemon.get("/hf/api/models/big").json()["sha"]}) == 5
