@@ -8,6 +8,16 @@
 
 #include "core/base/versions.h"
 
+/* The last file that this thread closed. Only threads that serve requests keep one. */
+static _Thread_local struct {
+    bool allowed, held, used_by_request;
+    int fd;
+    td_stamp stamp;
+} kept;
+
+/* Whether the request that this thread serves has read inotify's events. */
+static _Thread_local bool has_read_events;
+
 td_file td_file_copy(td_arena *arena, const td_file *file)
 {
     return (td_file){td_arena_text(arena, file->name, strlen(file->name)),
@@ -37,15 +47,15 @@ static td_status fail_access(const td_file *file, td_error *err)
     return td_fail_errno(err, errno, "cannot read %s", file->name);
 }
 
-static td_version_match compare(const td_file *file, const struct stat *info, int fd)
-{
-    td_stamp now = td_stamp_of(info);
-    return td_version_compare(&file->stamp, &now, file->path, fd);
-}
-
+/* A request must see every change that was complete when it arrived, so reading the events once is
+ * enough. A change after that is caught by td_file_check_unwritten. */
 static td_status check_stamp(const td_file *file, const struct stat *info, td_error *err)
 {
-    return compare(file, info, -1) == TD_SAME_VERSION ? TD_OK : fail_stale(file, err);
+    td_stamp now = td_stamp_of(info);
+    if (td_version_compare(&file->stamp, &now, file->path, -1, !has_read_events) != TD_SAME_VERSION)
+        return fail_stale(file, err);
+    has_read_events = kept.allowed;
+    return TD_OK;
 }
 
 td_status td_file_verify(const td_file *file, td_error *err)
@@ -53,12 +63,6 @@ td_status td_file_verify(const td_file *file, td_error *err)
     struct stat info;
     return stat(file->path, &info) != 0 ? fail_access(file, err) : check_stamp(file, &info, err);
 }
-
-static _Thread_local struct {
-    bool allowed, held, used_by_request;
-    int fd;
-    td_stamp stamp;
-} kept;
 
 static pthread_key_t thread_end;
 static bool has_thread_end;
@@ -85,7 +89,7 @@ void td_file_begin_request(void)
     }
     if (!kept.used_by_request)
         drop_kept(NULL);
-    kept.used_by_request = false;
+    kept.used_by_request = has_read_events = false;
 }
 
 void td_file_close(const td_file *file, int fd)
@@ -146,7 +150,8 @@ td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err)
     struct stat info;
     if (fstat(fd, &info) != 0)
         return fail_access(file, err);
-    td_version_match match = compare(file, &info, fd);
+    td_stamp now = td_stamp_of(&info);
+    td_version_match match = td_version_compare(&file->stamp, &now, file->path, fd, true);
     bool is_same = match == TD_SAME_VERSION || (match == TD_UNEXPLAINED_CTIME && is_moved(file));
     return is_same ? TD_OK : fail_stale(file, err);
 }

@@ -89,7 +89,8 @@ static void drop_watch(record *r)
     if (r->watch < 0)
         return;
     tdelete(r, &table.by_watch, watch_order);
-    inotify_rm_watch(table.inotify, r->watch);
+    if (table.inotify >= 0)
+        inotify_rm_watch(table.inotify, r->watch);
     r->watch = -1;
     r->is_left_open = false;
     table.watches_left++;
@@ -131,11 +132,11 @@ static bool apply(const struct inotify_event *event)
     return is_first_write;
 }
 
-/* Takes `lock`, with every event so far applied. */
-static void lock_current(void)
+/* Takes `lock`, and optionally applies every event so far. */
+static void lock_table(bool reads_events)
 {
     int waiting = 0;
-    if (table.inotify >= 0)
+    if (reads_events && table.inotify >= 0)
         ioctl(table.inotify, FIONREAD, &waiting);
     pthread_mutex_lock(&table.lock);
     _Alignas(struct inotify_event) char events[4096];
@@ -154,7 +155,7 @@ static void lock_current(void)
 
 uint64_t td_versions_read_events(void)
 {
-    lock_current();
+    lock_table(true);
     uint64_t events = table.events;
     pthread_mutex_unlock(&table.lock);
     return events;
@@ -184,14 +185,14 @@ int td_versions_watch(int wake)
 
 void td_versions_close(void)
 {
-    while (!LIST_EMPTY(&table.all))
-        drop(LIST_FIRST(&table.all));
     if (table.inotify >= 0)
         close(table.inotify);
     table.inotify = -1;
+    while (!LIST_EMPTY(&table.all))
+        drop(LIST_FIRST(&table.all));
 }
 
-/* ---- Looking at a file. All of these need `refreshing`. ---- */
+/* ---- Refreshing a record from its file. All of these need `refreshing`. ---- */
 
 static bool is_on_local_file_system(const char *path, uint64_t device)
 {
@@ -208,42 +209,31 @@ static bool is_on_local_file_system(const char *path, uint64_t device)
     return is_local;
 }
 
-/* The inode itself is watched, since its directory hears nothing of its other hard links. */
-static void add_watch(record *r, const char *path)
+/* The inode itself is watched, since a write through a hard link elsewhere causes no event in its
+ * directory. */
+static void add_watch(record *r, const char *path, bool may_add)
 {
     const uint32_t events = IN_MODIFY | IN_CLOSE_WRITE | IN_ATTRIB | IN_MOVE_SELF | IN_MASK_CREATE;
-    if (table.inotify < 0)
-        return;
-    pthread_mutex_lock(&table.lock);
-    bool is_wanted = r->watch < 0;
-    bool may_add = table.watches_left > 0;
-    pthread_mutex_unlock(&table.lock);
-    if (!is_wanted)
-        return;
     int watch = may_add ? inotify_add_watch(table.inotify, path, events) : -1;
     if (watch < 0 && (!may_add || errno == ENOSPC) && !table.warned) {
         table.warned = true;
         td_log("out of inotify watches, so some files are checked by their timestamps alone; raise "
                "the sysctl fs.inotify.max_user_watches");
     }
-    struct stat info; /* the path may lead elsewhere by now */
-    bool is_its_own = watch >= 0 && stat(path, &info) == 0 && info.st_ino == r->stamp.inode;
-
+    if (watch < 0)
+        return;
     pthread_mutex_lock(&table.lock);
     r->watch = watch;
-    if (is_its_own && tsearch(r, &table.by_watch, watch_order)) {
-        table.watches_left--;
-    } else if (watch >= 0) {
-        inotify_rm_watch(table.inotify, watch);
-        r->watch = -1;
-    }
+    table.watches_left--;
+    if (!tsearch(r, &table.by_watch, watch_order))
+        drop_watch(r);
     pthread_mutex_unlock(&table.lock);
 }
 
 typedef struct file_state {
     td_stamp stamp;
     bool is_readable;
-    bool lease_works; /* stamp.has_writer. Only a file's owner gets one, or who has CAP_LEASE */
+    bool lease_works; /* so stamp.has_writer is exact. It needs ownership, or CAP_LEASE */
 } file_state;
 
 /* While the lease lasts, another program's non-blocking open fails, so it is dropped at once. */
@@ -267,7 +257,8 @@ static bool read_state(file_state *s, const record *r, const char *path, int fd)
     bool is_found = !lacks_descriptor && (fd < 0 ? stat(path, &info) : fstat(fd, &info)) == 0 &&
                     info.st_ino == r->stamp.inode && info.st_dev == r->stamp.device;
     if (is_found) {
-        *s = (file_state){td_stamp_of(&info), access(path, R_OK) == 0 || errno != EACCES, false};
+        *s = (file_state){td_stamp_of(&info),
+                          own >= 0 || access(path, R_OK) == 0 || errno != EACCES, false};
         if (fd >= 0 && r->is_local)
             try_lease(s, fd);
     }
@@ -277,25 +268,28 @@ static bool read_state(file_state *s, const record *r, const char *path, int fd)
 }
 
 /* Brings the record up to date. If that fails, errno says why, and the file counts as written to.
- */
-static bool refresh(record *r, const char *path, int fd)
+ * `saw_writer` is given for a new record, which has had no events of its own. */
+static bool refresh(record *r, const char *path, int fd, td_saw_writer_fn *saw_writer,
+                    void *context)
 {
-    lock_current();
-    bool was_written = r->is_written, was_watched = r->watch >= 0;
-    pthread_mutex_unlock(&table.lock);
-    if (fd < 0)
-        add_watch(r, path);
-
-    lock_current();
-    was_written |= r->is_written;
+    lock_table(!saw_writer);
+    bool was_watched = r->watch >= 0, may_watch = table.watches_left > 0;
+    r->stamp.has_writer |= r->is_written; /* keeps readers off the old version meanwhile */
     r->is_written = false;
-    r->stamp.has_writer |= was_written; /* keeps readers off the old version meanwhile */
     pthread_mutex_unlock(&table.lock);
-    file_state s;
+    if (!was_watched && fd < 0 && table.inotify >= 0)
+        add_watch(r, path, may_watch);
+    file_state s = {0};
     bool is_found = read_state(&s, r, path, fd);
     int errnum = errno;
 
-    lock_current();
+    /* Without a lease, only events can show a writer. */
+    bool was_left_open = !s.lease_works && saw_writer && saw_writer(context, path);
+    lock_table(!s.lease_works);
+    if (!is_found && !was_watched)
+        drop_watch(r); /* the path may have led to another file */
+    /* With no watch, no close would ever be seen. An event of its own is more recent. */
+    r->is_left_open |= was_left_open && r->watch >= 0 && !r->is_written;
     r->refreshed_in = table.scan;
     r->is_written |= !is_found;
     if (is_found) {
@@ -327,7 +321,7 @@ void td_versions_begin_scan(void)
 {
     uint64_t now = td_now_ms();
     pthread_mutex_lock(&table.refreshing);
-    lock_current();
+    lock_table(true);
     for (record *r = LIST_FIRST(&table.all), *next; r; r = next) {
         next = LIST_NEXT(r, link);
         if (r->listed_in == table.scan)
@@ -358,7 +352,7 @@ bool td_version_correct(td_stamp *stamp, const char *path)
     pthread_mutex_unlock(&table.lock);
 
     errno = 0;
-    bool is_known = r && !is_deleted && (!is_stale || refresh(r, path, -1));
+    bool is_known = r && !is_deleted && (!is_stale || refresh(r, path, -1, NULL, NULL));
     bool is_exhausted = !is_known && (errno == EMFILE || errno == ENFILE || errno == ENOMEM);
     pthread_mutex_lock(&table.lock);
     if (is_known)
@@ -396,14 +390,8 @@ td_status td_version_track(td_stamp *stamp, const char *path, td_saw_writer_fn *
 {
     pthread_mutex_lock(&table.refreshing);
     record *r = find(stamp); /* only a holder of `refreshing` changes that tree */
-    if (!r && (r = add(stamp, path))) {
-        add_watch(r, path);
-        bool is_left_open = saw_writer(context, path);
-        pthread_mutex_lock(&table.lock);
-        r->is_left_open |= is_left_open && r->watch >= 0; /* or no close would ever be heard */
-        pthread_mutex_unlock(&table.lock);
-        refresh(r, path, -1);
-    }
+    if (!r && (r = add(stamp, path)))
+        refresh(r, path, -1, saw_writer, context);
     pthread_mutex_lock(&table.lock);
     if (r) {
         r->listed_in = table.scan;
@@ -450,11 +438,11 @@ static td_version_match compare(const td_stamp *indexed, const td_stamp *now, re
 }
 
 td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now, const char *path,
-                                    int fd)
+                                    int fd, bool reads_events)
 {
     if (!td_stamp_alike(indexed, now))
         return TD_OTHER_VERSION;
-    lock_current();
+    lock_table(reads_events);
     record *r = find(now);
     td_version_match match = compare(indexed, now, r);
     bool may_be_explained =
@@ -466,7 +454,7 @@ td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now
     pthread_mutex_lock(&table.refreshing);
     if ((r = find(now))) {
         if (!td_same_time(now->changed, r->ctime)) /* unless another reader has just looked */
-            refresh(r, path, fd);
+            refresh(r, path, fd, NULL, NULL);
         pthread_mutex_lock(&table.lock);
         match = compare(indexed, &(td_stamp){.changed = r->ctime}, r);
         pthread_mutex_unlock(&table.lock);

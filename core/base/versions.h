@@ -49,6 +49,7 @@ typedef enum td_version_match {
     TD_UNEXPLAINED_CTIME, /* nothing else differs, and a write might have gone unseen */
 } td_version_match;
 
-/* `now` is what stat has just given for the path, or for `fd` unless that is -1. */
+/* `now` is what stat has just given for the path, or for `fd` unless that is -1. Without
+ * `reads_events`, the result holds for the moment at which they were last read. */
 td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now, const char *path,
-                                    int fd);
+                                    int fd, bool reads_events);
