@@ -14,11 +14,16 @@ bool td_ends_with(const char *string, const char *suffix)
 bool td_matches_any(const char *string, const char *globs)
 {
     char glob[64];
-    for (td_text word, rest = td_text_of(globs); td_text_next(&word, &rest, ' ');) {
-        assert(word.length < sizeof glob);
-        memcpy(glob, word.data, word.length);
-        glob[word.length] = '\0';
-        if (word.length && fnmatch(glob, string, 0) == 0)
+    for (const char *end; *globs; globs = end + (*end == ' ')) {
+        end = strchrnul(globs, ' ');
+        size_t length = (size_t)(end - globs);
+        assert(length < sizeof glob);
+        /* Most patterns start with a plain letter, and fail there. */
+        if (!length || (*globs != *string && !strchr("*?[\\", *globs)))
+            continue;
+        memcpy(glob, globs, length);
+        glob[length] = '\0';
+        if (fnmatch(glob, string, 0) == 0)
             return true;
     }
     return false;

@@ -18,30 +18,27 @@ static const char *const main_stems[] = {"model", "diffusion_pytorch_model", "ad
 
 /* A list of what to show, not of what to hide: whatever else lies beside a model stays private. */
 // clang-format off
-static const char *const side_files[] = {
-    "config.json", "config.yaml", "generation_config.json", "adapter_config.json", "params.json",
-    "model_index.json", "scheduler_config.json", "open_clip_config.json", "genai_config.json",
-    "*quant*_config.json", "*processor_config.json", "feature_extractor_config.json",
-    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
-    "router_config.json", "audio_tokenizer_config.json", "entity_vocab.json", "bpe.codes",
-    "tokenizer*.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "target_vocab.json",
-    "merges.txt", "*.tiktoken", "*.spm", "sp*.model", "sentencepiece*.model", "tekken.json",
-    "added_tokens.json", "special_tokens_map.json", "chat_template*", "normalizer.json",
-    "tiktoken.model", "dict.txt",
+static const char side_files[] =
+    "config.json config.yaml generation_config.json adapter_config.json params.json "
+    "model_index.json scheduler_config.json open_clip_config.json genai_config.json "
+    "*quant*_config.json *processor_config.json feature_extractor_config.json modules.json "
+    "sentence_*_config.json config_sentence_transformers.json router_config.json "
+    "audio_tokenizer_config.json entity_vocab.json bpe.codes tokenizer*.json tokenizer.model* "
+    "vocab*.json vocab*.txt target_vocab.json merges.txt *.tiktoken *.spm sp*.model "
+    "sentencepiece*.model tekken.json added_tokens.json special_tokens_map.json chat_template* "
+    "normalizer.json tiktoken.model dict.txt "
     /* What transformers imports with trust_remote_code. */
-    "modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py",
-    "image_processing_*.py", "video_processing_*.py", "feature_extraction_*.py",
-    "README", "README.md", "LICENSE", "LICENSE.md", "LICENSE.txt",
-};
+    "modeling_*.py configuration_*.py tokenization_*.py processing_*.py image_processing_*.py "
+    "video_processing_*.py feature_extraction_*.py README README.md LICENSE LICENSE.md "
+    "LICENSE.txt";
 
 /* Where experiment trackers keep a run's settings, logs and environment. */
-static const char *const run_folders[] = {
-    "wandb", "mlruns", "mlartifacts", "lightning_logs", "tensorboard", "tb_logs", "runs", "logs",
-    "outputs", "multirun", "ray_results", "sacred", "swanlog", "dvclive", "neptune", "comet",
-    "clearml", "aim",
-};
+static const char run_folders[] =
+    "wandb mlruns mlartifacts lightning_logs tensorboard tb_logs runs logs outputs multirun "
+    "ray_results sacred swanlog dvclive neptune comet clearml aim";
 
-static const char *const wandb_runs[] = {"run-*", "offline-run-*", "dryrun-*", "latest-run", "sweep-*"};
+static const char wandb_runs[] =
+    "run-* offline-run-* dryrun-* latest-run sweep-* latest-run/*";
 
 /* Where version control keeps the content that a work tree's links lead to. */
 static const char *const content_stores[] = {".git/annex/objects/", ".git/lfs/objects/", ".dvc/cache/"};
@@ -198,28 +195,20 @@ const char *td_blob_name(const char *path)
     return is_digest_name && strstr(path, "blobs/") ? name : NULL;
 }
 
-static bool matches_any(const char *name, const char *const *globs, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        if (fnmatch(globs[i], name, FNM_LEADING_DIR) == 0)
-            return true;
-    return false;
-}
-
 bool td_is_side_file(const char *name)
 {
-    return matches_any(name, side_files, TD_COUNT(side_files));
+    return td_matches_any(name, side_files);
 }
 
 bool td_is_run_folder(const char *name)
 {
-    return matches_any(name, run_folders, TD_COUNT(run_folders));
+    return td_matches_any(name, run_folders);
 }
 
 bool td_is_wandb_run(const char *parent, const char *name)
 {
     return (strcmp(parent, "wandb") == 0 || td_starts_with(parent, "wandb/")) &&
-           matches_any(name, wandb_runs, TD_COUNT(wandb_runs));
+           td_matches_any(name, wandb_runs);
 }
 
 bool td_is_private_path(const char *path)
