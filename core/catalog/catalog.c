@@ -20,9 +20,9 @@ struct td_catalog {
     pthread_t thread;
     atomic_bool stopping;
 
-    pthread_mutex_t scanning; /* held for a whole scan */
-    atomic_uint_fast64_t scans_begun;
-    uint64_t last_full_scan;
+    pthread_mutex_t scanning;                   /* held for a whole scan */
+    atomic_uint_fast64_t attempts, scans_begun; /* an attempt may find nothing to scan */
+    uint64_t last_good_scan, last_full_scan;    /* the numbers of those attempts */
     uint64_t file_events; /* td_versions_read_events, before the last scan that succeeded */
     atomic_bool is_unsettled;
     atomic_uint_fast64_t scans_failed, last_scan_ms;
@@ -71,10 +71,11 @@ static bool mark_stale_sections(td_catalog *catalog, bool everything)
 
 static td_status scan_and_publish(td_catalog *catalog, bool everything, td_error *err)
 {
-    uint64_t file_events = td_versions_read_events();
+    uint64_t number = ++catalog->attempts, file_events = td_versions_read_events();
     if (!mark_stale_sections(catalog, everything) && file_events == catalog->file_events)
         return TD_OK;
-    uint64_t number = ++catalog->scans_begun, start = td_now_ms();
+    catalog->scans_begun++;
+    uint64_t start = td_now_ms();
     td_snapshot *fresh, *old = catalog->current;
     td_scan_options options = {.roots = catalog->options.roots,
                                .portable_revisions = catalog->options.portable_revisions,
@@ -94,6 +95,7 @@ static td_status scan_and_publish(td_catalog *catalog, bool everything, td_error
     pthread_mutex_unlock(&catalog->lock);
     td_snapshot_unref(old);
     catalog->file_events = file_events;
+    catalog->last_good_scan = number;
     if (everything)
         catalog->last_full_scan = number;
     bool was_unsettled = atomic_exchange(&catalog->is_unsettled, fresh->is_unsettled);
@@ -102,22 +104,25 @@ static td_status scan_and_publish(td_catalog *catalog, bool everything, td_error
     return TD_OK;
 }
 
-td_status td_catalog_rescan(td_catalog *catalog, td_error *err)
+/* A scan that began while the caller waited for the lock serves as its own. */
+static td_status scan_or_share(td_catalog *catalog, bool everything, td_error *err)
 {
-    uint64_t too_early = catalog->scans_begun;
+    uint64_t too_early = catalog->attempts;
     pthread_mutex_lock(&catalog->scanning);
-    td_status status =
-        catalog->last_full_scan > too_early ? TD_OK : scan_and_publish(catalog, true, err);
+    uint64_t last = everything ? catalog->last_full_scan : catalog->last_good_scan;
+    td_status status = last > too_early ? TD_OK : scan_and_publish(catalog, everything, err);
     pthread_mutex_unlock(&catalog->scanning);
     return status;
 }
 
+td_status td_catalog_rescan(td_catalog *catalog, td_error *err)
+{
+    return scan_or_share(catalog, true, err);
+}
+
 td_status td_catalog_update(td_catalog *catalog, td_error *err)
 {
-    pthread_mutex_lock(&catalog->scanning);
-    td_status status = scan_and_publish(catalog, false, err);
-    pthread_mutex_unlock(&catalog->scanning);
-    return status;
+    return scan_or_share(catalog, false, err);
 }
 
 void td_catalog_set_roots(td_catalog *catalog, const td_roots *roots)
@@ -141,8 +146,7 @@ static void *keep_current(void *argument)
         td_error err;
         uint64_t start = td_now_ms();
         bool is_full = start >= full_scan_at;
-        td_status status =
-            is_full ? td_catalog_rescan(catalog, &err) : td_catalog_update(catalog, &err);
+        td_status status = scan_or_share(catalog, is_full, &err);
         /* The first scan reads every header, and so says nothing of what a rescan costs. */
         uint64_t now = td_now_ms(), cost_ms = first ? 0 : now - start;
         if (status != TD_OK && !catalog->stopping)
