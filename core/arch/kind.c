@@ -14,7 +14,7 @@ static const char unknown[] = "unknown", delta_prefix[] = "lora:",
 
 enum { MAX_VALUE_BYTES = 120 };
 
-/* Sought in the value's letters and digits, in lower case. The first that is found decides. */
+/* Searched for in the value's letters and digits, in lower case. The first match decides. */
 // clang-format off
 static const struct {
     const char *word, *family;
@@ -99,7 +99,7 @@ static void append_markers(td_buffer *why, const td_rule_matches *matches, size_
     }
 }
 
-/* A packed token table hides the width, which the last norm then gives. */
+/* A packed token table does not show the width, so it is read from the last norm. */
 static uint64_t find_width(const td_rule_matches *matches, size_t rule, const td_module *tokens)
 {
     td_module norm;

@@ -10,12 +10,12 @@ typedef struct td_kind {
     const char *why;
     uint64_t layers, width, vocabulary; /* of a language model; 0 where they cannot be told */
     bool is_delta;
-    bool is_declared; /* the family is the metadata's word */
+    bool is_declared; /* the family comes from the metadata, not the tensors */
 } td_kind;
 
-/* The tensors are sorted by name. `declared` is the modelspec.architecture, or NULL; it counts only
- * for a delta that names no family. Texts are constants or lie in the arena, which a shortage marks
- * as failed. */
+/* The tensors are sorted by name. `declared` is the modelspec.architecture, or NULL; it is used
+ * only for a delta whose tensors show no family. Strings are constants or lie in the arena, which
+ * is marked as failed if memory runs out. */
 void td_classify(td_kind *kind, const td_tensor *tensors, size_t count, const char *declared,
                  td_arena *arena);
 

@@ -115,7 +115,8 @@ typedef struct step {
     uint16_t node;
 } step;
 
-/* Sorted names share most of their words, so each walk starts where it parts from the last. */
+/* Sorted names share most of their words, so each walk resumes where its name differs from the one
+ * before. */
 typedef struct walk {
     td_text name;
     step steps[MAX_WORDS]; /* the first is the root */

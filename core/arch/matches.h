@@ -1,13 +1,13 @@
-/* One pass over a table's modules, which notes what each clue of each rule matches. */
+/* One pass over a table's modules, which records what each clue of each rule matches. */
 #pragma once
 
 #include "core/arch/module.h"
 #include "core/arch/rules.h"
 
-/* Tensors are counted from the table's first. */
+/* What one clue matches. */
 typedef struct td_clue_match {
-    uint32_t tensors; /* in the modules that match, and whose shape does not say otherwise */
-    uint32_t example; /* where one of them starts */
+    uint32_t tensors; /* in the modules whose name matches and whose shape does not differ */
+    uint32_t example; /* the index of the first tensor of one such module */
     uint32_t last_block;
     bool shape_agrees;  /* in the example */
     bool shape_differs; /* in some other module of such a name */

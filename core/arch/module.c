@@ -229,7 +229,7 @@ void td_module_read(td_module *module, const td_tensor *first, const td_tensor *
     for (td_text name = module->name;;) {
         parts[found] = tensor++;
         has_factors |= found >= DIFF;
-        /* Most names that belong to another module are told without a look at their ending. */
+        /* Most names of other modules are rejected without parsing their ending. */
         if (tensor == end || tensor->name_length <= name.length ||
             memcmp(tensor->name, name.data, name.length) != 0)
             break;

@@ -109,7 +109,7 @@ const td_rule td_rules[] = {
     /* FLUX.2 klein 4B has the same attention, but only five double blocks. */
     {TD_DELTA_ONLY, "flux", {SHAPED(DOUBLE_ATTENTION, .in = {3072}),
                              HAS("double_blocks.#.*", .from_block = 5)}},
-    /* With no shapes to go by: no FLUX.2 has over eight, and HunyuanVideo has twenty. */
+    /* Without shapes, count the double blocks: FLUX.2 has at most eight, HunyuanVideo twenty. */
     {TD_DELTA_ONLY, "flux", {HAS(DOUBLE_ATTENTION, .in = {3072}), HAS("double_blocks.#.*", .from_block = 8),
                              NO("double_blocks.#.*", .from_block = 19)}},
 
@@ -184,7 +184,7 @@ const td_rule td_rules[] = {
     /* What follows would also be found in a bundle around a denoiser that we do not know. */
     {TD_LOOKALIKE, NULL,
      {HAS("{{x,t,cap}_embedder,noise_refiner,layers.#.{adaLN,adaln}_modulation}.*")}},
-    /* Under GGUF's names it is BLOOM, but that its first block has no norm. */
+    /* With GGUF's names it looks like BLOOM, except that its first block has no norm. */
     {TD_LOOKALIKE, "ModernBERT", {HAS("token_embd_norm"), HAS("blk.#.attn_qkv", .in_first_block = true),
                                   NO("blk.#.attn_norm", .in_first_block = true), HAS("blk.#.ffn_norm")}},
 

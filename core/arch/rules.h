@@ -13,7 +13,7 @@ typedef enum td_test {
     TD_SHAPED, /* some module matches, and its shape is known to be as given */
     TD_NO,     /* no module matches */
     TD_MOSTLY, /* three tensors in four match */
-    TD_ALSO,   /* always holds; what matches is worth a mention */
+    TD_ALSO,   /* always holds; a match is only mentioned in the explanation */
 } td_test;
 
 /* A pattern is a module's name without its wrappers. '.' and '_' are one separator, '#' is a word
@@ -22,7 +22,7 @@ typedef struct td_clue {
     td_test test;
     const char *pattern;
     uint32_t out[TD_MAX_SIZES], in[TD_MAX_SIZES]; /* the sizes allowed; none allows any */
-    uint32_t from_block;                          /* the least that the pattern's last '#' is */
+    uint32_t from_block;                          /* the minimum of the pattern's last '#' */
     bool in_first_block;                          /* that '#' is 0 */
     const char *spelling;                         /* text that the name must hold as it is */
 } td_clue;
@@ -31,8 +31,8 @@ typedef enum td_role {
     TD_WHOLE_KIND, /* `name` is the kind, whatever else the file holds */
     TD_CONTROLNET, /* makes a ControlNet of the denoiser that a later rule finds */
     TD_DENOISER,   /* `name` is the family of a checkpoint, a ControlNet or a delta */
-    TD_DELTA_ONLY, /* the same, on evidence too thin for a file that should show more */
-    TD_LOOKALIKE,  /* would pass for a later rule; `name` says what it may be, or is NULL */
+    TD_DELTA_ONLY, /* the same, but only for a delta: a whole model would show more */
+    TD_LOOKALIKE,  /* a later rule would match it wrongly; `name` is what it may be, or NULL */
     TD_LANGUAGE,   /* no delta; its clues start with the tokens, the layers and the last norm */
     TD_COMPONENT,  /* no delta; `name` is the kind */
 } td_role;

@@ -187,7 +187,7 @@ static const struct {
     {"up_blocks_", "_upsamplers_", "output_blocks", 2, 2},
 };
 
-/* The first that matches is taken. */
+/* The first that matches is used. */
 static const struct {
     const char *prefix;
     bool is_second;

@@ -13,7 +13,7 @@ typedef enum td_component {
     TD_COMPONENT_COUNT
 } td_component;
 
-/* How much of the matrix that its key names a module is. */
+/* Which part of the matrix named by its key a module holds. */
 typedef enum td_share {
     TD_ALL_ROWS,
     TD_THIRD_OF_ROWS, /* q, k or v of a fused projection */

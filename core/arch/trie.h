@@ -6,8 +6,8 @@
 #include <stdint.h>
 
 typedef struct td_trie_node {
-    uint16_t child, sibling; /* 0 for none: the root, node 0, is nobody's */
-    uint16_t value;          /* its owner's; 0 where no pattern ends */
+    uint16_t child, sibling; /* 0 for none, since no node points to the root */
+    uint16_t value;          /* set by the trie's user; 0 where no pattern ends */
     char letter;
 } td_trie_node;
 
@@ -16,7 +16,7 @@ typedef struct td_trie {
     size_t capacity, last;
 } td_trie;
 
-/* Takes the node at which one spelling of a pattern ends. */
+/* Called with the node at which one spelling of a pattern ends. */
 typedef void td_trie_end_fn(td_trie_node *node, size_t row);
 
 /* Adds every spelling of the pattern, in which "{a,b}" means a or b, and may nest. `respell` may
@@ -28,7 +28,7 @@ void td_trie_add(td_trie *trie, const char *pattern, size_t respell(char *text, 
 static inline size_t td_trie_step(const td_trie_node *nodes, size_t from, char letter)
 {
     size_t at = nodes[from].child;
-    /* A pattern's letters mostly lie in a row. Guessing so lets the CPU run ahead of its loads. */
+    /* A pattern's nodes are mostly consecutive. Trying the next one first saves a load. */
     if (at == from + 1 && nodes[from + 1].letter == letter)
         return from + 1;
     while (at && nodes[at].letter != letter)

@@ -10,7 +10,7 @@ typedef struct td_file {
     td_stamp stamp;
 } td_file;
 
-/* With its texts in the arena, which a shortage marks as failed. */
+/* Copies its strings into the arena, which is marked as failed if memory runs out. */
 td_file td_file_copy(td_arena *arena, const td_file *file);
 
 /* TD_MODEL_CHANGED if a writer had it open when it was indexed. Its bytes are not to be served. */
@@ -25,12 +25,13 @@ td_status td_file_read(void *dst, const td_file *file, int fd, uint64_t offset, 
                        td_error *err);
 /* Opens the file, reads its first `length` bytes, checks as below, and closes it. */
 td_status td_file_read_start(void *dst, const td_file *file, size_t length, td_error *err);
-/* Asked after reading: whether the open file may have been written to. One that was only deleted,
- * moved or replaced by a rename still has its bytes. */
+/* Call after reading. Fails if the open file may have been written to. A file that was only
+ * deleted, moved or replaced by a rename still has its bytes, and passes. */
 td_status td_file_check_unwritten(const td_file *file, int fd, td_error *err);
 
-/* Lets this thread keep the last file that it closed, since opening one costs a fifth of a small
- * request. The file is closed once a whole turn passes without it, or when the thread ends. */
+/* Call at the start of each request. The thread then reads inotify's events once for all the
+ * request's checks, and keeps the last file that it closed, since opening one costs a fifth of a
+ * small request. That file is closed after a request without it, or when the thread ends. */
 void td_file_begin_request(void);
 
 /* What follows the last slash. */

@@ -8,7 +8,7 @@
 typedef struct td_stamp {
     uint64_t device, inode, size;
     struct timespec mtime;
-    /* When the content may last have changed. It is the ctime, unless versions.c knows better. */
+    /* When the content may last have changed: the ctime, unless versions.c has corrected it. */
     struct timespec changed;
     bool has_writer;
 } td_stamp;
@@ -32,7 +32,7 @@ static inline bool td_is_later(struct timespec a, struct timespec b)
     return a.tv_sec > b.tv_sec || (a.tv_sec == b.tv_sec && a.tv_nsec > b.tv_nsec);
 }
 
-/* Whether it is one file, with one size and mtime. A write that puts mtime back passes. */
+/* Whether both have the same inode, size and mtime. A write that restores the mtime passes. */
 static inline bool td_stamp_alike(const td_stamp *a, const td_stamp *b)
 {
     return a->device == b->device && a->inode == b->inode && a->size == b->size &&

@@ -21,38 +21,38 @@
 #include "core/base/text.h"
 #include "core/base/util.h"
 
-/* A transfer may outlive its file's place in the catalog, and still needs the record. */
+/* A transfer can go on after its file has left the catalog, and still needs the record. */
 enum { KEEP_UNUSED_MS = 10 * 60 * 1000 };
 
 enum { ZFS_MAGIC = 0x2fc12fc1, BCACHEFS_MAGIC = (int)0xca451a4e };
 
-/* On any other, a writer may be on another machine. NFS and SMB also refuse leases as if there were
- * a writer when there is none. */
+/* On other file systems a writer may be on another machine. NFS and SMB also refuse leases as if
+ * there were a writer when there is none. */
 static const uint32_t local_file_systems[] = {
     EXT4_SUPER_MAGIC,      XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
     F2FS_SUPER_MAGIC,      TMPFS_MAGIC,     RAMFS_MAGIC,
     OVERLAYFS_SUPER_MAGIC, ZFS_MAGIC,       (uint32_t)BCACHEFS_MAGIC};
 
 typedef struct record {
-    td_stamp stamp;                /* of the current version; first, as the key of by_inode */
-    struct timespec ctime;         /* at the last look */
-    struct timespec settled_ctime; /* at the last look that found no writer */
+    td_stamp stamp;                /* of the current version; first, as by_inode's key */
+    struct timespec ctime;         /* at the last refresh */
+    struct timespec settled_ctime; /* at the last refresh that found no writer */
     int watch;                     /* or -1 */
     bool is_local;
-    bool is_deleted; /* so a file with its inode number is another */
+    bool is_deleted; /* a file with the same inode number is a new file */
 
-    bool is_written;   /* since the last look */
+    bool is_written;   /* since the last refresh */
     bool is_left_open; /* the last write has had no close */
-    bool saw_attrib;   /* since the last look */
+    bool saw_attrib;   /* since the last refresh */
 
-    uint64_t listed_in, refreshed_in; /* scans */
+    uint64_t listed_in, refreshed_in; /* the numbers of the last scans that did so */
     uint64_t used_ms;
     LIST_ENTRY(record) link;
 } record;
 
 static struct {
-    /* Held while a file is looked at or a record is dropped. It comes before `lock`, which is never
-     * held over a file call, so a hung mount does not hold up readers of other files. */
+    /* Held while a record is refreshed or dropped. Lock it before `lock`. `lock` is never held
+     * during a call on a file, so a hung mount does not block readers of other files. */
     pthread_mutex_t refreshing;
     pthread_mutex_t lock;
     LIST_HEAD(, record) all;
@@ -106,10 +106,10 @@ static void drop(record *r)
 
 /* ---- Events ---- */
 
-/* Returns whether it calls for a scan. */
+/* Returns whether a scan is needed. */
 static bool apply(const struct inotify_event *event)
 {
-    if (event->mask & IN_Q_OVERFLOW) { /* each file is as good as unwatched until the next scan */
+    if (event->mask & IN_Q_OVERFLOW) { /* events were lost, so trust no watch until the next scan */
         for (record *r = LIST_FIRST(&table.all); r; r = LIST_NEXT(r, link))
             drop_watch(r);
         return true;
@@ -132,7 +132,7 @@ static bool apply(const struct inotify_event *event)
     return is_first_write;
 }
 
-/* Takes `lock`, and optionally applies every event so far. */
+/* Locks the table, and optionally applies every event so far. */
 static void lock_table(bool reads_events)
 {
     int waiting = 0;
@@ -161,7 +161,7 @@ uint64_t td_versions_read_events(void)
     return events;
 }
 
-/* Half, so that directories and the user's other programs get theirs. */
+/* Files get half of the user's watches. The rest are for directories and other programs. */
 static uint64_t share_of_watches(void)
 {
     enum { OLD_DEFAULT = 8192 };
@@ -239,7 +239,7 @@ typedef struct file_state {
 /* While the lease lasts, another program's non-blocking open fails, so it is dropped at once. */
 static void try_lease(file_state *s, int fd)
 {
-    fcntl(fd, F_SETSIG, SIGURG); /* which is ignored; such an open would else send a fatal SIGIO */
+    fcntl(fd, F_SETSIG, SIGURG); /* such an open signals us: SIGURG is ignored, SIGIO would kill */
     bool is_granted = fcntl(fd, F_SETLEASE, F_RDLCK) == 0;
     s->stamp.has_writer = !is_granted && errno == EAGAIN;
     s->lease_works = is_granted || s->stamp.has_writer;
@@ -247,7 +247,8 @@ static void try_lease(file_state *s, int fd)
         fcntl(fd, F_SETLEASE, F_UNLCK);
 }
 
-/* The stamp comes first: a write that it shows then has a writer, or a close that is queued. */
+/* Reads the stamp before trying the lease. Any write that the stamp shows then has a writer that
+ * the lease finds, or a close event that is already queued. */
 static bool read_state(file_state *s, const record *r, const char *path, int fd)
 {
     int own = fd < 0 && r->is_local ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
@@ -288,7 +289,8 @@ static bool refresh(record *r, const char *path, int fd, td_saw_writer_fn *saw_w
     lock_table(!s.lease_works);
     if (!is_found && !was_watched)
         drop_watch(r); /* the path may have led to another file */
-    /* With no watch, no close would ever be seen. An event of its own is more recent. */
+    /* Without a watch its close would never be seen. If the file has had an event of its own, that
+     * is more recent. */
     r->is_left_open |= was_left_open && r->watch >= 0 && !r->is_written;
     r->refreshed_in = table.scan;
     r->is_written |= !is_found;
@@ -334,7 +336,7 @@ void td_versions_begin_scan(void)
     pthread_mutex_unlock(&table.refreshing);
 }
 
-/* A writer may go without an event, so a file that has one is asked again in each scan. */
+/* A writer can leave without an event, so a file that has one is refreshed in each scan. */
 static bool needs_refresh(const record *r, const td_stamp *now)
 {
     bool could_be_watched = r->watch < 0 && table.inotify >= 0 && table.watches_left;
@@ -453,7 +455,7 @@ td_version_match td_version_compare(const td_stamp *indexed, const td_stamp *now
 
     pthread_mutex_lock(&table.refreshing);
     if ((r = find(now))) {
-        if (!td_same_time(now->changed, r->ctime)) /* unless another reader has just looked */
+        if (!td_same_time(now->changed, r->ctime)) /* unless another reader just did */
             refresh(r, path, fd, NULL, NULL);
         pthread_mutex_lock(&table.lock);
         match = compare(indexed, &(td_stamp){.changed = r->ctime}, r);

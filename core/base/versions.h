@@ -1,9 +1,10 @@
-/* Corrects what timestamps say of the files that models are made of. chmod and ln move a ctime and
- * change no content; a writer through a mapping changes content and may move nothing.
+/* Tells the versions of a model's files apart, where timestamps alone are wrong: chmod and ln
+ * change the ctime but not the content, and a write through a memory mapping may change the content
+ * but no timestamp.
  *
- * Every change of content needs a writer. One that is still there refuses us a read lease, and one
- * that has gone left an inotify event. So on a watched file a new ctime with neither keeps the
- * version, and a writer's close makes a new one.
+ * Every change of content needs a writer. While it has the file open, we are refused a read lease.
+ * When it closes the file, inotify reports that. So on a watched file, a new ctime with neither
+ * sign keeps the version, and a writer's close makes a new version.
  *
  * There is one record for each inode, in the whole process. Any thread may call these. */
 #pragma once
@@ -13,8 +14,9 @@
 
 /* ---- For the thread that watches ---- */
 
-/* Returns a descriptor to poll before td_versions_read_events, or -1. Whichever thread reads an
- * event that calls for a scan adds to the eventfd `wake`. Without this call, only leases help. */
+/* Starts inotify. Returns a descriptor to poll before td_versions_read_events, or -1. A thread that
+ * reads an event which needs a scan signals the eventfd `wake`. Without this call, only leases find
+ * writers. */
 int td_versions_watch(int wake);
 /* Returns a count that grows whenever a tracked file is first written to, moved, unlinked or has
  * its attributes changed. */
@@ -26,8 +28,8 @@ void td_versions_close(void);
 
 /* Also drops the records of files that are no longer served. */
 void td_versions_begin_scan(void);
-/* Corrects a stamp that stat has just given, if the file has a record. False for want of memory or
- * descriptors. */
+/* Corrects a stamp that stat has just given, if the file has a record. False when memory or
+ * descriptors run out. */
 bool td_version_correct(td_stamp *stamp, const char *path);
 
 /* Whether a write without a close was seen before the file had a record. */

@@ -14,7 +14,7 @@ typedef struct td_directory {
     td_model **models;  /* broken ones too */
     size_t model_count;
     td_model *main; /* or NULL */
-    /* Where no sound model lists the side files, a model without tensors that does; else NULL. */
+    /* If no sound model lists the side files, a model without tensors that does; else NULL. */
     td_model *side_files;
     bool is_repo;
     bool is_part; /* of the pipeline that its parent is: unet/, 2_Dense/ */
@@ -27,7 +27,7 @@ typedef struct td_directory {
     /* Equal in two snapshots when it and everything below it would be listed the same. */
     char fingerprint[TD_TAG_DIGITS + 1];
 
-    /* For td_repo_check, which alone may change them: how long its last walk holds. */
+    /* How long td_repo_check's last walk stays valid. Only that function changes these. */
     struct td_watch *watch;
     _Atomic uint64_t checked_until_ms, checked_at_events;
 } td_directory;

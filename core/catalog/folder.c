@@ -40,7 +40,7 @@ static void classify(td_entry *entry, td_folder *folder, const struct stat *info
                   : S_ISDIR(info->st_mode) ? TD_ENTRY_DIRECTORY
                                            : TD_ENTRY_ABSENT;
     if (entry->type == TD_ENTRY_FILE && !td_version_correct(&entry->file.stamp, entry->file.path))
-        folder->arena.failed = true; /* the scan fails as for any shortage, and is tried again */
+        folder->arena.failed = true; /* the scan fails as if out of memory, and is tried again */
 }
 
 static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)

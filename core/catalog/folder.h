@@ -20,7 +20,7 @@ typedef struct td_entry {
     bool refused;        /* by the link rule */
     bool named;          /* by the user */
     const char *real;    /* the canonical path of a directory */
-    const char *problem; /* why it is absent or unusable: a predicate, to follow its name */
+    const char *problem; /* why it is absent or unusable, to follow its name: "is missing" */
 } td_entry;
 
 typedef struct td_folder {
@@ -41,5 +41,6 @@ void td_folder_free(td_folder *folder);
 
 /* NULL when there is none. */
 const td_entry *td_folder_entry(const td_folder *folder, const char *name);
-/* The file that another names by a relative path. If its type is not FILE, it has a problem. */
+/* Finds a file that another file names by a relative path. Unless the entry's type is
+ * TD_ENTRY_FILE, its `problem` is set. */
 td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err);

@@ -28,8 +28,8 @@ td_status td_hold_if_written(td_model_builder *builder, td_watch *watch, td_erro
 /* ---- Shards ---- */
 
 typedef struct comparison {
-    size_t changed, unchanged; /* a file under a new name is neither */
-    struct timespec latest;    /* of those changes */
+    size_t changed, unchanged; /* a file with a new name counts in neither */
+    struct timespec latest;    /* the time of the last change */
 } comparison;
 
 static uint64_t age_ms(struct timespec then)
@@ -112,7 +112,7 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_model_builder *bu
         struct stat info;
         if (!is_copy_of_a_shard(item->d_name, builder))
             continue;
-        /* rsync backdates its file before the rename, but that moves the ctime. */
+        /* rsync sets an old mtime just before it renames its file, but that updates the ctime. */
         bool is_abandoned = fstatat(dirfd(directory), item->d_name, &info, 0) == 0 &&
                             age_ms(info.st_mtim) > ABANDONED_MS &&
                             !td_is_later(info.st_ctim, c->latest);
@@ -124,7 +124,8 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_model_builder *bu
     return errnum ? td_fail_errno(err, errnum, "cannot list %s", path) : TD_OK;
 }
 
-/* Without a copier in sight, new data under the same graph is an edit and not a new export. */
+/* An ONNX graph that is unchanged while its external data changes was edited in place, not exported
+ * again, so there is no other file to wait for. */
 static bool keeps_its_graph(const td_model_builder *builder, const td_model *served)
 {
     const td_member *first = TD_ITEMS(&builder->members, td_member);
@@ -137,7 +138,7 @@ td_status td_hold_if_mixed(td_model_builder *builder, td_model *previous, const 
 {
     td_history *history = &builder->history;
     history->directory = directory->stamp.inode;
-    /* A directory that took another's place came whole, even if the two share some shards. */
+    /* A directory that was swapped in is complete, even if it shares shards with the old one. */
     if (!previous || previous->history.directory != history->directory)
         return TD_OK;
     history->served = previous->code == TD_OK ? previous : previous->history.served;
@@ -151,7 +152,8 @@ td_status td_hold_if_mixed(td_model_builder *builder, td_model *previous, const 
 
     comparison shards = compare_shards(builder, history->served);
     char copier[NAME_MAX + 1] = "";
-    if (builder->weight_count > 1 || !shards.changed) /* else the one file of weights is whole */
+    if (builder->weight_count > 1 ||
+        !shards.changed) /* a model's only file of weights cannot be a mix of versions */
         TD_TRY(find_copier(copier, builder, &all, err));
     if (copier[0])
         td_model_builder_fail(

@@ -51,7 +51,8 @@ static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *re
     return *commit ? TD_OK : td_fail_memory(err);
 }
 
-/* Tells the snapshot that was just recorded which ref led to it, and names it by its commit too. */
+/* Stores the ref in the snapshot directory that was just recorded, and adds the repo name
+ * "org/name@commit" for it. */
 static td_status note_commit(td_scan *scan, td_place *snapshots, const char *name,
                              const td_file *ref, td_error *err)
 {

@@ -12,7 +12,7 @@
 
 enum { MAX_SIDE_FILES = 64 };
 
-/* For the directory's own alias. */
+/* A model that may be the directory's main weights. */
 typedef struct candidate {
     td_model *model;
     unsigned preference;
@@ -20,7 +20,7 @@ typedef struct candidate {
 } candidate;
 
 typedef struct scale_file {
-    td_text owner; /* as td_scale_file_owner gives it; first, as the key */
+    td_text owner; /* from td_scale_file_owner; first, because it is the sort key */
     const char *name;
 } scale_file;
 
@@ -36,7 +36,7 @@ typedef struct grouping {
     td_directory contents;
 } grouping;
 
-/* Lists the model whose entry file this is, if it is of the pass's sort. */
+/* One pass's work on one entry, such as listing the model whose entry file it is. */
 typedef td_status pass_fn(grouping *g, const td_entry *entry, td_error *err);
 
 /* ---- Listing a model ---- */
@@ -89,7 +89,7 @@ static void add_side_files(const grouping *g, td_model_builder *builder, bool ha
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
         const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
-        /* This is also what trackers call the settings of a run. */
+        /* Experiment trackers also write a config.yaml, with a run's private settings. */
         if (strcmp(entry->file.name, "config.yaml") != 0 ||
             (has_weights && !is_in_run_folder(g->place)))
             add_side_file(builder, entry);
@@ -140,7 +140,7 @@ static td_status list_model(grouping *g, td_model_builder *builder, const char *
     add_side_files(g, builder, true);
     note_scale_file(g, builder, name);
 
-    /* Looked up, not matched, or in a folder of runs each model would get every config. */
+    /* Exact names, since a pattern would give each model in a folder the configs of all. */
     static const char *const own_configs[] = {"_config.json", ".config.json", ".onnx.json",
                                               ".yaml"};
     for (size_t i = 0; i < TD_COUNT(own_configs); i++) {
@@ -149,7 +149,7 @@ static td_status list_model(grouping *g, td_model_builder *builder, const char *
             add_side_file(builder, td_folder_entry(g->folder, config));
     }
 
-    /* Any file beside an index that cannot be read may be just one of its shards. */
+    /* If the index cannot be read, any file beside it may be only one of its shards. */
     bool hides_shards = builder->index && builder->index->code != TD_OK;
     candidate made;
     TD_TRY(td_scan_list(&made.model, g->scan, g->place, builder, err));
@@ -380,7 +380,7 @@ static td_status list_other_single(grouping *g, const td_entry *entry, td_error 
 
 /* ---- The directory ---- */
 
-/* A candidate without weights counts only where there is nothing else. */
+/* A candidate without weights is chosen only if no candidate has any. */
 static void choose_main_weights(grouping *g)
 {
     const candidate *candidates = TD_ITEMS(&g->candidates, candidate);

@@ -50,7 +50,7 @@ void td_model_builder_fail(td_model_builder *builder, td_status code, const char
 
 void td_model_builder_fail_table(td_model_builder *builder, const char *name, const td_table *table)
 {
-    /* A file that changed under its importer is still being written. */
+    /* A file that changed while it was read is still being written. */
     td_status code = table->code == TD_STALE_FILE ? TD_INVALID_MODEL : table->code;
     td_model_builder_fail(builder, code, "%s: %s", name, table->message);
 }
@@ -233,7 +233,7 @@ static void merge_shards(td_model *model, td_model_builder *builder)
     model->alignment = first->alignment;
     if (shards > 1) {
         join_tables(model, builder, shards, count);
-    } else { /* a lone table numbers its files as the model does, and so is shared */
+    } else { /* a single table's file indexes are already the model's, so it is not copied */
         model->tensors = first->tensors;
         model->tensor_count = count;
     }

@@ -1,21 +1,21 @@
-/* A model being put together from files. What is wrong with the model is recorded in the builder
- * and becomes an error entry; only a shortage of memory fails a call. */
+/* Puts a model together from its files. What is wrong with the model is recorded here and becomes
+ * an error entry. A call fails only when memory runs out. */
 #pragma once
 
 #include "core/model/model.h"
 
 typedef struct td_model_builder {
     const char *id, *format;
-    const td_table *index; /* settles which shard a tensor comes from; or NULL */
+    const td_table *index; /* says which shard a tensor comes from; or NULL */
     const char *scale_file;
     td_buffer members, warnings;
     size_t weight_count;
-    td_history history; /* whose model is borrowed */
+    td_history history; /* history.served is borrowed */
     td_error error;
     td_arena arena;
 } td_model_builder;
 
-/* Starts a builder whose id is prefix + name. */
+/* The model's id is prefix + name. */
 void td_model_builder_init(td_model_builder *builder, const char *prefix, const char *name);
 void td_model_builder_free(td_model_builder *builder);
 
@@ -32,7 +32,7 @@ void td_model_builder_fail(td_model_builder *builder, td_status code, const char
 void td_model_builder_fail_table(td_model_builder *builder, const char *name,
                                  const td_table *table);
 
-/* Makes the model, or returns a new reference to `previous` if that is the same. Frees the builder.
- */
+/* Makes the model, or returns a new reference to `previous` if it would be the same. Frees the
+ * builder, even when it fails. */
 td_status td_model_builder_finish(td_model **model, td_model_builder *builder, td_model *previous,
                                   bool portable_revision, td_error *err);

@@ -9,7 +9,8 @@
 #include "core/formats/registry.h"
 #include "core/model/names.h"
 
-/* Directories that all link to each other have no loop on any one path, but a great many paths. */
+/* Links are limited because directories that all link to each other make a great many paths, none
+ * of which is a loop. */
 enum { MAX_DEPTH = 64, MAX_LINKS_FOLLOWED = 3 };
 
 static td_status check_cancel(const td_scan *scan, td_error *err)
@@ -32,7 +33,8 @@ static td_table *reuse(const td_section *section, const td_file *file, const td_
     return holds ? td_table_ref(table) : NULL;
 }
 
-/* Leaves the file to the readers. Until then it counts as unreadable, and so goes by its name. */
+/* Leaves the file to the reader threads. Until the second walk it counts as unreadable, so its name
+ * decides its format. */
 static td_status defer(td_known_file **known, td_scan *scan, const td_file *file, td_error *err)
 {
     td_table *placeholder;

@@ -34,7 +34,7 @@ struct td_place {
     unsigned depth, links_followed;
     const char *prefix; /* of ids: "" or ending in '/' */
     const char *alias;  /* of its main weights */
-    /* How much of an id is the way to a cache or store. Aliases may leave that out. */
+    /* The length of the part of an id that is the path to a cache or store. Aliases may omit it. */
     size_t store_length;
 };
 
@@ -57,8 +57,7 @@ td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *direc
 /* The file's table: from this scan, from the last if the file is unchanged, or freshly read. */
 td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file,
                        const td_importer *importer, td_error *err);
-/* Adds the file at this path below the folder to the builder's weights, or records why it cannot.
- */
+/* Adds the file at this relative path to the model's weights, or records why it cannot. */
 td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
                               const char *path, td_error *err);
 
@@ -70,12 +69,12 @@ td_status td_scan_list(td_model **model, td_scan *scan, const td_place *place,
 /* Lists an entry that cannot be used as a broken model. */
 td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char *name,
                                 const char *problem, td_error *err);
-/* `alias` is whole: it has the place's prefix already. */
+/* `alias` already has the place's prefix. */
 void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const char *alias);
 
 /* Called once the place's subdirectories are done. `contents` has the models and side files. */
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err);
-/* `name` is whole: it has the place's prefix already. */
+/* `name` already has the place's prefix. */
 void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
                        const char *name);

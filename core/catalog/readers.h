@@ -21,10 +21,10 @@ typedef struct td_readers {
 /* Before td_readers_start. The file is borrowed until td_readers_free. */
 td_status td_readers_add(td_reading **reading, td_readers *readers, const td_file *file,
                          td_error *err);
-/* Cannot fail: what no thread reads is read by whoever asks for it. */
+/* Cannot fail: if no thread starts, td_reading_table reads each file itself. */
 void td_readers_start(td_readers *readers);
 /* Drops the readings that have not begun, and waits for the others. */
 void td_readers_free(td_readers *readers);
 
-/* Waits for the table, which is borrowed from the readers. NULL after a shortage. */
+/* Waits for the table, which is borrowed from the readers. NULL if memory ran out. */
 td_table *td_reading_table(td_reading *reading);

@@ -91,7 +91,7 @@ static td_status check_prefix(const td_roots *roots, const td_root *root, td_err
 
 td_status td_roots_add(td_roots *roots, const char *argument, td_error *err)
 {
-    /* A path that exists is taken as it is, even if it has an '=' in it. */
+    /* A path that exists is used as it is, even if it has an '=' in it. */
     const char *equals = access(argument, F_OK) == 0 ? NULL : strchr(argument, '=');
     td_text name = {argument, equals ? (size_t)(equals - argument) : 0};
     td_root root = {0};

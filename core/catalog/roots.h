@@ -17,7 +17,7 @@ typedef struct td_roots {
     td_arena arena;
 } td_roots;
 
-/* Takes "PATH" or "NAME=PATH". Both fail with TD_BAD_SETTING. */
+/* The argument is "PATH" or "NAME=PATH". Both functions fail with TD_BAD_SETTING. */
 td_status td_roots_add(td_roots *roots, const char *argument, td_error *err);
 td_status td_roots_allow_links_to(td_roots *roots, const char *directory, td_error *err);
 void td_roots_free(td_roots *roots);

@@ -8,7 +8,7 @@
 
 enum { FEW_FILES = 16 };
 
-/* The last takes what the others leave. */
+/* The last layout handles every directory that the others do not claim. */
 extern const td_layout td_layout_hub_cache, td_layout_ollama;
 static const td_layout *const layouts[] = {&td_layout_hub_cache, &td_layout_ollama,
                                            &td_layout_plain};

@@ -28,7 +28,7 @@ struct td_watch {
 
     pthread_mutex_t lock;
     td_changes changes;
-    atomic_uint_fast64_t entry_events; /* those that were not just writes */
+    atomic_uint_fast64_t entry_events; /* counts the events other than writes to a file */
     void *left_open;       /* "watch/name" of each file whose last write has had no close */
     uint32_t moved_cookie; /* of the last such file that was renamed */
 };
@@ -98,7 +98,8 @@ static int key_order(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-/* A new file is written to before any scan can give it a watch of its own. */
+/* Records which files have had a write and no close. A new file is written to before any scan can
+ * give it a watch of its own. */
 static void note_writer(td_watch *watch, const struct inotify_event *event)
 {
     file_key key;
@@ -118,7 +119,7 @@ static void note_writer(td_watch *watch, const struct inotify_event *event)
     }
 }
 
-/* A training run writes logs and pictures beside its checkpoints all the time. */
+/* Ignores hidden files, and the logs and pictures that a training run writes all the time. */
 static bool matters(const struct inotify_event *event)
 {
     if (!event->len)

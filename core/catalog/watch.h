@@ -8,8 +8,8 @@
 
 typedef struct td_watch td_watch;
 
-/* Without `use_inotify`, or when the kernel has none to spare, it only keeps time. It is to be
- * freed even after a failure. */
+/* Without `use_inotify`, or when the kernel has no instance to spare, waits end only by timeout,
+ * wake or stop. Free it even after a failure. */
 td_status td_watch_new(td_watch **watch, bool use_inotify, td_error *err);
 void td_watch_free(td_watch *watch);
 

@@ -154,7 +154,7 @@ static td_outcome try_site(const site_index *sites, const site *patch, const sit
         return compare(
             &patch->module, share,
             (td_module){.out = weight.in, .in = weight.out, .bias_length = weight.bias_length});
-    /* Converters to GGUF refold a matrix whose rows are not whole blocks. */
+    /* Converters to GGUF reshape a matrix whose rows are not whole blocks. */
     if (sites->may_be_reshaped && weight.in == SUPERBLOCK && patch->module.in % SUPERBLOCK &&
         td_mul_size(&weight.elements, weight.out, weight.in))
         return compare(&patch->module, share, (td_module){.elements = weight.elements});
@@ -223,7 +223,7 @@ static td_outcome attach(td_module *found, site_index *sites, const td_module *p
 
 /* ---- The verdict ---- */
 
-/* The first module that came to an outcome, and what the base has in its place. */
+/* The first module with a given outcome, and what the base has in its place. */
 typedef struct example {
     td_module patch, weight;
 } example;
@@ -238,7 +238,7 @@ static bool same_family(const td_kind *a, const td_kind *b)
     return a->family && b->family && strcmp(a->family, b->family) == 0;
 }
 
-/* Says why not, if the question has no meaning for these two. */
+/* Whether the first is a delta and the second a base. If not, fit->why says so. */
 static bool can_compare(td_fit *fit, const td_kind *delta, const td_kind *base)
 {
     if (!delta->is_delta)
@@ -313,7 +313,7 @@ static void explain_counts(td_fit *fit, const example *examples)
     }
 }
 
-/* Why the counts settle nothing, or NULL if they do. */
+/* Why the counts give no verdict; NULL if they give one. */
 static const char *find_doubt(const td_fit *fit, const td_kind *delta, const td_kind *base)
 {
     const size_t *counts = fit->counts;
@@ -387,7 +387,7 @@ static td_status attach_all(td_fit *fit, site_index *sites, const td_model *delt
         if (!e.patch.form && outcome == TD_ABSENT && !strstr(last->name, "_delta") &&
             is_token_table(last) && tables++ < MAX_TOKEN_TABLES)
             outcome = compare_with_token_tables(&e, base);
-        /* A whole tensor takes the place of the base's, or is a new head. */
+        /* A whole tensor replaces the base's or is a new head, so only a wrong shape counts. */
         if (!e.patch.form && outcome != TD_WRONG_SHAPE)
             continue;
         if (!fit->counts[outcome]++)

@@ -4,6 +4,6 @@
 #include "core/catalog/directory.h"
 
 /* Fails with TD_STALE_FILE if a file has changed since the scan, and with the cause if the main
- * weights are broken. `thorough` also looks for new files and for changes to broken models; those
- * may go on for as long as a download does. */
+ * weights are broken. `thorough` also looks for new files and for changes to broken models. Leave
+ * it off after a rescan, or a download under way would fail every request. */
 td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err);

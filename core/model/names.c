@@ -16,7 +16,7 @@ static const char *const sharded_extensions[] = {".safetensors", ".gguf", ".bin"
 static const char *const main_stems[] = {"model", "diffusion_pytorch_model", "adapter_model",
                                          "pytorch_model"};
 
-/* A list of what to show, not of what to hide: whatever else lies beside a model stays private. */
+/* Only these are served. Any other file beside a model stays private. */
 // clang-format off
 static const char side_files[] =
     "config.json config.yaml generation_config.json adapter_config.json params.json "

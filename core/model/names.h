@@ -19,8 +19,7 @@ bool td_parse_shard_name(td_shard_name *shard, const char *name);
 bool td_same_shard_set(const td_shard_name *a, const td_shard_name *b);
 char *td_shard_sibling(td_arena *arena, const td_shard_name *shard, uint64_t number);
 
-/* ".safetensors" for "model.safetensors.index.json"; NULL for a name that is not a shard index's.
- */
+/* ".safetensors" for "model.safetensors.index.json"; NULL if it does not name a shard index. */
 const char *td_index_extension(const char *name);
 
 /* The name without its extension, shard numbers or ".index.json": "model", "model.fp16". */
@@ -31,9 +30,10 @@ enum { TD_NOT_MAIN = 1 << 20 };
 unsigned td_main_weights_preference(const char *name, const char *stem, const char *format);
 bool td_is_main_weights_name(const char *name);
 
-enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* for a large file; else as a commit */ };
+enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* of a large file; a small one's has 40 */ };
 
-/* The last part of a path in a Hugging Face cache, or NULL if it is no snapshot's, or no blob's. */
+/* These return the last part of a path in a Hugging Face cache, or NULL if the path is not that of
+ * a snapshot, or of a blob. */
 const char *td_snapshot_commit(const char *path);
 const char *td_blob_name(const char *path);
 
@@ -46,13 +46,13 @@ bool td_is_side_file(const char *name);
 bool td_is_run_folder(const char *name);
 /* A folder into which wandb copies a run's settings and environment. It is treated as hidden. */
 bool td_is_wandb_run(const char *parent, const char *name);
-/* Whether a path, taken from a served directory on, goes through something hidden. */
+/* Whether a path, relative to a served directory, goes through something hidden. */
 bool td_is_private_path(const char *path);
 /* Pictures, source code, unfinished downloads: not worth opening to see whether it is a model. */
 bool td_is_never_a_model(const char *name);
-/* The name that a copier will give this temporary file: empty if it does not show, and without
- * `data` for a file that is not temporary. */
+/* The final name of a copier's temporary file. It is empty if the temporary name does not show it,
+ * and `data` is NULL if the file is not temporary. */
 td_text td_temporary_file_target(const char *name);
-/* For a name such as "dit_fp8_map.pt", how the names of the models begin whose scales it may hold:
- * "dit", or "" for all. Without `data` for any other file. */
+/* If the name suggests a file of scales, the prefix of the models that it may belong to: "dit" for
+ * "dit_fp8_map.pt", or "" for all models. Otherwise `data` is NULL. */
 td_text td_scale_file_owner(const char *name);
