@@ -316,11 +316,10 @@ static td_status read_and_visit(td_scan *scan, td_place *place, td_visit_fn *vis
     scan->section->is_unwatched = true;
     const char *problem = td_arena_printf(
         &folder->arena, "was skipped: %s; check the path and its permissions", err->message);
-    return problem
-               ? td_scan_list_unusable(scan,
-                                       place->parent ? place->parent : &(td_place){.prefix = ""},
-                                       place->self.name, problem, err)
-               : td_fail_memory(err);
+    if (!problem)
+        return td_fail_memory(err);
+    const td_place top = {.prefix = ""}, *parent = place->parent ? place->parent : &top;
+    return td_scan_list_unusable(scan, parent, place->self.name, problem, err);
 }
 
 static td_status fill_section(td_scan *scan, td_place *place, td_section *section,
@@ -367,22 +366,20 @@ td_status td_scan_section(td_scan *scan, td_place *place, const td_section_node 
     place->old_child = old ? old + 1 : NULL;
     place->old_end = old ? old + 1 + old->descendants : NULL;
     place->is_kept = can_keep(old_section, place);
-    if (place->is_kept) {
-        section->references++;
-    } else {
-        /* A parent that is kept was not read, so the stamp that it gave is the old one. */
-        if (place->parent && place->parent->is_kept) {
-            struct stat info;
-            int errnum = lstat(place->folder.real, &info) == 0 ? 0 : errno;
-            if (errnum ? errnum == ENOENT || errnum == ENOTDIR : !S_ISDIR(info.st_mode))
-                return TD_OK; /* it has just gone, and its parent's event is waiting */
-            if (errnum)
-                return td_fail_errno(err, errnum, "cannot read %s", place->self.name);
-            place->self.stamp = td_stamp_of(&info);
-        }
-        if (!(section = td_section_new(place->root, &place->self, place->folder.real)))
-            return td_fail_memory(err);
+    /* A parent that is kept was not read, so the stamp that it gave is the old one. */
+    if (!place->is_kept && place->parent && place->parent->is_kept) {
+        struct stat info;
+        int errnum = lstat(place->folder.real, &info) == 0 ? 0 : errno;
+        if (errnum ? errnum == ENOENT || errnum == ENOTDIR : !S_ISDIR(info.st_mode))
+            return TD_OK; /* it has just gone, and its parent's event is waiting */
+        if (errnum)
+            return td_fail_errno(err, errnum, "cannot read %s", place->self.name);
+        place->self.stamp = td_stamp_of(&info);
     }
+    if (place->is_kept)
+        section->references++;
+    else if (!(section = td_section_new(place->root, &place->self, place->folder.real)))
+        return td_fail_memory(err);
     size_t at = TD_ITEM_COUNT(&scan->snapshot->sections, td_section_node);
     TD_TRY(td_snapshot_add_section(scan->snapshot, section, err));
     TD_TRY(place->is_kept ? descend_as_before(scan, place, section, err)
@@ -391,8 +388,8 @@ td_status td_scan_section(td_scan *scan, td_place *place, const td_section_node 
     /* Its children and siblings differ between snapshots, so each snapshot has a copy. */
     td_directory *directory = NULL;
     if (section->directory) {
-        if (!(directory =
-                  td_arena_copy(&scan->snapshot->arena, section->directory, sizeof *directory)))
+        directory = td_arena_copy(&scan->snapshot->arena, section->directory, sizeof *directory);
+        if (!directory)
             return td_fail_memory(err);
         if (!SLIST_EMPTY(&place->children))
             directory->children = place->children;
