@@ -15,9 +15,9 @@ static const char *join(td_arena *arena, const char *directory, const char *name
                            name);
 }
 
-static td_status name_entry(td_entry *entry, td_folder *folder, const char *name, td_error *err)
+static td_status name_entry(td_dirent *entry, td_folder *folder, const char *name, td_error *err)
 {
-    *entry = (td_entry){.file.path = join(&folder->arena, folder->path, name)};
+    *entry = (td_dirent){.file.path = join(&folder->arena, folder->path, name)};
     if (!entry->file.path)
         return td_fail_memory(err);
     entry->file.name = entry->file.path + strlen(entry->file.path) - strlen(name);
@@ -32,7 +32,7 @@ static td_status name_entry(td_entry *entry, td_folder *folder, const char *name
     return failed ? td_fail_memory(err) : TD_OK;
 }
 
-static void classify(td_entry *entry, td_folder *folder, const struct stat *info)
+static void classify(td_dirent *entry, td_folder *folder, const struct stat *info)
 {
     entry->file.stamp = td_stamp_of(info);
     entry->leads_to_directory = S_ISDIR(info->st_mode);
@@ -43,7 +43,7 @@ static void classify(td_entry *entry, td_folder *folder, const struct stat *info
         folder->arena.failed = true; /* the scan fails as if out of memory, and is tried again */
 }
 
-static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)
+static void mark_unreachable(td_dirent *entry, td_folder *folder, int errnum)
 {
     char text[128];
     entry->type = errnum == ENOENT && !entry->is_link ? TD_ENTRY_ABSENT : TD_ENTRY_UNUSABLE;
@@ -55,7 +55,7 @@ static void mark_unreachable(td_entry *entry, td_folder *folder, int errnum)
             strerror_r(errnum, text, sizeof text));
 }
 
-static void refuse_link(td_entry *entry, td_folder *folder, td_link_verdict verdict,
+static void refuse_link(td_dirent *entry, td_folder *folder, td_link_verdict verdict,
                         const char *target)
 {
     entry->type = TD_ENTRY_UNUSABLE;
@@ -75,7 +75,7 @@ static void refuse_link(td_entry *entry, td_folder *folder, td_link_verdict verd
 
 /* Classifies an entry by where its path finally leads. Returns whether the watches cover the way
  * there: in general it goes through other links and directories, any of which may change. */
-static bool follow(td_entry *entry, td_folder *folder)
+static bool follow(td_dirent *entry, td_folder *folder)
 {
     char target[PATH_MAX];
     struct stat info;
@@ -101,7 +101,7 @@ static bool follow(td_entry *entry, td_folder *folder)
     return false;
 }
 
-static td_status read_entry(td_entry *entry, td_folder *folder, int directory, const char *name,
+static td_status read_entry(td_dirent *entry, td_folder *folder, int directory, const char *name,
                             td_error *err)
 {
     TD_TRY(name_entry(entry, folder, name, err));
@@ -130,7 +130,7 @@ static td_status read_entries(td_buffer *entries, td_folder *folder, DIR *direct
                          : td_buffer_check(entries, err);
         if (item->d_name[0] == '.' && !td_root_names(folder->root, item->d_name))
             continue;
-        td_entry entry;
+        td_dirent entry;
         TD_TRY(read_entry(&entry, folder, dirfd(directory), item->d_name, err));
         if (entry.type != TD_ENTRY_ABSENT)
             td_buffer_append(entries, &entry, sizeof entry);
@@ -139,7 +139,7 @@ static td_status read_entries(td_buffer *entries, td_folder *folder, DIR *direct
 
 static int entry_order(const void *a, const void *b)
 {
-    return strcmp(((const td_entry *)a)->file.name, ((const td_entry *)b)->file.name);
+    return strcmp(((const td_dirent *)a)->file.name, ((const td_dirent *)b)->file.name);
 }
 
 td_status td_folder_read(td_folder *folder, td_error *err)
@@ -153,9 +153,9 @@ td_status td_folder_read(td_folder *folder, td_error *err)
     td_status status = read_entries(&entries, folder, directory, err);
     closedir(directory);
 
-    td_buffer_sort(&entries, sizeof(td_entry), entry_order);
-    folder->entries = TD_ITEMS(&entries, td_entry);
-    folder->count = TD_ITEM_COUNT(&entries, td_entry);
+    td_buffer_sort(&entries, sizeof(td_dirent), entry_order);
+    folder->entries = TD_ITEMS(&entries, td_dirent);
+    folder->count = TD_ITEM_COUNT(&entries, td_dirent);
     return status;
 }
 
@@ -165,16 +165,16 @@ void td_folder_free(td_folder *folder)
     td_arena_free(&folder->arena);
 }
 
-const td_entry *td_folder_entry(const td_folder *folder, const char *name)
+const td_dirent *td_folder_entry(const td_folder *folder, const char *name)
 {
-    td_entry key = {.file.name = name};
+    td_dirent key = {.file.name = name};
     return folder->count ? bsearch(&key, folder->entries, folder->count, sizeof key, entry_order)
                          : NULL;
 }
 
-td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err)
+td_status td_folder_find_file(td_dirent *entry, td_folder *folder, const char *path, td_error *err)
 {
-    const td_entry *listed = td_folder_entry(folder, path);
+    const td_dirent *listed = td_folder_entry(folder, path);
     folder->reaches_below |= strchr(path, '/') != NULL;
     if (listed) {
         *entry = *listed;

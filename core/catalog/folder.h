@@ -13,7 +13,7 @@ typedef enum td_entry_type {
     TD_ENTRY_UNUSABLE, /* a link that is refused or leads nowhere, or something unreadable */
 } td_entry_type;
 
-typedef struct td_entry {
+typedef struct td_dirent {
     td_file file; /* its name is made UTF-8 */
     td_entry_type type;
     bool is_link, leads_to_directory;
@@ -21,7 +21,7 @@ typedef struct td_entry {
     bool named;          /* by the user */
     const char *real;    /* the canonical path of a directory */
     const char *problem; /* why it is absent or unusable, to follow its name: "is missing" */
-} td_entry;
+} td_dirent;
 
 typedef struct td_folder {
     const td_link_rule *links;
@@ -29,7 +29,7 @@ typedef struct td_folder {
     td_section *section; /* depends on every directory that is looked at */
     const char *path, *real;
     const td_root *root; /* a file that it names is listed even if hidden, or a link to anywhere */
-    td_entry *entries;   /* by name */
+    td_dirent *entries;  /* by name */
     size_t count;
     bool reaches_below; /* a file in a subdirectory has been asked for */
     td_arena arena;
@@ -40,7 +40,7 @@ td_status td_folder_read(td_folder *folder, td_error *err);
 void td_folder_free(td_folder *folder);
 
 /* NULL when there is none. */
-const td_entry *td_folder_entry(const td_folder *folder, const char *name);
+const td_dirent *td_folder_entry(const td_folder *folder, const char *name);
 /* Finds a file that another file names by a relative path. Unless the entry's type is
  * TD_ENTRY_FILE, its `problem` is set. */
-td_status td_folder_find_file(td_entry *entry, td_folder *folder, const char *path, td_error *err);
+td_status td_folder_find_file(td_dirent *entry, td_folder *folder, const char *path, td_error *err);

@@ -7,9 +7,9 @@ static const char repo_mark[] = "models--";
 
 enum { MAX_REF_BYTES = 128 };
 
-static const td_entry *subdirectory(const td_place *place, const char *name)
+static const td_dirent *subdirectory(const td_place *place, const char *name)
 {
-    const td_entry *entry = td_folder_entry(&place->folder, name);
+    const td_dirent *entry = td_folder_entry(&place->folder, name);
     return entry && entry->type == TD_ENTRY_DIRECTORY ? entry : NULL;
 }
 
@@ -32,7 +32,7 @@ static char *repo_name(td_arena *arena, const char *directory)
 }
 
 /* The commit in refs/main; "" if there is none. */
-static td_status read_main_ref(const char **commit, td_entry *ref, td_folder *repo, td_error *err)
+static td_status read_main_ref(const char **commit, td_dirent *ref, td_folder *repo, td_error *err)
 {
     *commit = "";
     TD_TRY(td_folder_find_file(ref, repo, "refs/main", err));
@@ -76,7 +76,7 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     td_place *repo = snapshots->parent;
     td_arena *arena = &snapshots->folder.arena;
     const char *commit = "", *name = repo_name(arena, td_base_name(repo->folder.real));
-    td_entry ref;
+    td_dirent ref;
     td_status status =
         name ? read_main_ref(&commit, &ref, &repo->folder, err) : td_fail_memory(err);
     if (status == TD_IO_ERROR) {
@@ -86,14 +86,14 @@ static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *e
     }
     TD_TRY(status);
 
-    const td_entry *current = subdirectory(snapshots, commit);
+    const td_dirent *current = subdirectory(snapshots, commit);
     size_t listed = scan->section->model_count;
     if (current)
         TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));
     if (scan->section->model_count > listed)
         return note_commit(scan, snapshots, name, &ref.file, err);
     for (size_t i = 0; i < snapshots->folder.count; i++) {
-        const td_entry *snapshot = &snapshots->folder.entries[i];
+        const td_dirent *snapshot = &snapshots->folder.entries[i];
         const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);
         if (pinned && snapshot->type == TD_ENTRY_UNUSABLE)
             TD_TRY(td_scan_list_unusable(scan, snapshots, pinned, snapshot->problem, err));
@@ -116,7 +116,7 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     if (place->parent)
         place->prefix = place->parent->prefix;
     place->store_length = strlen(place->prefix);
-    const td_entry *snapshots = td_folder_entry(&place->folder, "snapshots");
+    const td_dirent *snapshots = td_folder_entry(&place->folder, "snapshots");
     if (snapshots && snapshots->type == TD_ENTRY_UNUSABLE)
         return td_scan_list_unusable(scan, place, td_base_name(place->folder.real),
                                      snapshots->problem, err);

@@ -12,8 +12,8 @@ static const struct {
 
 static bool claims(const td_place *place)
 {
-    const td_entry *manifests = td_folder_entry(&place->folder, "manifests");
-    const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
+    const td_dirent *manifests = td_folder_entry(&place->folder, "manifests");
+    const td_dirent *blobs = td_folder_entry(&place->folder, "blobs");
     return manifests && manifests->type == TD_ENTRY_DIRECTORY && blobs && blobs->leads_to_directory;
 }
 
@@ -90,7 +90,7 @@ static td_status list_model(td_scan *scan, td_place *place, const td_table *mani
 static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)
 {
     for (size_t i = 0; i < place->folder.count; i++) {
-        const td_entry *entry = &place->folder.entries[i];
+        const td_dirent *entry = &place->folder.entries[i];
         if (entry->type == TD_ENTRY_DIRECTORY)
             TD_TRY(td_scan_descend(scan, place, entry, entry->file.name, visit_manifests, err));
         if (entry->type == TD_ENTRY_UNUSABLE)
@@ -108,17 +108,17 @@ static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)
 
 static td_status visit(td_scan *scan, td_place *place, td_error *err)
 {
-    const td_entry *blobs = td_folder_entry(&place->folder, "blobs");
+    const td_dirent *blobs = td_folder_entry(&place->folder, "blobs");
     if (blobs->type == TD_ENTRY_DIRECTORY)
         td_section_watch(scan->section, place->folder.watch, blobs->real, NULL);
-    const td_entry *manifests = td_folder_entry(&place->folder, "manifests");
+    const td_dirent *manifests = td_folder_entry(&place->folder, "manifests");
     size_t outer_store = place->store_length;
     place->store_length = strlen(place->prefix);
     TD_TRY(td_scan_descend(scan, place, manifests, "", visit_manifests, err));
 
     /* The store may share its directory with ordinary models. */
     place->store_length = outer_store;
-    td_entry *entries = place->folder.entries;
+    td_dirent *entries = place->folder.entries;
     entries[manifests - entries].type = entries[blobs - entries].type = TD_ENTRY_ABSENT;
     return td_layout_plain.visit(scan, place, err);
 }

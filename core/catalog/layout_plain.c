@@ -30,19 +30,19 @@ typedef struct grouping {
     td_folder *folder;
     bool *claimed;            /* for each entry: some model has dealt with it */
     const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
-    td_buffer side_files;     /* const td_entry * */
+    td_buffer side_files;     /* const td_dirent * */
     td_buffer scale_files;    /* scale_file, by owner */
     td_buffer candidates;     /* candidate */
     td_directory contents;
 } grouping;
 
 /* One pass's work on one entry, such as listing the model whose entry file it is. */
-typedef td_status pass_fn(grouping *g, const td_entry *entry, td_error *err);
+typedef td_status pass_fn(grouping *g, const td_dirent *entry, td_error *err);
 
 /* ---- Listing a model ---- */
 
 /* Whether it may be weights, and is part of no model yet. */
-static bool is_unclaimed(const grouping *g, const td_entry *entry)
+static bool is_unclaimed(const grouping *g, const td_dirent *entry)
 {
     if (g->claimed[entry - g->folder->entries] || entry->leads_to_directory ||
         td_is_never_a_model(entry->file.name))
@@ -54,13 +54,13 @@ static bool is_unclaimed(const grouping *g, const td_entry *entry)
 /* False when the user named only other files of this directory. */
 static bool is_wanted(const grouping *g, const char *name)
 {
-    const td_entry *entry = td_folder_entry(g->folder, name);
+    const td_dirent *entry = td_folder_entry(g->folder, name);
     return !g->place->root->only || (entry && entry->named);
 }
 
 static void claim(grouping *g, const char *name)
 {
-    const td_entry *entry = td_folder_entry(g->folder, name);
+    const td_dirent *entry = td_folder_entry(g->folder, name);
     if (entry)
         g->claimed[entry - g->folder->entries] = true;
 }
@@ -72,7 +72,7 @@ static td_status add_weights(grouping *g, td_model_builder *builder, const char 
     return td_scan_add_weights(g->scan, builder, g->folder, name, err);
 }
 
-static void add_side_file(td_model_builder *builder, const td_entry *entry)
+static void add_side_file(td_model_builder *builder, const td_dirent *entry)
 {
     if (entry->type == TD_ENTRY_FILE)
         td_model_builder_add_file(builder, &entry->file);
@@ -87,8 +87,8 @@ static bool is_in_run_folder(const td_place *place)
 
 static void add_side_files(const grouping *g, td_model_builder *builder, bool has_weights)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_entry *); i++) {
-        const td_entry *entry = TD_ITEMS(&g->side_files, const td_entry *)[i];
+    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_dirent *); i++) {
+        const td_dirent *entry = TD_ITEMS(&g->side_files, const td_dirent *)[i];
         /* Experiment trackers also write a config.yaml, with a run's private settings. */
         if (strcmp(entry->file.name, "config.yaml") != 0 ||
             (has_weights && !is_in_run_folder(g->place)))
@@ -103,7 +103,7 @@ static int owner_order(const void *a, const void *b)
 
 static td_status find_scale_files(grouping *g, td_error *err)
 {
-    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++) {
+    for (const td_dirent *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++) {
         scale_file file = {td_scale_file_owner(e->file.name), e->file.name};
         if (file.owner.data && !e->leads_to_directory)
             td_buffer_append(&g->scale_files, &file, sizeof file);
@@ -195,7 +195,7 @@ static td_status add_shard_set(grouping *g, td_model_builder *builder, const td_
     return TD_OK;
 }
 
-static td_status list_shard_set(grouping *g, const td_entry *entry, td_error *err)
+static td_status list_shard_set(grouping *g, const td_dirent *entry, td_error *err)
 {
     td_shard_name set;
     if (!td_parse_shard_name(&set, entry->file.name) || !is_wanted(g, entry->file.name) ||
@@ -218,11 +218,11 @@ static td_status list_shard_set(grouping *g, const td_entry *entry, td_error *er
 
 /* The weights that an index stands for once none of its own shards is left: a set or a single file
  * with its stem and extension. */
-static const td_entry *find_successor(grouping *g, const char *index_name)
+static const td_dirent *find_successor(grouping *g, const char *index_name)
 {
     const char *stem = td_model_stem(&g->folder->arena, index_name);
     for (size_t i = 0; stem && i < g->folder->count; i++) {
-        const td_entry *entry = &g->folder->entries[i];
+        const td_dirent *entry = &g->folder->entries[i];
         if (!td_ends_with(entry->file.name, td_index_extension(index_name)) ||
             !is_unclaimed(g, entry))
             continue;
@@ -237,14 +237,14 @@ static td_status count_present(size_t *present, grouping *g, const td_table *ind
 {
     *present = 0;
     for (size_t i = 0; i < index->external_count; i++) {
-        td_entry shard;
+        td_dirent shard;
         TD_TRY(td_folder_find_file(&shard, g->folder, index->externals[i].path, err));
         *present += shard.type != TD_ENTRY_ABSENT;
     }
     return TD_OK;
 }
 
-static bool index_is_wanted(const grouping *g, const td_table *index, const td_entry *successor)
+static bool index_is_wanted(const grouping *g, const td_table *index, const td_dirent *successor)
 {
     bool wanted = is_wanted(g, td_base_name(index->file.name));
     for (size_t i = 0; i < index->external_count; i++)
@@ -252,14 +252,14 @@ static bool index_is_wanted(const grouping *g, const td_table *index, const td_e
     td_shard_name set, other;
     if (wanted || !successor || !td_parse_shard_name(&set, successor->file.name))
         return wanted;
-    for (const td_entry *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++)
+    for (const td_dirent *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++)
         wanted |= e->named && td_parse_shard_name(&other, e->file.name) &&
                   td_same_shard_set(&set, &other);
     return wanted;
 }
 
 static td_status fill_from_index(grouping *g, td_model_builder *builder, const td_table *index,
-                                 const td_entry *successor, td_error *err)
+                                 const td_dirent *successor, td_error *err)
 {
     td_shard_name set;
     if (index->code != TD_OK)
@@ -280,7 +280,7 @@ static td_status fill_from_index(grouping *g, td_model_builder *builder, const t
     return TD_OK;
 }
 
-static td_status list_index(grouping *g, const td_entry *entry, td_error *err)
+static td_status list_index(grouping *g, const td_dirent *entry, td_error *err)
 {
     const char *name = entry->file.name;
     if (!td_index_extension(name) || entry->leads_to_directory)
@@ -295,7 +295,7 @@ static td_status list_index(grouping *g, const td_entry *entry, td_error *err)
     size_t present;
     TD_TRY(td_scan_read(&known, g->scan, &entry->file, &td_shard_index_importer, err));
     TD_TRY(count_present(&present, g, known->table, err));
-    const td_entry *successor = present ? NULL : find_successor(g, name);
+    const td_dirent *successor = present ? NULL : find_successor(g, name);
     td_shard_name set;
     if (successor && known->table->code == TD_OK &&
         !td_parse_shard_name(&set, successor->file.name)) {
@@ -318,7 +318,7 @@ static td_status add_external_data(grouping *g, td_model_builder *builder, const
 {
     for (size_t i = 0; i < table->external_count; i++) {
         const td_external *external = &table->externals[i];
-        td_entry data;
+        td_dirent data;
         TD_TRY(td_folder_find_file(&data, g->folder, external->path, err));
         if (data.type != TD_ENTRY_FILE) {
             claim(g, external->path);
@@ -343,7 +343,7 @@ static td_status add_external_data(grouping *g, td_model_builder *builder, const
     return TD_OK;
 }
 
-static td_status list_single(grouping *g, const td_entry *entry, bool needs_externals,
+static td_status list_single(grouping *g, const td_dirent *entry, bool needs_externals,
                              td_error *err)
 {
     const char *name = entry->file.name;
@@ -368,12 +368,12 @@ static td_status list_single(grouping *g, const td_entry *entry, bool needs_exte
     return list_model(g, &builder, name, status, err);
 }
 
-static td_status list_single_with_externals(grouping *g, const td_entry *entry, td_error *err)
+static td_status list_single_with_externals(grouping *g, const td_dirent *entry, td_error *err)
 {
     return list_single(g, entry, true, err);
 }
 
-static td_status list_other_single(grouping *g, const td_entry *entry, td_error *err)
+static td_status list_other_single(grouping *g, const td_dirent *entry, td_error *err)
 {
     return list_single(g, entry, false, err);
 }
@@ -437,13 +437,13 @@ static td_status record(grouping *g, td_error *err)
     return td_scan_record(g->scan, g->place, &g->contents, err);
 }
 
-static td_status note_side_file(grouping *g, const td_entry *entry, td_error *err)
+static td_status note_side_file(grouping *g, const td_dirent *entry, td_error *err)
 {
     bool is_template = td_ends_with(entry->file.name, ".jinja") &&
                        strcmp(g->place->self.name, "additional_chat_templates") == 0;
     if ((is_template || td_is_side_file(entry->file.name)) &&
-        TD_ITEM_COUNT(&g->side_files, const td_entry *) < MAX_SIDE_FILES)
-        td_buffer_append(&g->side_files, &entry, sizeof(const td_entry *));
+        TD_ITEM_COUNT(&g->side_files, const td_dirent *) < MAX_SIDE_FILES)
+        td_buffer_append(&g->side_files, &entry, sizeof(const td_dirent *));
     return td_buffer_check(&g->side_files, err);
 }
 
@@ -458,7 +458,7 @@ static bool is_other_cache_folder(const td_folder *folder, const char *name)
     return false;
 }
 
-static td_status descend(grouping *g, const td_entry *entry, td_error *err)
+static td_status descend(grouping *g, const td_dirent *entry, td_error *err)
 {
     const char *name = entry->file.name;
     if (g->place->root->only || g->claimed[entry - g->folder->entries] ||

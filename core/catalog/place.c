@@ -69,7 +69,7 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
 td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
                               const char *path, td_error *err)
 {
-    td_entry entry;
+    td_dirent entry;
     TD_TRY(td_folder_find_file(&entry, folder, path, err));
     if (entry.type != TD_ENTRY_FILE) {
         const td_importer *expected = td_importer_by_name(path);
@@ -188,7 +188,7 @@ void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory 
 
 static bool has_file(const td_place *place, const char *name)
 {
-    const td_entry *entry = td_folder_entry(&place->folder, name);
+    const td_dirent *entry = td_folder_entry(&place->folder, name);
     return entry && entry->type == TD_ENTRY_FILE;
 }
 
@@ -345,7 +345,7 @@ static td_status descend_as_before(td_scan *scan, td_place *place, const td_sect
     place->parts = section->parts;
     for (const td_section_node *n = place->old_child; n != place->old_end;
          n += 1 + n->descendants) {
-        td_entry entry = {.file = n->section->self, .real = n->section->real};
+        td_dirent entry = {.file = n->section->self, .real = n->section->real};
         TD_TRY(td_scan_descend(scan, place, &entry, entry.file.name, NULL, err));
     }
     return TD_OK;
@@ -413,7 +413,7 @@ static const td_section_node *find_old_child(td_place *parent, const td_file *ch
     return NULL;
 }
 
-td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *directory,
+td_status td_scan_descend(td_scan *scan, td_place *parent, const td_dirent *directory,
                           const char *name, td_visit_fn *visit, td_error *err)
 {
     TD_TRY(check_cancel(scan, err));

@@ -51,7 +51,7 @@ td_status td_scan_section(td_scan *scan, td_place *place, const td_section_node 
                           td_error *err);
 /* Reads a subdirectory and calls `visit` on it, or its own layout given NULL. `name` follows the
  * parent's prefix in its ids, and may be empty. Loops are skipped, and failures listed. */
-td_status td_scan_descend(td_scan *scan, td_place *parent, const td_entry *directory,
+td_status td_scan_descend(td_scan *scan, td_place *parent, const td_dirent *directory,
                           const char *name, td_visit_fn *visit, td_error *err);
 
 /* The file's table: from this scan, from the last if the file is unchanged, or freshly read. */
