@@ -19,7 +19,7 @@ static int dispatch(td_command command, const td_config *config)
     case TD_CHECK:
         return td_check_command(config);
     case TD_CONVERT:
-        return td_convert(config);
+        return td_convert_command(config);
     case TD_CHECK_CONFIG:
         return td_check_config(config);
     }

@@ -22,7 +22,13 @@ struct td_arena_chunk {
     _Alignas(ALIGNMENT) char bytes[];
 };
 
-static void *take(td_arena *arena, size_t size)
+struct td_arena_cleanup {
+    struct td_arena_cleanup *older;
+    void (*call)(void *object);
+    void *object;
+};
+
+static void *allocate(td_arena *arena, size_t size)
 {
     if (size > SIZE_MAX / 2) {
         arena->failed = true;
@@ -39,6 +45,7 @@ static void *take(td_arena *arena, size_t size)
         }
         chunk->older = arena->chunks;
         arena->chunks = chunk;
+        arena->bytes += room;
         arena->size = room;
         arena->used = 0;
     }
@@ -48,19 +55,19 @@ static void *take(td_arena *arena, size_t size)
 
 void *td_arena_alloc(td_arena *arena, size_t size)
 {
-    void *memory = take(arena, size);
+    void *memory = allocate(arena, size);
     return memory ? memset(memory, 0, size) : NULL;
 }
 
 void *td_arena_copy(td_arena *arena, const void *bytes, size_t size)
 {
-    void *memory = take(arena, size);
+    void *memory = allocate(arena, size);
     return memory && size ? memcpy(memory, bytes, size) : memory;
 }
 
 char *td_arena_text(td_arena *arena, const char *text, size_t length)
 {
-    char *copy = take(arena, length + 1);
+    char *copy = allocate(arena, length + 1);
     if (!copy)
         return NULL;
     if (length)
@@ -79,7 +86,7 @@ char *td_arena_printf(td_arena *arena, const char *format, ...)
     if (length >= 0 && (size_t)length < sizeof small)
         return td_arena_text(arena, small, (size_t)length);
 
-    char *text = take(arena, length < 0 ? SIZE_MAX : (size_t)length + 1);
+    char *text = allocate(arena, length < 0 ? SIZE_MAX : (size_t)length + 1);
     if (text) {
         va_start(args, format);
         vsnprintf(text, (size_t)length + 1, format, args);
@@ -88,8 +95,29 @@ char *td_arena_printf(td_arena *arena, const char *format, ...)
     return text;
 }
 
+td_status td_arena_defer(td_arena *arena, void cleanup(void *object), void *object, td_error *err)
+{
+    struct td_arena_cleanup *added = allocate(arena, sizeof *added);
+    if (!added) {
+        cleanup(object);
+        return td_fail_memory(err);
+    }
+    *added = (struct td_arena_cleanup){arena->cleanups, cleanup, object};
+    arena->cleanups = added;
+    return TD_OK;
+}
+
+td_status td_arena_adopt(td_arena *arena, td_buffer *buffer, td_error *err)
+{
+    arena->bytes += buffer->length;
+    TD_TRY(td_arena_defer(arena, free, buffer->data, err));
+    return td_buffer_check(buffer, err);
+}
+
 void td_arena_free(td_arena *arena)
 {
+    for (const struct td_arena_cleanup *c = arena->cleanups; c; c = c->older)
+        c->call(c->object);
     while (arena->chunks) {
         struct td_arena_chunk *older = arena->chunks->older;
         free(arena->chunks);

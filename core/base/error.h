@@ -54,3 +54,14 @@ static inline td_status td_fail_memory(td_error *err)
     *err = (td_error){TD_NO_MEMORY, "out of memory; try again"};
     return TD_NO_MEMORY;
 }
+
+/* Long work asks this now and then whether to go on, and stops when it fails. Zeroed never does. */
+typedef struct td_cancel {
+    td_status (*check)(void *caller, td_error *err);
+    void *caller;
+} td_cancel;
+
+static inline td_status td_check_cancelled(const td_cancel *cancel, td_error *err)
+{
+    return cancel->check ? cancel->check(cancel->caller, err) : TD_OK;
+}

@@ -10,6 +10,12 @@ typedef struct td_file {
     td_stamp stamp;
 } td_file;
 
+/* Where a run of bytes begins in a file. */
+typedef struct td_extent {
+    const td_file *file;
+    uint64_t offset;
+} td_extent;
+
 /* Copies its strings into the arena, which is marked as failed if memory runs out. */
 td_file td_file_copy(td_arena *arena, const td_file *file);
 

@@ -37,6 +37,14 @@ static inline bool td_text_is(td_text text, const char *string)
     return text.length == strlen(string) && memcmp(text.data, string, strlen(string)) == 0;
 }
 
+/* The list ends with NULL, or is NULL. */
+static inline bool td_text_is_listed(td_text text, const char *const *list)
+{
+    while (list && *list && !td_text_is(text, *list))
+        list++;
+    return list && *list;
+}
+
 static inline bool td_starts_with(const char *string, const char *prefix)
 {
     return strncmp(string, prefix, strlen(prefix)) == 0;

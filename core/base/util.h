@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define TD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 /* For looking at eight bytes at once. */
@@ -33,4 +34,18 @@ static inline bool td_add_size(uint64_t *sum, uint64_t a, uint64_t b)
 static inline bool td_mul_size(uint64_t *product, uint64_t a, uint64_t b)
 {
     return !__builtin_mul_overflow(a, b, product) && *product <= INT64_MAX;
+}
+
+static inline uint64_t td_shape_elements(const uint64_t *shape, size_t ndim)
+{
+    uint64_t elements = 1;
+    for (size_t axis = 0; axis < ndim; axis++)
+        elements *= shape[axis];
+    return elements;
+}
+
+static inline bool td_shapes_equal(const uint64_t *a, size_t a_ndim, const uint64_t *b,
+                                   size_t b_ndim)
+{
+    return a_ndim == b_ndim && (!a_ndim || memcmp(a, b, a_ndim * sizeof *a) == 0);
 }

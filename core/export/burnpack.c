@@ -4,7 +4,6 @@
 #include <jansson.h>
 
 #include "core/export/container.h"
-#include "core/export/writers.h"
 
 enum { PREAMBLE_BYTES = 10, LENGTH_AT = 6, ALIGNMENT = 256, MAX_HEAD_BYTES = 9 };
 
@@ -39,34 +38,34 @@ static void put_uints(td_buffer *out, const uint64_t *values, size_t count)
         put_uint(out, values[i]);
 }
 
-static td_status check(const td_named_output *tensor, td_error *err)
+static td_status check(const td_output *output, td_error *err)
 {
-    const td_dtype_info *type = &td_dtypes[tensor->output->dtype];
+    const td_dtype_info *type = &td_dtypes[output->array->dtype];
     bool is_integral = type->type_class == TD_CLASS_BOOL || type->type_class == TD_CLASS_SIGNED ||
                        type->type_class == TD_CLASS_UNSIGNED;
     bool is_wide_float = type->type_class == TD_CLASS_FLOAT && type->block_bytes > 1;
     if (type->block_elements == 1 && (is_integral || is_wide_float))
         return TD_OK;
-    return td_fail_format("bpk", tensor->output, err);
+    return td_fail_format("bpk", output, err);
 }
 
 static void put_descriptor(td_buffer *out, const td_output *output, uint64_t start)
 {
-    bool has_id = output->tensor->flags & TD_TENSOR_HAS_PARAM_ID;
+    bool has_id = output->stored->flags & TD_TENSOR_HAS_PARAM_ID;
     put_head(out, cbor_encode_map_start, has_id ? 4 : 3);
     put_word(out, "dtype");
-    if (output->dtype == TD_BOOL) {
+    if (output->array->dtype == TD_BOOL) {
         put_head(out, cbor_encode_map_start, 1);
         put_word(out, "Bool");
     }
-    put_word(out, output->dtype == TD_BOOL ? "Native" : output->dtype_name);
+    put_word(out, output->array->dtype == TD_BOOL ? "Native" : td_output_dtype_name(output));
     put_word(out, "shape");
-    put_uints(out, output->selection.shape, output->selection.ndim);
+    put_uints(out, output->array->shape, output->array->ndim);
     put_word(out, "data_offsets");
-    put_uints(out, (uint64_t[]){start, start + output->bytes}, 2);
+    put_uints(out, (uint64_t[]){start, start + output->array->bytes}, 2);
     if (has_id) {
         put_word(out, "param_id");
-        put_uint(out, output->tensor->extra->param_id);
+        put_uint(out, output->stored->extra->param_id);
     }
 }
 
@@ -91,11 +90,11 @@ static td_status make_header(td_buffer *header, const td_contents *contents, td_
     put_word(header, "tensors");
     put_head(header, cbor_encode_map_start, contents->count);
     for (size_t i = 0; i < contents->count; i++) {
-        const td_named_output *tensor = &contents->tensors[i];
+        const td_output *output = &contents->outputs[i];
         TD_TRY(td_container_advance(&offset, -offset % ALIGNMENT, err));
-        put_text(header, tensor->name);
-        put_descriptor(header, tensor->output, offset);
-        TD_TRY(td_container_advance(&offset, tensor->output->bytes, err));
+        put_text(header, output->name);
+        put_descriptor(header, output, offset);
+        TD_TRY(td_container_advance(&offset, output->array->bytes, err));
         TD_TRY(td_container_check_header(header, err));
     }
     if (has_metadata)
@@ -105,21 +104,4 @@ static td_status make_header(td_buffer *header, const td_contents *contents, td_
     return TD_OK;
 }
 
-static td_status align(td_view *view, td_error *err)
-{
-    static const char zeros[ALIGNMENT];
-    return td_view_add_constant(view, (td_text){zeros, -td_view_length(view) % ALIGNMENT}, err);
-}
-
-static td_status write_file(td_view *view, const td_contents *contents, td_error *err)
-{
-    TD_TRY(td_container_add_header(view, make_header, contents, err));
-    TD_TRY(align(view, err));
-    for (size_t i = 0; i < contents->count; i++) {
-        TD_TRY(align(view, err));
-        TD_TRY(td_view_add_output(view, contents->tensors[i].output, err));
-    }
-    return TD_OK;
-}
-
-const td_container td_container_burnpack = {"bpk", check, td_named_output_order, write_file};
+const td_container td_container_burnpack = {"bpk", check, td_output_order, make_header, ALIGNMENT};

@@ -1,5 +1,6 @@
 #include "core/export/container.h"
 
+#include <stdlib.h>
 #include <strings.h>
 
 #include "core/base/util.h"
@@ -18,9 +19,42 @@ td_status td_container_find(const td_container **container, td_text name, td_err
                    TD_SHOW(name));
 }
 
-int td_named_output_order(const void *a, const void *b)
+static td_status align(td_view *view, size_t alignment, td_error *err)
 {
-    return td_text_compare(((const td_named_output *)a)->name, ((const td_named_output *)b)->name);
+    static const char zeros[256];
+    size_t length = -view->length % alignment;
+    return length ? td_view_add_text(view, (td_text){zeros, length}, err) : TD_OK;
+}
+
+td_status td_container_write(td_view *view, const td_container *container,
+                             const td_contents *contents, td_error *err)
+{
+    if (contents->count)
+        qsort(contents->outputs, contents->count, sizeof(td_output), container->order);
+    td_buffer header = {0};
+    td_status status = container->make_header(&header, contents, err);
+    if (status != TD_OK) {
+        td_buffer_free(&header);
+        return status;
+    }
+    TD_TRY(td_view_add_buffer(view, &header, err));
+    TD_TRY(align(view, container->alignment, err));
+    for (size_t i = 0; i < contents->count; i++) {
+        TD_TRY(align(view, container->alignment, err));
+        TD_TRY(td_view_add_array(view, contents->outputs[i].array, err));
+    }
+    return TD_OK;
+}
+
+uint64_t td_container_memory(td_text name)
+{
+    enum { ARRAYS = 256, SEGMENTS = 64, HEADER = 128 }; /* besides the name */
+    return 2 * sizeof(td_output) + ARRAYS + SEGMENTS + HEADER + name.length;
+}
+
+int td_output_order(const void *a, const void *b)
+{
+    return td_text_compare(((const td_output *)a)->name, ((const td_output *)b)->name);
 }
 
 td_status td_container_advance(uint64_t *offset, uint64_t bytes, td_error *err)
@@ -40,13 +74,14 @@ td_status td_container_check_header(const td_buffer *header, td_error *err)
     return td_buffer_check(header, err);
 }
 
-td_status td_container_add_header(td_view *view, td_header_fn *make, const td_contents *contents,
-                                  td_error *err)
+td_status td_fail_format(const char *format, const td_output *output, td_error *err)
 {
-    td_buffer header = {0};
-    td_status status = make(&header, contents, err);
-    if (status == TD_OK)
-        status = td_view_take_literal(view, &header, err);
-    td_buffer_free(&header);
-    return status;
+    const char *dtype = td_output_dtype_name(output);
+    if (td_can_convert(output->source, TD_TO_F32))
+        return td_fail(
+            err, TD_DTYPE_REQUIRED,
+            "format=%s cannot hold %s; add dtype=%s, or fetch the tensor with format=raw", format,
+            dtype, td_dtype_is_real(output->source) ? "f32" : "i64");
+    return td_fail(err, TD_UNSUPPORTED_DTYPE,
+                   "format=%s cannot hold %s; fetch the tensor with format=raw", format, dtype);
 }

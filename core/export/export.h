@@ -1,4 +1,4 @@
-/* A model as one file: which tensors, in which types, cut how, and in which container. */
+/* A tensor set as one file: which tensors, in which types, cut how, and in which container. */
 #pragma once
 
 #include "core/export/container.h"
@@ -19,15 +19,23 @@ typedef struct td_export {
     td_dtype reals, integers; /* TD_DTYPE_UNKNOWN: as stored */
     td_device device;
     td_rank rank;
-    /* For one shard of a set: these tensors, each with its own type for `reals`; or NULL. */
-    const td_tensor *tensors;
-    const td_dtype *types;
-    size_t count;
-    struct json_t *metadata; /* an object of strings to write in place of the model's; or NULL */
 } td_export;
 
 /* Checks all that does not depend on a model. The export borrows from the params and the arena. */
 td_status td_export_parse(td_export *export, const td_export_params *params, td_arena *arena,
                           td_error *err);
-/* Fills an empty view of the model, or names the first tensor that stands in the way. */
-td_status td_export_plan(td_view *view, td_model *model, const td_export *export, td_error *err);
+
+/* Whether it needs the real values of quantized weights, and so a dequantized set. */
+static inline bool td_export_dequantizes(const td_export *export)
+{
+    return export->reals != TD_DTYPE_UNKNOWN;
+}
+
+typedef struct td_export_plan {
+    td_view *view;
+    char tag[TD_TAG_DIGITS + 1];
+} td_export_plan;
+
+/* The kept plan. A failure names the first tensor that stands in the way. */
+td_status td_export_get(const td_export_plan **plan, const td_context *context,
+                        const td_tensor_set *set, const td_export *export, td_error *err);

@@ -35,25 +35,24 @@ static td_heads heads_of(const json_t *query, const json_t *key_value)
 }
 
 /* *value is NULL if the key is absent. */
-static td_status read_key(json_t **value, const td_model *model, const char *key, td_error *err)
+static td_status parse_key(json_t **value, const td_meta *meta, const char *key, td_error *err)
 {
-    td_meta meta = {.only_key = td_text_of(key)};
-    td_status status = td_model_read_meta(&meta, model, err);
-    const char *text = status == TD_OK ? td_meta_find(&meta, key) : NULL;
+    const char *text = td_meta_find(meta, key);
     *value = NULL;
-    if (text)
-        status =
-            td_json_parse(value, NULL, td_text_of(text), json_flags, TD_JSON_SMALL_BUDGET, err);
-    td_meta_free(&meta);
-    return status;
+    return text
+               ? td_json_parse(value, NULL, td_text_of(text), json_flags, TD_JSON_SMALL_BUDGET, err)
+               : TD_OK;
 }
 
-static td_status read_gguf_count(json_t **count, const td_model *model, const json_t *architecture,
+static td_status read_gguf_count(json_t **count, const td_context *context,
+                                 const td_tensor_set *set, const json_t *architecture,
                                  const char *name, td_error *err)
 {
     char key[MAX_KEY_BYTES];
     snprintf(key, sizeof key, "%.200s.attention.%s", json_string_value(architecture), name);
-    TD_TRY(read_key(count, model, key, err));
+    const td_meta *meta; /* of this key alone, or a long list would be shortened */
+    TD_TRY(td_set_metadata(&meta, context, set, td_text_of(key), err));
+    TD_TRY(parse_key(count, meta, key, err));
     if (!json_is_string(*count))
         return TD_OK;
     json_t *text = *count; /* as it is in the export of a GGUF */
@@ -63,14 +62,17 @@ static td_status read_gguf_count(json_t **count, const td_model *model, const js
     return status;
 }
 
-static td_status read_from_metadata(td_heads *heads, const td_model *model, td_error *err)
+static td_status read_from_metadata(td_heads *heads, const td_context *context,
+                                    const td_tensor_set *set, td_error *err)
 {
+    const td_meta *meta;
     json_t *architecture, *query = NULL, *key_value = NULL;
-    td_status status = read_key(&architecture, model, "general.architecture", err);
+    TD_TRY(td_set_metadata(&meta, context, set, (td_text){0}, err));
+    td_status status = parse_key(&architecture, meta, "general.architecture", err);
     if (json_is_string(architecture))
-        status = read_gguf_count(&query, model, architecture, "head_count", err);
+        status = read_gguf_count(&query, context, set, architecture, "head_count", err);
     if (query)
-        status = read_gguf_count(&key_value, model, architecture, "head_count_kv", err);
+        status = read_gguf_count(&key_value, context, set, architecture, "head_count_kv", err);
     *heads = heads_of(query, key_value);
     json_decref(architecture);
     json_decref(query);
@@ -78,7 +80,8 @@ static td_status read_from_metadata(td_heads *heads, const td_model *model, td_e
     return status;
 }
 
-td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)
+td_status td_read_heads(td_heads *heads, const td_context *context, const td_tensor_set *set,
+                        td_error *err)
 {
     static const struct {
         const char *file, *query, *key_value;
@@ -86,10 +89,10 @@ td_status td_read_heads(td_heads *heads, const td_model *model, td_error *err)
         {"config.json", "num_attention_heads", "num_key_value_heads"},
         {"params.json", "n_heads", "n_kv_heads"},
     };
-    TD_TRY(read_from_metadata(heads, model, err));
+    TD_TRY(read_from_metadata(heads, context, set, err));
     for (size_t i = 0; i < TD_COUNT(configs) && !heads->query; i++) {
         json_t *config;
-        td_status status = td_side_json_read(&config, model, configs[i].file, err);
+        td_status status = td_side_json_read(&config, set->model, configs[i].file, err);
         if (status != TD_OK && status != TD_INVALID_MODEL) /* a broken one leaves them unknown */
             return status;
         const json_t *text = json_object_get(config, "text_config"); /* of a multimodal model */

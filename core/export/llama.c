@@ -70,18 +70,19 @@ typedef struct layer {
     td_text prefix, member;
 } layer;
 
-static layer layer_of(const td_tensor *tensor)
+static layer layer_of(const td_entry *tensor)
 {
     layer found = {0};
-    for (td_text word, rest = td_tensor_name(tensor); td_text_next(&word, &rest, '.');) {
+    for (td_text word, rest = tensor->name; td_text_next(&word, &rest, '.');) {
         td_text member = rest.data ? rest : td_text_of("");
         /* In other families, "output" is a layer of each block, or has layers of its own. */
         if (td_text_is(word, "output") &&
-            (memchr(member.data, '.', member.length) || strpbrk(tensor->name, "0123456789")))
+            (memchr(member.data, '.', member.length) || strpbrk(tensor->name.data, "0123456789")))
             continue;
         for (const layer_kind *kind = kinds; kind < kinds + TD_COUNT(kinds); kind++)
             if (word.length && word.data[0] == kind->word[0] && td_text_is(word, kind->word))
-                found = (layer){kind, {tensor->name, (size_t)(word.data - tensor->name)}, member};
+                found = (layer){
+                    kind, {tensor->name.data, (size_t)(word.data - tensor->name.data)}, member};
     }
     return found;
 }
@@ -91,18 +92,41 @@ static bool cuts_columns(const layer *l)
     return l->kind->role == ATTENTION_OUT || l->kind->role == DOWN;
 }
 
-/* NULL unless the layer has a partner with a plain matrix for a weight. */
-static const td_tensor *partner_weight(const td_llama_plan *plan, const layer *l)
+/* The shape of the partner's weight, if that is a plain matrix; else NULL. */
+static const uint64_t *partner_shape(const td_llama_plan *plan, const layer *l)
 {
     char name[TD_MAX_NAME_BYTES + 32];
     if (!l->kind->partner)
         return NULL;
     snprintf(name, sizeof name, "%.*s%s.weight", (int)l->prefix.length, l->prefix.data,
              l->kind->partner);
-    const td_tensor *weight = td_tensors_find(plan->tensors, plan->count, td_text_of(name));
-    bool is_plain =
-        weight && weight->ndim == 2 && weight->shape[1] > 1 && td_dtype_is_real(weight->dtype);
-    return is_plain ? weight : NULL;
+    size_t at = td_set_seek(plan->set, td_text_of(name));
+    if (at == plan->set->count)
+        return NULL;
+    td_entry weight = td_set_at(plan->set, at);
+    bool is_plain = td_text_is(weight.name, name) && weight.ndim == 2 && weight.shape[1] > 1 &&
+                    td_dtype_is_real(weight.dtype);
+    return is_plain ? weight.shape : NULL;
+}
+
+/* Goes through the entries whose names have one prefix. */
+typedef struct run {
+    const td_tensor_set *set;
+    td_text prefix;
+    size_t next;
+} run;
+
+static run run_of(const td_llama_plan *plan, td_text prefix)
+{
+    return (run){plan->set, prefix, td_set_seek(plan->set, prefix)};
+}
+
+static bool next_in_run(td_entry *entry, run *r)
+{
+    if (r->next == r->set->count)
+        return false;
+    *entry = td_set_at(r->set, r->next++);
+    return td_text_starts_with(entry->name, r->prefix);
 }
 
 static td_status fail_fused(td_error *err)
@@ -112,32 +136,29 @@ static td_status fail_fused(td_error *err)
                    "it in a split=, whose axis none keeps it whole");
 }
 
-static td_status fail_quantized(const td_llama_plan *plan, const td_tensor *part, td_error *err)
+static td_status fail_quantized(const td_llama_plan *plan, const td_entry *part, td_error *err)
 {
     return td_fail(err, TD_CANNOT_SPLIT,
                    "plan=llama cuts plain weights and biases, and '%.200s' is packed, a scale or "
                    "something else; %sname the layer's tensors in a split=",
-                   part->name, plan->decodes ? "" : "add dtype= to cut the real values, or ");
+                   part->name.data,
+                   plan->dequantizes ? "" : "add dtype= to cut the real values, or ");
 }
 
 /* A weight can be cut as stored only if whatever goes with it holds for every part of it. */
-static td_status check_companions(const td_llama_plan *plan, const td_tensor *weight,
-                                  const layer *l, td_error *err)
+static td_status check_companions(const td_llama_plan *plan, const td_entry *weight, const layer *l,
+                                  td_error *err)
 {
-    const td_model *model = plan->model;
-    td_text stem = {weight->name, (size_t)(l->member.data - weight->name)};
-    for (size_t i = td_model_seek(model, stem); i < model->tensor_count; i++) {
-        const td_tensor *other = &model->tensors[i];
-        if (!td_text_starts_with(td_tensor_name(other), stem))
-            break;
-        if (other != weight && strcmp(other->name + stem.length, "bias") != 0 &&
-            td_tensor_elements(other) > 1 && !td_rank_find_split(plan->rank, other))
-            return fail_quantized(plan, other, err);
-    }
+    td_text stem = {weight->name.data, (size_t)(l->member.data - weight->name.data)};
+    td_entry other;
+    for (run r = run_of(plan, stem); next_in_run(&other, &r);)
+        if (other.stored != weight->stored && strcmp(other.name.data + stem.length, "bias") != 0 &&
+            td_entry_elements(&other) > 1 && !td_rank_find_split(plan->rank, other.name))
+            return fail_quantized(plan, &other, err);
     return TD_OK;
 }
 
-static td_status check_weight(const td_llama_plan *plan, const td_tensor *weight, const layer *l,
+static td_status check_weight(const td_llama_plan *plan, const td_entry *weight, const layer *l,
                               td_error *err)
 {
     td_class type_class = td_dtypes[weight->dtype].type_class;
@@ -146,7 +167,7 @@ static td_status check_weight(const td_llama_plan *plan, const td_tensor *weight
     if (weight->ndim != 2)
         return td_fail(err, TD_CANNOT_SPLIT,
                        "plan=llama expects a matrix here; name it in a split=");
-    return plan->decodes ? TD_OK : check_companions(plan, weight, l, err);
+    return plan->dequantizes ? TD_OK : check_companions(plan, weight, l, err);
 }
 
 static uint64_t count_heads(const td_llama_plan *plan, const layer *l)
@@ -160,7 +181,7 @@ static uint64_t count_heads(const td_llama_plan *plan, const layer *l)
 static td_status check_heads(const td_llama_plan *plan, const layer *l, uint64_t size,
                              td_error *err)
 {
-    uint64_t heads = count_heads(plan, l), parts = plan->rank->parts;
+    uint64_t heads = count_heads(plan, l), parts = plan->rank->shard.parts;
     if (parts == 1)
         return TD_OK;
     if (!heads)
@@ -174,8 +195,8 @@ static td_status check_heads(const td_llama_plan *plan, const layer *l, uint64_t
                        "number of ranks that divides them, or keep it whole with split=GLOB:none",
                        parts, heads);
 
-    const td_tensor *query = partner_weight(plan, l);
-    uint64_t head_size = query && plan->heads.query ? query->shape[0] / plan->heads.query : 0;
+    const uint64_t *query = partner_shape(plan, l);
+    uint64_t head_size = query && plan->heads.query ? query[0] / plan->heads.query : 0;
     if (size % heads != 0 || (head_size && size / parts % head_size != 0))
         return td_fail(err, TD_CANNOT_SPLIT,
                        "its size, %" PRIu64 ", does not fit the %" PRIu64 " attention heads that "
@@ -198,21 +219,21 @@ static const char *block_mark(const layer *l)
     return td_starts_with(word, "attn_") ? "attn_" : td_starts_with(word, "ffn_") ? "ffn_" : "";
 }
 
-static td_status fail_unaccounted(const td_tensor *stranger, td_error *err)
+static td_status fail_unaccounted(const td_entry *stranger, td_error *err)
 {
     return td_fail(err, TD_CANNOT_SPLIT,
                    "its block also holds '%.200s', and plan=llama does not know how that is cut; "
                    "name it in a split=, whose axis none keeps it whole",
-                   stranger->name);
+                   stranger->name.data);
 }
 
 typedef struct block {
     bool has_input, has_output;
     uint64_t input_width, output_width; /* of the query or up projection, and of the last one */
-    const td_tensor *norms[2], *router; /* the narrowest norm and the widest */
+    td_entry norms[2], router;          /* zeroed if absent. The narrowest norm, then the widest */
 } block;
 
-static void note_projection(block *b, const layer *l, const td_tensor *tensor)
+static void note_projection(block *b, const layer *l, const td_entry *tensor)
 {
     *(cuts_columns(l) ? &b->has_output : &b->has_input) = true;
     if (!td_text_is(l->member, "weight") || tensor->ndim != 2)
@@ -224,9 +245,9 @@ static void note_projection(block *b, const layer *l, const td_tensor *tensor)
 }
 
 /* Notes one tensor of the block that `l` is in, or returns false for one that is unknown. */
-static bool account_for(block *b, const td_llama_plan *plan, const layer *l, const td_tensor *other)
+static bool account_for(block *b, const td_llama_plan *plan, const layer *l, const td_entry *other)
 {
-    const char *rest = other->name + l->prefix.length;
+    const char *rest = other->name.data + l->prefix.length;
     layer its = layer_of(other);
     if (its.kind && (its.prefix.length != l->prefix.length || its.kind->role == VOCABULARY))
         return true; /* another block's, which answers for itself */
@@ -235,34 +256,23 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
         note_projection(b, &its, other);
         return true;
     }
-    if (td_rank_find_split(plan->rank, other))
+    if (td_rank_find_split(plan->rank, other->name))
         return true;
     if (other->ndim == 1 && td_matches_any(rest, head_norms)) {
-        if (!b->norms[0] || other->shape[0] < b->norms[0]->shape[0])
-            b->norms[0] = other;
-        if (!b->norms[1] || other->shape[0] > b->norms[1]->shape[0])
-            b->norms[1] = other;
+        if (!b->norms[0].ndim || other->shape[0] < b->norms[0].shape[0])
+            b->norms[0] = *other;
+        if (!b->norms[1].ndim || other->shape[0] > b->norms[1].shape[0])
+            b->norms[1] = *other;
         return true;
     }
     if (!is_attention(l->kind->role) && td_matches_any(rest, routers)) {
-        b->router = other->ndim == 2 ? other : b->router;
+        b->router = other->ndim == 2 ? *other : b->router;
         return true;
     }
     if (*block_mark(l))
-        return td_tensor_elements(other) <= 1 || td_matches_any(rest, outside_in_gguf);
+        return td_entry_elements(other) <= 1 || td_matches_any(rest, outside_in_gguf);
     bool is_per_head = other->ndim > 2 && other->shape[0] * other->shape[1] > 1;
-    return td_tensor_elements(other) <= 1 ||
-           (td_matches_any(rest, outside_the_cut) && !is_per_head);
-}
-
-/* The tensors whose names begin so, from the one returned to *end. */
-static const td_tensor *find_run(const td_tensor **end, const td_llama_plan *plan, td_text start)
-{
-    const td_tensor *first = plan->tensors + td_tensors_seek(plan->tensors, plan->count, start);
-    *end = first;
-    while (*end < plan->tensors + plan->count && td_text_starts_with(td_tensor_name(*end), start))
-        ++*end;
-    return first;
+    return td_entry_elements(other) <= 1 || (td_matches_any(rest, outside_the_cut) && !is_per_head);
 }
 
 /* A block that lacks its first or last projection may have it one level up, under any name. */
@@ -271,11 +281,11 @@ static td_status check_surroundings(const td_llama_plan *plan, const layer *l, t
     td_text parent = td_parent_module(l->prefix);
     /* Above a numbered module lie only its peers. */
     bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
-    const td_tensor *end, *other = find_run(&end, plan, is_numbered ? l->prefix : parent);
-    for (; other < end; other++)
-        if (other->ndim > 1 && td_dtype_is_real(other->dtype) && !layer_of(other).kind &&
-            !td_rank_find_split(plan->rank, other))
-            return fail_unaccounted(other, err);
+    td_entry other;
+    for (run r = run_of(plan, is_numbered ? l->prefix : parent); next_in_run(&other, &r);)
+        if (other.ndim > 1 && td_dtype_is_real(other.dtype) && !layer_of(&other).kind &&
+            !td_rank_find_split(plan->rank, other.name))
+            return fail_unaccounted(&other, err);
     return TD_OK;
 }
 
@@ -284,20 +294,20 @@ static td_status check_block(const td_llama_plan *plan, const layer *l, td_error
     char start[TD_MAX_NAME_BYTES + sizeof "attn_"];
     memcpy(start, l->prefix.data, l->prefix.length);
     char *start_end = stpcpy(start + l->prefix.length, block_mark(l));
-    const td_tensor *end,
-        *other = find_run(&end, plan, (td_text){start, (size_t)(start_end - start)});
+    td_text prefix = {start, (size_t)(start_end - start)};
     block b = {0};
-    for (; other < end; other++)
-        if (!account_for(&b, plan, l, other))
-            return fail_unaccounted(other, err);
+    td_entry other;
+    for (run r = run_of(plan, prefix); next_in_run(&other, &r);)
+        if (!account_for(&b, plan, l, &other))
+            return fail_unaccounted(&other, err);
 
     /* The output projection is the surer measure, since q_proj may hold a gate too. */
     uint64_t width = b.output_width ? b.output_width : b.input_width;
     for (size_t i = 0; i < TD_COUNT(b.norms); i++)
-        if (b.norms[i] && b.norms[i]->shape[0] != width / td_max(plan->heads.query, 1))
-            return fail_unaccounted(b.norms[i], err);
-    if (b.router && b.router->shape[0] == b.input_width)
-        return fail_unaccounted(b.router, err);
+        if (b.norms[i].ndim && b.norms[i].shape[0] != width / td_max(plan->heads.query, 1))
+            return fail_unaccounted(&b.norms[i], err);
+    if (b.router.ndim && b.router.shape[0] == b.input_width)
+        return fail_unaccounted(&b.router, err);
     return b.has_input && b.has_output ? TD_OK : check_surroundings(plan, l, err);
 }
 
@@ -306,15 +316,15 @@ static td_status check_size(const td_llama_plan *plan, const layer *l, uint64_t 
     if (is_attention(l->kind->role))
         return check_heads(plan, l, size, err);
     /* GGUF's Phi-3 and GLM keep gate and up together, under the name of up. */
-    const td_tensor *down = partner_weight(plan, l);
-    return down && size == 2 * down->shape[1] ? fail_fused(err) : TD_OK;
+    const uint64_t *down = partner_shape(plan, l);
+    return down && size == 2 * down[1] ? fail_fused(err) : TD_OK;
 }
 
-td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const td_tensor *tensor,
-                             td_error *err)
+td_status td_llama_plan_cut(td_cut *cut, const td_llama_plan *plan, const td_entry *tensor,
+                            td_error *err)
 {
     layer l = layer_of(tensor);
-    *axis = NULL;
+    *cut = (td_cut){0};
     if (!l.kind)
         return TD_OK;
     if (l.kind->role == FUSED)
@@ -323,21 +333,23 @@ td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const
     if (td_text_is(l.member, "weight"))
         TD_TRY(check_weight(plan, tensor, &l, err));
     else if (!td_text_is(l.member, "bias") || tensor->ndim != 1)
-        return td_tensor_elements(tensor) > 1 ? fail_quantized(plan, tensor, err) : TD_OK;
+        return td_entry_elements(tensor) > 1 ? fail_quantized(plan, tensor, err) : TD_OK;
     else if (cuts_columns(&l)) /* this bias is added once, to the sum over the ranks */
         return TD_OK;
-    *axis = cuts_columns(&l) ? "1" : "0";
+    *cut = (td_cut){true, cuts_columns(&l)};
     TD_TRY(check_size(plan, &l, tensor->shape[cuts_columns(&l)], err));
-    return l.kind->role == VOCABULARY || plan->rank->parts == 1 ? TD_OK
-                                                                : check_block(plan, &l, err);
+    return l.kind->role == VOCABULARY || plan->rank->shard.parts == 1 ? TD_OK
+                                                                      : check_block(plan, &l, err);
 }
 
-td_status td_llama_plan_init(td_llama_plan *plan, td_error *err)
+td_status td_llama_plan_init(td_llama_plan *plan, const td_context *context, td_error *err)
 {
-    const td_model *model = plan->model;
-    for (size_t i = 0; i < model->tensor_count; i++)
-        if (layer_of(&model->tensors[i]).kind)
-            return td_read_heads(&plan->heads, model, err);
+    const td_model *model = plan->set->model;
+    for (size_t i = 0; i < model->tensor_count; i++) {
+        td_entry stored = td_entry_of(model, &model->tensors[i]);
+        if (layer_of(&stored).kind)
+            return td_read_heads(&plan->heads, context, plan->set, err);
+    }
     if (plan->rank->split_count)
         return TD_OK;
     return td_fail(err, TD_CANNOT_SPLIT,

@@ -6,16 +6,13 @@
 #include "core/export/rank.h"
 
 typedef struct td_llama_plan {
-    const td_model *model;
-    const td_tensor *tensors; /* the model's, as stored or as decoded */
-    size_t count;
+    const td_tensor_set *set;
     const td_rank *rank;
-    bool decodes; /* quantized weights arrive as their real values */
+    bool dequantizes; /* quantized weights arrive as their real values */
     td_heads heads;
 } td_llama_plan;
 
 /* Reads the heads, given the fields before them. */
-td_status td_llama_plan_init(td_llama_plan *plan, td_error *err);
-/* *axis is as in td_split. */
-td_status td_llama_plan_axis(const char **axis, const td_llama_plan *plan, const td_tensor *tensor,
-                             td_error *err);
+td_status td_llama_plan_init(td_llama_plan *plan, const td_context *context, td_error *err);
+td_status td_llama_plan_cut(td_cut *cut, const td_llama_plan *plan, const td_entry *tensor,
+                            td_error *err);

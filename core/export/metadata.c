@@ -77,16 +77,11 @@ static json_t *keep_values(json_t *values, unsigned changes)
     return kept;
 }
 
-td_status td_export_metadata(json_t **strings, const td_model *model, unsigned changes,
-                             td_error *err)
+json_t *td_export_metadata(const td_meta *meta, const td_model *model, unsigned changes)
 {
-    td_meta meta = {0};
-    td_status status = td_model_read_meta(&meta, model, err);
-    *strings = status == TD_OK ? keep_values(meta.values, changes) : NULL;
-    td_meta_free(&meta);
-    TD_TRY(status);
+    json_t *strings = keep_values(meta->values, changes);
     /* This names the framework whose conventions the tensors follow, and transformers checks it. */
     if (strcmp(model->format, "pytorch") == 0)
-        *strings = td_json_with(*strings, "format", json_string("pt"));
-    return *strings ? TD_OK : td_fail_memory(err);
+        strings = td_json_with(strings, "format", json_string("pt"));
+    return strings;
 }

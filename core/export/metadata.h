@@ -10,6 +10,5 @@ enum {
     TD_CHANGED_TYPES = 1 << 2, /* so whatever was quantized no longer is */
 };
 
-/* *strings is a new object, to be released even after a failure. */
-td_status td_export_metadata(json_t **strings, const td_model *model, unsigned changes,
-                             td_error *err);
+/* A new object of strings, made from all of the model's metadata. NULL when out of memory. */
+json_t *td_export_metadata(const td_meta *meta, const td_model *model, unsigned changes);

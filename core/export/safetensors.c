@@ -3,53 +3,51 @@
 #include <inttypes.h>
 
 #include "core/export/container.h"
-#include "core/export/writers.h"
 #include "core/json/json.h"
 
 static bool holds(const td_output *output)
 {
-    const td_dtype_info *type = &td_dtypes[output->dtype];
+    const td_dtype_info *type = &td_dtypes[output->array->dtype];
     if (type->type_class == TD_CLASS_FLOAT)
-        return output->selection.elements % type->block_elements == 0;
+        return td_array_elements(output->array) % type->block_elements == 0;
     return type->type_class != TD_CLASS_NONE && type->block_elements == 1 && type->block_bytes <= 8;
 }
 
-static td_status check(const td_named_output *tensor, td_error *err)
+static td_status check(const td_output *output, td_error *err)
 {
-    if (td_text_is(tensor->name, "__metadata__"))
+    if (td_text_is(output->name, "__metadata__"))
         return td_fail(err, TD_UNSUPPORTED_CONVERSION,
                        "safetensors reserves this name; ask for another format");
-    return holds(tensor->output) ? TD_OK : td_fail_format("safetensors", tensor->output, err);
+    return holds(output) ? TD_OK : td_fail_format("safetensors", output, err);
 }
 
 static uint32_t alignment_of(const td_output *output)
 {
-    const td_dtype_info *type = &td_dtypes[output->dtype];
+    const td_dtype_info *type = &td_dtypes[output->array->dtype];
     return type->block_elements == 1 ? type->block_bytes : 1;
 }
 
 /* Widest type first, and then as they are stored, so that the disk is read forwards. */
 static int order(const void *a, const void *b)
 {
-    const td_output *x = ((const td_named_output *)a)->output;
-    const td_output *y = ((const td_named_output *)b)->output;
+    const td_output *x = a;
+    const td_output *y = b;
     if (alignment_of(x) != alignment_of(y))
         return alignment_of(x) > alignment_of(y) ? -1 : 1;
-    if (x->tensor->file != y->tensor->file)
-        return x->tensor->file < y->tensor->file ? -1 : 1;
-    if (x->tensor->offset != y->tensor->offset)
-        return x->tensor->offset < y->tensor->offset ? -1 : 1;
-    return td_named_output_order(a, b);
+    if (x->stored->file != y->stored->file)
+        return x->stored->file < y->stored->file ? -1 : 1;
+    if (x->stored->offset != y->stored->offset)
+        return x->stored->offset < y->stored->offset ? -1 : 1;
+    return td_output_order(a, b);
 }
 
-static void append_tensor(td_buffer *header, const td_named_output *tensor, uint64_t start)
+static void append_tensor(td_buffer *header, const td_output *output, uint64_t start)
 {
-    const td_output *output = tensor->output;
-    td_json_append(header, td_json_text(tensor->name));
-    td_buffer_printf(header, ":{\"dtype\":\"%s\",\"shape\":", output->dtype_name);
-    td_append_shape(header, output->selection.shape, output->selection.ndim);
+    td_json_append(header, td_json_text(output->name));
+    td_buffer_printf(header, ":{\"dtype\":\"%s\",\"shape\":", td_output_dtype_name(output));
+    td_append_shape(header, output->array->shape, output->array->ndim);
     td_buffer_printf(header, ",\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", start,
-                     start + output->bytes);
+                     start + output->array->bytes);
 }
 
 static td_status make_header(td_buffer *header, const td_contents *contents, td_error *err)
@@ -62,8 +60,8 @@ static td_status make_header(td_buffer *header, const td_contents *contents, td_
         td_json_append(header, json_incref(contents->metadata));
     for (size_t i = 0; i < contents->count; i++) {
         td_buffer_puts(header, i || has_metadata ? "," : "");
-        append_tensor(header, &contents->tensors[i], offset);
-        TD_TRY(td_container_advance(&offset, contents->tensors[i].output->bytes, err));
+        append_tensor(header, &contents->outputs[i], offset);
+        TD_TRY(td_container_advance(&offset, contents->outputs[i].array->bytes, err));
         TD_TRY(td_container_check_header(header, err));
     }
     td_buffer_printf(header, "}%*s", (int)(-(header->length + 1) % 8), "");
@@ -72,12 +70,4 @@ static td_status make_header(td_buffer *header, const td_contents *contents, td_
     return TD_OK;
 }
 
-static td_status write_file(td_view *view, const td_contents *contents, td_error *err)
-{
-    TD_TRY(td_container_add_header(view, make_header, contents, err));
-    for (size_t i = 0; i < contents->count; i++)
-        TD_TRY(td_view_add_output(view, contents->tensors[i].output, err));
-    return TD_OK;
-}
-
-const td_container td_container_safetensors = {"safetensors", check, order, write_file};
+const td_container td_container_safetensors = {"safetensors", check, order, make_header, 1};

@@ -28,6 +28,12 @@ td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, 
 /* Finds each of the delta's modules in the base, and compares their shapes. */
 td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err);
 
+/* About the most memory that td_fit_base takes: a few spellings of each of the base's modules. */
+static inline uint64_t td_fit_memory(const td_model *base)
+{
+    return base->tensor_count * 512;
+}
+
 static inline size_t td_fit_matched(const td_fit *fit)
 {
     return fit->counts[TD_MATCHED] + fit->counts[TD_MATCHED_BY_NAME];

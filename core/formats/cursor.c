@@ -46,6 +46,7 @@ static bool read_file(td_cursor *in, void *dst, uint64_t offset, size_t length)
 {
     if (td_file_read(dst, in->file, in->fd, offset, length, &in->error) != TD_OK)
         return false;
+    in->bytes_read += length;
     if (in->hash)
         td_hash_bytes(in->hash, dst, length);
     return true;

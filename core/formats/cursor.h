@@ -15,6 +15,7 @@ struct td_cursor {
     uint64_t window_start;
     size_t window_length, capacity, read_ahead;
     td_hash *hash; /* if set, every byte read from the file is added to it */
+    uint64_t bytes_read;
     td_error error;
 };
 

@@ -79,6 +79,9 @@ static td_status open_and_import(td_table *table, td_error *err)
     td_cursor_init(&in, &table->file, fd);
     in.hash = &hash;
     td_status status = import(table, &in, err);
+    /* Metadata is held as JSON text, in buffers that double. An importer may know better. */
+    if (!table->header_memory)
+        table->header_memory = 8 * in.bytes_read;
     td_cursor_free(&in);
     close(fd);
 

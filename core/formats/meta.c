@@ -255,6 +255,13 @@ td_status td_meta_read(td_meta *meta, const td_table *table, td_error *err)
     return status == TD_OK && meta->error.code != TD_OK ? (*err = meta->error).code : status;
 }
 
+uint64_t td_meta_memory(const td_meta *meta)
+{
+    enum { BYTES_FOR_A_KEY = 192 }; /* in jansson */
+    return meta->total_bytes + meta->value.capacity + meta->redacted.capacity +
+           json_object_size(meta->values) * BYTES_FOR_A_KEY;
+}
+
 void td_meta_free(td_meta *meta)
 {
     json_decref(meta->values);

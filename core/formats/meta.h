@@ -37,6 +37,8 @@ struct td_meta {
 /* Starts from a td_meta that is zeroed but for only_key, and may be repeated for several files. */
 td_status td_meta_read(td_meta *meta, const td_table *table, td_error *err);
 void td_meta_free(td_meta *meta);
+/* About how much memory it holds, which is also enough for any text made from it. */
+uint64_t td_meta_memory(const td_meta *meta);
 
 /* The value's JSON, or NULL. */
 const char *td_meta_find(const td_meta *meta, const char *key);

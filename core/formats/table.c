@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "core/base/util.h"
+
 td_status td_table_new(td_table **table, const td_file *file, td_error *err)
 {
     td_table *made = *table = malloc(sizeof *made);
@@ -68,10 +70,7 @@ td_text td_parent_module(td_text module)
 
 uint64_t td_tensor_elements(const td_tensor *tensor)
 {
-    uint64_t elements = 1;
-    for (size_t axis = 0; axis < tensor->ndim; axis++)
-        elements *= tensor->shape[axis];
-    return elements;
+    return td_shape_elements(tensor->shape, tensor->ndim);
 }
 
 const char *td_tensor_dtype_name(const td_tensor *tensor)

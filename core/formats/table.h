@@ -58,6 +58,7 @@ typedef struct td_table {
     td_status code;
     const char *message; /* why it cannot be read, unless code is TD_OK */
     uint8_t header_digest[TD_HASH_BYTES];
+    uint64_t header_memory; /* about what it takes to read the header again, for its metadata */
 
     td_tensor *tensors; /* by name */
     size_t tensor_count;

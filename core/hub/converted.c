@@ -1,11 +1,8 @@
 #include "core/hub/converted.h"
 
-#include <stdlib.h>
-
 #include "core/base/util.h"
-#include "core/export/export.h"
+#include "core/export/container.h"
 #include "core/export/metadata.h"
-#include "core/hub/config.h"
 #include "core/hub/loader.h"
 #include "core/json/json.h"
 #include "core/model/names.h"
@@ -16,15 +13,21 @@
 /* Clients refuse a file of over 50 GB, and fetch several smaller ones at a time. */
 static const uint64_t shard_bytes = 5000000000;
 
-typedef struct planner {
-    td_converted *converted;
-    td_model *model;
+/* All that decides the plan. */
+typedef struct description {
+    const td_model *model;
+    td_dtype dtype;
     bool portable;
-    const td_engine *engine;
-    json_t *config;
-    size_t tensor_count;
+} description;
+
+typedef struct planner {
+    description of;
+    td_converted *converted;
+    const td_context *context;
+    json_t *config, *metadata;
+    td_buffer outputs; /* td_output, by name until they are written */
+    td_buffer shards;  /* td_contents */
     uint64_t data_bytes;
-    td_buffer files; /* td_converted_file */
 } planner;
 
 /* What loaders call such weights once they are safetensors. */
@@ -53,159 +56,27 @@ td_status td_converted_check(const td_model *model, td_error *err)
     return TD_OK;
 }
 
-td_status td_converted_plan(td_view *view, td_model *model, const td_converted *converted,
-                            const td_converted_file *file, td_error *err)
-{
-    if (file->text.data)
-        return td_view_add_constant(view, file->text, err);
-    td_export export = {.container = &td_container_safetensors,
-                        .reals = converted->dtype,
-                        .integers = TD_DTYPE_UNKNOWN,
-                        .device = TD_DEVICE_AUTO,
-                        .tensors = converted->tensors + file->first,
-                        .types = converted->types + file->first,
-                        .count = file->count,
-                        .metadata = converted->metadata};
-    return td_export_plan(view, model, &export, err);
-}
+/* ---- The tensors ---- */
 
-static td_status read_metadata(planner *p, td_error *err)
+static td_status read_metadata(planner *p, const td_tensor_set *set, td_error *err)
 {
-    json_t **metadata = &p->converted->metadata;
-    TD_TRY(td_export_metadata(metadata, p->model,
-                              TD_CHANGED_FILE | TD_CHANGED_DATA | TD_CHANGED_TYPES, err));
-    if (!json_object_get(*metadata, "format")) /* transformers 4 needs one */
-        *metadata = td_json_with(*metadata, "format", json_string("pt"));
-    return *metadata ? TD_OK : td_fail_memory(err);
-}
-
-/* A tensor that is larger than a shard gets one to itself. */
-static td_status cut_shards(planner *p, td_error *err)
-{
-    td_converted_file shard = {0};
-    for (size_t i = 0; i < p->tensor_count; i++) {
-        const td_tensor *tensor = &p->converted->tensors[i];
-        td_dtype dtype = p->converted->types[i];
-        uint64_t bytes = td_dtype_is_real(tensor->dtype) && dtype != TD_DTYPE_UNKNOWN
-                             ? td_tensor_elements(tensor) * td_dtypes[dtype].block_bytes
-                             : tensor->bytes;
-        TD_TRY(td_container_advance(&p->data_bytes, bytes, err));
-        if (shard.count && shard.bytes + bytes > shard_bytes) {
-            td_buffer_append(&p->files, &shard, sizeof shard);
-            shard = (td_converted_file){.first = i};
-        }
-        shard.bytes += bytes;
-        shard.count++;
-    }
-    td_buffer_append(&p->files, &shard, sizeof shard);
-    return td_buffer_check(&p->files, err);
-}
-
-/* What a shard's values come from. An edit to a model card or a tokenizer changes no shard. */
-static td_status digest_sources(uint8_t digest[TD_HASH_BYTES], const planner *p, td_error *err)
-{
-    td_hash hash = td_hash_begin();
-    for (size_t i = 0; i < p->model->member_count; i++) {
-        const td_member *member = &p->model->members[i];
-        if (member->table || td_index_extension(member->file.name) ||
-            (p->converted->is_quantized && td_is_quant_config_file(member->file.name)))
-            td_member_hash(&hash, member, p->portable);
-    }
-    return td_hash_end(digest, &hash, err);
-}
-
-/* Plans the file as a request would, for its length and its tag. */
-static td_status measure(td_converted_file *file, const planner *p, td_text sources, td_error *err)
-{
-    td_view *view;
-    TD_TRY(td_view_new(&view, p->model, p->engine, err));
-    td_status status = td_converted_plan(view, p->model, p->converted, file, err);
-    if (status == TD_OK) {
-        td_hash hash = td_hash_begin();
-        td_hash_field(&hash, sources.data, sources.length);
-        td_view_hash(&hash, view);
-        file->bytes = td_view_length(view);
-        status = td_hash_end_tag(file->tag, &hash, err);
-    }
-    td_view_free(view);
-    return status;
-}
-
-static td_status add_shards(planner *p, td_error *err)
-{
-    uint8_t sources[TD_HASH_BYTES];
-    TD_TRY(digest_sources(sources, p, err));
-    TD_TRY(cut_shards(p, err));
-    td_arena *arena = &p->converted->arena;
-    const char *stem = stem_of(p->model);
-    size_t count = TD_ITEM_COUNT(&p->files, td_converted_file);
-    for (size_t i = 0; i < count; i++) {
-        td_converted_file *shard = &TD_ITEMS(&p->files, td_converted_file)[i];
-        shard->name = count == 1 ? td_arena_printf(arena, "%s.safetensors", stem)
-                                 : td_arena_printf(arena, "%s-%05zu-of-%05zu.safetensors", stem,
-                                                   i + 1, count);
-        TD_TRY(measure(shard, p, (td_text){(const char *)sources, sizeof sources}, err));
-    }
-    return td_arena_check(arena, err);
-}
-
-static td_status write_index(td_buffer *out, const planner *p, td_error *err)
-{
-    (void)err;
-    td_buffer_puts(out, "{\n  \"metadata\": {\"total_size\": ");
-    td_buffer_put_u64(out, p->data_bytes);
-    td_buffer_puts(out, "},\n  \"weight_map\": {");
-    const td_converted_file *shard = TD_ITEMS(&p->files, td_converted_file);
-    for (size_t i = 0; i < p->tensor_count; i++) {
-        shard += i == shard->first + shard->count;
-        td_buffer_puts(out, i ? ",\n    " : "\n    ");
-        td_json_append(out, td_json_text(td_tensor_name(&p->converted->tensors[i])));
-        td_buffer_printf(out, ": \"%s\"", shard->name);
-    }
-    td_buffer_puts(out, "\n  }\n}\n");
-    return TD_OK;
-}
-
-static td_status write_config(td_buffer *out, const planner *p, td_error *err)
-{
-    td_quant_config_remove(p->config, p->converted->is_quantized);
-    return td_append_converted_config(out, p->config, p->converted->dtype, err);
-}
-
-static td_status add_text(planner *p, const char *name,
-                          td_status write(td_buffer *, const planner *, td_error *), td_error *err)
-{
-    td_buffer text = {0};
-    td_status status = write(&text, p, err);
-    td_converted_file file = {.name = name, .text.length = text.length};
-    if (!text.failed)
-        file.text.data = td_arena_text(&p->converted->arena, td_buffer_text(&text), text.length);
-    td_buffer_free(&text);
-    TD_TRY(status);
-    TD_TRY(name && file.text.data ? measure(&file, p, td_text_of(""), err) : td_fail_memory(err));
-    td_buffer_append(&p->files, &file, sizeof file);
-    return td_buffer_check(&p->files, err);
-}
-
-static td_status read_config(planner *p, td_error *err)
-{
-    TD_TRY(td_side_json_read(&p->config, p->model, "config.json", err));
-    if (!json_is_object(p->config))
-        return td_fail(err, TD_INVALID_MODEL, "config.json is not a JSON object");
-    const char *named = td_quant_text(p->config, "transformers_weights", NULL);
-    if (named)
-        p->converted->named_weights = td_arena_printf(&p->converted->arena, "%s", named);
-    return td_arena_check(&p->converted->arena, err);
+    const td_meta *meta;
+    TD_TRY(td_set_metadata(&meta, p->context, set, (td_text){0}, err));
+    p->metadata =
+        td_export_metadata(meta, set->model, TD_CHANGED_FILE | TD_CHANGED_DATA | TD_CHANGED_TYPES);
+    if (!json_object_get(p->metadata, "format")) /* transformers 4 needs one */
+        p->metadata = td_json_with(p->metadata, "format", json_string("pt"));
+    return p->metadata ? TD_OK : td_fail_memory(err);
 }
 
 /* Under any other name, nothing says that the tensors' names are those of the config's model. */
 static td_status check_file_name(const planner *p, td_error *err)
 {
     const td_converted *converted = p->converted;
-    const char *name = td_base_name(p->model->id);
+    const char *name = td_base_name(p->of.model->id);
     bool is_usual = td_is_main_weights_name(name) && td_matches_any(name, "*.safetensors* *.bin*");
     bool is_auto_gptqs =
-        converted->is_quantized && td_model_file(p->model, td_text_of("quantize_config.json"));
+        converted->is_quantized && td_model_file(p->of.model, td_text_of("quantize_config.json"));
     if (is_usual || is_auto_gptqs ||
         (converted->named_weights && strcmp(converted->named_weights, name) == 0))
         return TD_OK;
@@ -214,88 +85,285 @@ static td_status check_file_name(const planner *p, td_error *err)
                    "program's; if they are not, name it model.safetensors or pytorch_model.bin");
 }
 
-/* A weight that cannot be decoded comes first, or the companions that it leaves would be blamed. */
-static td_status check_tensors(const planner *p, const td_loader_facts *facts, td_error *err)
+static td_status add_output(planner *p, const td_loader_facts *facts, const td_entry *entry,
+                            td_error *err)
 {
-    const td_tensor *tensors = p->converted->tensors;
-    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++)
-        if (td_check_decodable(p->model, t, err) != TD_OK)
-            return td_error_context(err, "tensor '%.200s'", t->name);
-    for (const td_tensor *t = tensors; t < tensors + p->tensor_count; t++)
-        TD_TRY(td_loader_check(facts, t, err));
+    td_query query = {.dtype = td_loader_dtype(facts, entry), .reals_only = true};
+    td_output output;
+    TD_TRY(td_output_plan(&output, p->context, entry, &query, err));
+    TD_TRY(td_container_safetensors.check(&output, err));
+    td_buffer_append(&p->outputs, &output, sizeof output);
+    return td_buffer_check(&p->outputs, err);
+}
+
+static td_status add_outputs(planner *p, td_loader_facts *facts, const td_tensor_set *set,
+                             td_error *err)
+{
+    TD_TRY(td_loader_facts_init(facts, p->config, p->of.dtype, set, err));
+    facts->is_mlx |= strcmp(td_quant_text(p->metadata, "format", ""), "mlx") == 0;
+    p->converted->is_quantized = facts->is_quantized;
+
+    /* These come first, or the companions that a refused weight leaves would be blamed. */
+    for (size_t i = 0; i < set->count; i++) {
+        td_entry entry = td_set_at(set, i);
+        if (td_entry_check(&entry, err) != TD_OK)
+            return td_error_context(err, "tensor '%.200s'", entry.name.data);
+    }
+    for (size_t i = 0; i < set->count; i++) {
+        td_entry entry = td_set_at(set, i);
+        if (facts->is_quantized && !entry.weight &&
+            td_is_activation_scale(set->model, entry.stored))
+            continue;
+        TD_TRY(td_loader_check(facts, &entry, err));
+        if (add_output(p, facts, &entry, err) != TD_OK)
+            return td_error_context(err, "tensor '%.200s'", entry.name.data);
+    }
     return TD_OK;
 }
 
-static td_status choose_tensors(planner *p, td_loader_facts *facts, td_error *err)
+/* A tensor that is larger than a shard gets one to itself. */
+static td_status cut_shards(planner *p, td_error *err)
 {
-    td_converted *converted = p->converted;
-    const td_tensor *decoded;
-    size_t count;
-    TD_TRY(td_decoded_tensors(&decoded, &count, p->model, err));
-    TD_TRY(td_loader_facts_init(facts, p->config, converted->dtype, decoded, count, err));
-    facts->is_mlx |= strcmp(td_quant_text(converted->metadata, "format", ""), "mlx") == 0;
-    converted->is_quantized = facts->is_quantized;
-    converted->tensors = td_arena_alloc(&converted->arena, count * sizeof(td_tensor));
-    converted->types = td_arena_alloc(&converted->arena, count * sizeof(td_dtype));
-    TD_TRY(td_arena_check(&converted->arena, err));
-    for (const td_tensor *t = decoded; t < decoded + count; t++) {
-        if (facts->is_quantized && td_is_activation_scale(p->model, t))
-            continue;
-        converted->types[p->tensor_count] = td_loader_dtype(facts, t);
-        converted->tensors[p->tensor_count++] = *t;
+    td_output *outputs = TD_ITEMS(&p->outputs, td_output);
+    td_contents shard = {outputs, 0, p->metadata};
+    for (uint64_t i = 0, start = 0; i < TD_ITEM_COUNT(&p->outputs, td_output); i++, shard.count++) {
+        if (shard.count && p->data_bytes - start + outputs[i].array->bytes > shard_bytes) {
+            td_buffer_append(&p->shards, &shard, sizeof shard);
+            shard = (td_contents){&outputs[i], 0, p->metadata};
+            start = p->data_bytes;
+        }
+        TD_TRY(td_container_advance(&p->data_bytes, outputs[i].array->bytes, err));
     }
-    return check_tensors(p, facts, err);
+    td_buffer_append(&p->shards, &shard, sizeof shard);
+    return td_buffer_check(&p->shards, err);
+}
+
+/* ---- Tags ----
+ *
+ * Clients keep files under their tags, and users pin the commit that is made of the tags. So what
+ * is hashed here is a released format, and cannot follow td_view_tag. */
+
+/* What a shard's values come from. An edit to a model card or a tokenizer changes no shard. */
+static td_status digest_sources(uint8_t digest[TD_HASH_BYTES], const planner *p, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    for (size_t i = 0; i < p->of.model->member_count; i++) {
+        const td_member *member = &p->of.model->members[i];
+        if (member->table || td_index_extension(member->file.name) ||
+            (p->converted->is_quantized && td_is_quant_config_file(member->file.name)))
+            td_member_hash(&hash, member, p->of.portable);
+    }
+    return td_hash_end(digest, &hash, err);
+}
+
+static void hash_output(td_hash *hash, const td_output *output)
+{
+    const td_array *array = output->array;
+    td_extent extent;
+    if (td_array_find_extent(&extent, array)) {
+        td_hash_bytes(hash, (uint64_t[]){1, extent.offset, array->bytes}, 3 * sizeof(uint64_t));
+        td_hash_field(hash, extent.file->name, strlen(extent.file->name));
+        return;
+    }
+    const td_tensor_extra *extra = output->stored->extra;
+    bool is_dequantized = array->ops->with_dtype;
+    const uint64_t *strides = extra && !is_dequantized ? extra->strides : NULL;
+    td_axis axes[TD_MAX_RANK];
+    td_walk walk = {&(uint64_t){0}, 1, axes, array->ndim};
+    for (uint64_t i = array->ndim, dense = 1; i-- > 0; dense *= array->shape[i])
+        axes[i] = (td_axis){array->shape[i], strides ? strides[i] : dense};
+    td_walk_simplify(&walk);
+    bool cuts_blocks = !td_walk_in_blocks(&walk, td_dtypes[output->source].block_elements);
+
+    const char *dtype = td_output_dtype_name(output);
+    td_hash_bytes(hash, (uint64_t[]){2, 0, array->bytes}, 3 * sizeof(uint64_t));
+    td_hash_field(hash, output->name.data, output->name.length);
+    td_hash_field(hash, dtype, strlen(dtype));
+    td_hash_field(hash, array->shape, array->ndim * sizeof *array->shape);
+    td_hash_field(hash, walk.starts, sizeof *walk.starts);
+    td_hash_field(hash, axes, walk.ndim * sizeof *axes);
+    td_hash_bytes(hash, (uint64_t[]){cuts_blocks, is_dequantized, TD_CONVERTER_VERSION},
+                  3 * sizeof(uint64_t));
+}
+
+static td_status tag_file(td_converted_file *file, td_text sources, const td_contents *contents,
+                          td_error *err)
+{
+    td_text text = td_view_header(file->view);
+    td_hash hash = td_hash_begin();
+    td_hash_field(&hash, sources.data, sources.length);
+    td_hash_bytes(&hash, (uint64_t[]){0, 0, text.length}, 3 * sizeof(uint64_t));
+    td_hash_bytes(&hash, text.data, text.length);
+    for (size_t i = 0; i < contents->count; i++)
+        if (contents->outputs[i].array->bytes)
+            hash_output(&hash, &contents->outputs[i]);
+    return td_hash_end_tag(file->tag, &hash, err);
+}
+
+/* ---- The files ---- */
+
+static td_status add_file(td_converted_file **file, planner *p, const char *name, td_error *err)
+{
+    *file = &p->converted->files[p->converted->file_count++];
+    (*file)->name = name;
+    return name ? td_view_new(&(*file)->view, p->context->arena, err) : td_fail_memory(err);
+}
+
+static td_status add_text(planner *p, const char *name, void write(td_buffer *, const planner *),
+                          td_error *err)
+{
+    td_converted_file *file;
+    TD_TRY(add_file(&file, p, name, err));
+    td_buffer text = {0};
+    write(&text, p);
+    TD_TRY(td_view_add_buffer(file->view, &text, err));
+    return tag_file(file, td_text_of(""), &(td_contents){0}, err);
+}
+
+static void write_index(td_buffer *out, const planner *p)
+{
+    td_buffer_puts(out, "{\n  \"metadata\": {\"total_size\": ");
+    td_buffer_put_u64(out, p->data_bytes);
+    td_buffer_puts(out, "},\n  \"weight_map\": {");
+    for (size_t i = 0; i < TD_ITEM_COUNT(&p->shards, td_contents); i++) {
+        const td_contents *shard = &TD_ITEMS(&p->shards, td_contents)[i];
+        for (size_t j = 0; j < shard->count; j++) {
+            td_buffer_puts(out, i || j ? ",\n    " : "\n    ");
+            td_json_append(out, td_json_text(shard->outputs[j].name));
+            td_buffer_printf(out, ": \"%s\"", p->converted->files[i].name);
+        }
+    }
+    td_buffer_puts(out, "\n  }\n}\n");
+}
+
+/* transformers read the second before version 4.56. */
+static const char *const dtype_keys[] = {"dtype", "torch_dtype"};
+
+static const char *torch_name(td_dtype dtype)
+{
+    return dtype == TD_F32 ? "float32" : dtype == TD_F16 ? "float16" : "bfloat16";
+}
+
+/* Configs of parts, such as text_config, may have settings of their own. False when out of memory.
+ */
+static bool set_dtype(json_t *config, td_dtype dtype, bool adds_keys)
+{
+    bool done = true;
+    for (size_t i = 0; i < TD_COUNT(dtype_keys); i++)
+        if (adds_keys || json_is_string(json_object_get(config, dtype_keys[i])))
+            done &= json_object_set_new(config, dtype_keys[i], json_string(torch_name(dtype))) == 0;
+    for (void *at = json_object_iter(config); at; at = json_object_iter_next(config, at)) {
+        json_t *part = json_object_iter_value(at);
+        const char *key = json_object_iter_key(at);
+        if ((td_ends_with(key, "_config") && !td_starts_with(key, "quantization")) ||
+            json_object_get(part, "model_type"))
+            done &= set_dtype(part, dtype, false);
+    }
+    return done;
+}
+
+static void write_config(td_buffer *out, const planner *p)
+{
+    td_quant_config_remove(p->config, p->converted->is_quantized);
+    json_object_del(p->config, "transformers_weights"); /* names the stored file */
+    out->failed = !set_dtype(p->config, p->of.dtype, true);
+    td_side_json_append(out, p->config);
+}
+
+static td_status add_files(planner *p, td_error *err)
+{
+    td_arena *arena = p->context->arena;
+    const char *stem = stem_of(p->of.model);
+    size_t count = TD_ITEM_COUNT(&p->shards, td_contents);
+    td_converted_file *file = td_arena_alloc(arena, (count + 2) * sizeof *file);
+    if (!(p->converted->files = file))
+        return td_fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        const char *name = count == 1 ? td_arena_printf(arena, "%s.safetensors", stem)
+                                      : td_arena_printf(arena, "%s-%05zu-of-%05zu.safetensors",
+                                                        stem, i + 1, count);
+        TD_TRY(add_file(&file, p, name, err));
+    }
+    /* The index goes by name, and writing a shard puts its outputs in another order. */
+    if (count > 1)
+        TD_TRY(add_text(p, td_arena_printf(arena, "%s.safetensors.index.json", stem), write_index,
+                        err));
+
+    uint8_t sources[TD_HASH_BYTES];
+    TD_TRY(digest_sources(sources, p, err));
+    for (size_t i = 0; i < count; i++) {
+        const td_contents *shard = &TD_ITEMS(&p->shards, td_contents)[i];
+        file = &p->converted->files[i];
+        TD_TRY(td_container_write(file->view, &td_container_safetensors, shard, err));
+        TD_TRY(tag_file(file, (td_text){(const char *)sources, sizeof sources}, shard, err));
+    }
+    return add_text(p, "config.json", write_config, err);
+}
+
+static td_status read_config(planner *p, td_error *err)
+{
+    TD_TRY(td_side_json_read(&p->config, p->of.model, "config.json", err));
+    if (!json_is_object(p->config))
+        return td_fail(err, TD_INVALID_MODEL, "config.json is not a JSON object");
+    const char *named = td_quant_text(p->config, "transformers_weights", NULL);
+    if (named)
+        p->converted->named_weights = td_arena_printf(p->context->arena, "%s", named);
+    return td_arena_check(p->context->arena, err);
 }
 
 static td_status plan_files(planner *p, td_error *err)
 {
-    td_converted *converted = p->converted;
+    const td_tensor_set *set;
     TD_TRY(read_config(p, err));
-    TD_TRY(read_metadata(p, err));
+    TD_TRY(td_set_dequantized(&set, p->context, p->of.model, err));
+    TD_TRY(read_metadata(p, set, err));
     td_loader_facts facts = {0};
-    td_status status = choose_tensors(p, &facts, err);
+    td_status status = add_outputs(p, &facts, set, err);
     td_loader_facts_free(&facts);
     TD_TRY(status);
     TD_TRY(check_file_name(p, err));
-    TD_TRY(add_shards(p, err));
-    if (TD_ITEM_COUNT(&p->files, td_converted_file) > 1)
-        TD_TRY(add_text(
-            p, td_arena_printf(&converted->arena, "%s.safetensors.index.json", stem_of(p->model)),
-            write_index, err));
-    TD_TRY(add_text(p, "config.json", write_config, err));
-    converted->files = td_arena_copy(&converted->arena, p->files.data, p->files.length);
-    converted->file_count = TD_ITEM_COUNT(&p->files, td_converted_file);
-    return td_arena_check(&converted->arena, err);
+    TD_TRY(cut_shards(p, err));
+    return add_files(p, err);
 }
 
-static void release(td_note *note)
+static td_status make_plan(void *plan, const td_context *context, const void *what, td_error *err)
 {
-    td_converted *converted = (td_converted *)note;
-    json_decref(converted->metadata);
-    td_arena_free(&converted->arena);
-    free(converted);
-}
-
-td_status td_converted_get(const td_converted **converted, td_model *model, td_dtype dtype,
-                           bool portable, const td_engine *engine, td_error *err)
-{
-    td_note_slot slot = dtype == TD_F32   ? TD_NOTE_AS_F32
-                        : dtype == TD_F16 ? TD_NOTE_AS_F16
-                                          : TD_NOTE_AS_BF16;
-    *converted = (const td_converted *)model->notes[slot];
-    if (*converted)
-        return TD_OK;
-    td_converted *made = malloc(sizeof *made);
-    if (!made)
-        return td_fail_memory(err);
-    *made = (td_converted){.note = {release}, .dtype = dtype};
-    planner p = {.converted = made, .model = model, .portable = portable, .engine = engine};
+    planner p = {*(const description *)what, plan, .context = context};
     td_status status = plan_files(&p, err);
-    td_buffer_free(&p.files);
+    td_buffer_free(&p.outputs);
+    td_buffer_free(&p.shards);
     json_decref(p.config);
-    if (status == TD_OK)
-        *converted = (const td_converted *)td_model_keep_note(model, slot, &made->note);
-    else
-        release(&made->note);
+    json_decref(p.metadata);
     return status;
+}
+
+uint64_t td_converted_memory(const td_model *model)
+{
+    uint64_t bytes =
+        td_set_dequantized_memory(model) + td_model_meta_memory(model) + td_side_json_memory(model);
+    for (size_t i = 0; i < model->tensor_count; i++)
+        bytes += td_container_memory(td_tensor_name(&model->tensors[i]));
+    return bytes;
+}
+
+static uint64_t plan_memory(const void *what)
+{
+    return td_converted_memory(((const description *)what)->model);
+}
+
+static void hash_description(td_hash *hash, const void *what)
+{
+    const description *d = what;
+    td_hash_bytes(hash, (uint64_t[]){(uintptr_t)d->model, d->dtype, d->portable},
+                  3 * sizeof(uint64_t));
+}
+
+td_status td_converted_get(const td_converted **converted, const td_context *context,
+                           const td_model *model, td_dtype dtype, bool portable, td_error *err)
+{
+    static const td_plan_kind kind = {sizeof **converted, hash_description, plan_memory, make_plan};
+    const void *plan;
+    TD_TRY(td_plan_get(&plan, context, &kind, &(description){model, dtype, portable}, err));
+    *converted = plan;
+    return TD_OK;
 }

@@ -4,7 +4,6 @@
 
 #include "core/base/util.h"
 #include "core/quant/config.h"
-#include "core/quant/decoded.h"
 
 // clang-format off
 /* Routers and recurrences, in any architecture. Leaving a tensor as stored is never wrong, since
@@ -69,6 +68,11 @@ static const char of_a_quantizer[] =
     "*.weight_global_scale *.weight_shape *.weight_g_idx *.scale_weight *pre_quant_scale *smooth*";
 // clang-format on
 
+static bool is_dequantized(const td_entry *entry)
+{
+    return entry->weight && entry->values;
+}
+
 static const char *type_of(const json_t *config)
 {
     return td_quant_text(config, "model_type", td_quant_text(config, "_class_name", NULL));
@@ -87,36 +91,37 @@ static bool has_type(const json_t *config, const char *types)
 }
 
 /* In a checkpoint that was saved in 16 bits or fewer, someone chose each F32 tensor. */
-static bool has_f32_on_purpose(const json_t *config, const td_tensor *tensors, size_t count)
+static bool has_f32_on_purpose(const json_t *config, const td_tensor_set *set)
 {
     const char *stated = td_quant_text(config, "dtype", td_quant_text(config, "torch_dtype", ""));
     bool says_16_bits = td_ends_with(stated, "float16");
     double wide = 0, narrow = 0;
-    for (const td_tensor *t = tensors; t < tensors + count; t++) {
-        bool is_wide = (t->dtype == TD_F32 || t->dtype == TD_F64) && !td_tensor_is_decoded(t);
-        if (td_dtype_is_real(t->dtype))
-            *(is_wide ? &wide : &narrow) += (double)td_tensor_elements(t);
-        says_16_bits |= t->dtype == TD_F16 || t->dtype == TD_BF16;
+    for (size_t i = 0; i < set->count; i++) {
+        td_entry t = td_set_at(set, i);
+        bool is_wide = (t.dtype == TD_F32 || t.dtype == TD_F64) && !is_dequantized(&t);
+        if (td_dtype_is_real(t.dtype))
+            *(is_wide ? &wide : &narrow) += (double)td_entry_elements(&t);
+        says_16_bits |= t.dtype == TD_F16 || t.dtype == TD_BF16;
     }
     return says_16_bits && narrow > wide;
 }
 
 td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_dtype dtype,
-                               const td_tensor *tensors, size_t count, td_error *err)
+                               const td_tensor_set *set, td_error *err)
 {
     facts->dtype = dtype;
     facts->keeps_plain = has_type(config, keeps_too_many);
     facts->has_conv1d = has_type(config, with_conv1d);
-    facts->turns_stacked_experts = has_type(config, "llama4* gpt_oss");
+    facts->transposes_stacked_experts = has_type(config, "llama4* gpt_oss");
     facts->is_same_in_mlx = !type_of(config) || td_matches_any(type_of(config), same_in_mlx);
     /* Remote code has the very modules that the quantizer found. */
     facts->reads_separate_experts = !type_of(config) || json_object_get(config, "auto_map") ||
                                     has_type(config, with_separate_experts);
-    facts->has_f32_on_purpose = has_f32_on_purpose(config, tensors, count);
-    for (const td_tensor *t = tensors; t < tensors + count; t++) {
-        facts->is_quantized |= td_tensor_is_decoded(t);
-        facts->is_mlx |=
-            td_tensor_is_decoded(t) && td_starts_with(td_weight_behind(t)->scheme, "mlx");
+    facts->has_f32_on_purpose = has_f32_on_purpose(config, set);
+    for (size_t i = 0; i < set->count; i++) {
+        td_entry t = td_set_at(set, i);
+        facts->is_quantized |= is_dequantized(&t);
+        facts->is_mlx |= is_dequantized(&t) && td_starts_with(t.weight->scheme, "mlx");
     }
     td_buffer_puts(&facts->kept, kept_everywhere);
     for (size_t i = 0; i < TD_COUNT(kept_by_type); i++)
@@ -131,30 +136,30 @@ void td_loader_facts_free(td_loader_facts *facts)
     td_buffer_free(&facts->kept);
 }
 
-td_dtype td_loader_dtype(const td_loader_facts *facts, const td_tensor *tensor)
+td_dtype td_loader_dtype(const td_loader_facts *facts, const td_entry *tensor)
 {
     if (facts->dtype == TD_F32 || !td_dtype_is_real(tensor->dtype))
         return facts->dtype;
-    bool is_plain = !td_tensor_is_decoded(tensor) && td_dtypes[tensor->dtype].block_bytes > 1;
-    if (td_matches_any(tensor->name, facts->kept.data))
+    bool is_plain = !is_dequantized(tensor) && td_dtypes[tensor->dtype].block_bytes > 1;
+    if (td_matches_any(tensor->name.data, facts->kept.data))
         return is_plain ? TD_DTYPE_UNKNOWN : TD_F32;
     bool stays = facts->keeps_plain || (facts->has_f32_on_purpose && tensor->dtype == TD_F32);
     return is_plain && stays ? TD_DTYPE_UNKNOWN : facts->dtype;
 }
 
-static const char *find_misfit(const td_loader_facts *facts, const td_tensor *tensor)
+static const char *find_misfit(const td_loader_facts *facts, const td_entry *tensor)
 {
-    const char *name = tensor->name;
+    const char *name = tensor->name.data;
     if (facts->is_mlx && !facts->is_same_in_mlx)
         return "MLX's names and axes are not known to be transformers' for this model_type";
-    if (!td_tensor_is_decoded(tensor))
+    if (!is_dequantized(tensor))
         return facts->is_quantized && td_matches_any(name, of_a_quantizer)
                    ? "it is a quantizer's, and no decoded weight has used it"
                    : NULL;
 
     bool is_stacked = tensor->ndim > 2 && strstr(name, "expert");
-    bool is_plain_stack = strcmp(td_weight_behind(tensor)->scheme, "fp8") == 0 &&
-                          !td_ends_with(name, ".weight") && !facts->turns_stacked_experts;
+    bool is_plain_stack = strcmp(tensor->weight->scheme, "fp8") == 0 &&
+                          !td_ends_with(name, ".weight") && !facts->transposes_stacked_experts;
     if (is_stacked ? !is_plain_stack : !td_ends_with(name, "weight") || strstr(name, "switch_mlp"))
         return "a plain model has it under another name, or with other axes";
     if (facts->has_conv1d && td_matches_any(name, "*.c_[apf]* *.q_attn.*"))
@@ -164,10 +169,10 @@ static const char *find_misfit(const td_loader_facts *facts, const td_tensor *te
     return NULL;
 }
 
-td_status td_loader_check(const td_loader_facts *facts, const td_tensor *tensor, td_error *err)
+td_status td_loader_check(const td_loader_facts *facts, const td_entry *tensor, td_error *err)
 {
     const char *misfit = find_misfit(facts, tensor);
     return misfit ? td_fail(err, TD_UNSUPPORTED_CONVERSION, "tensor '%.200s' would not load: %s",
-                            tensor->name, misfit)
+                            tensor->name.data, misfit)
                   : TD_OK;
 }

@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "core/model/model.h"
+#include "core/array/tensor_set.h"
 
 typedef struct td_loader_facts {
     td_dtype dtype;   /* that is asked for */
@@ -12,16 +12,16 @@ typedef struct td_loader_facts {
     bool has_f32_on_purpose;
     bool is_quantized; /* some weight is decoded */
     bool is_mlx, is_same_in_mlx;
-    bool has_conv1d, reads_separate_experts, turns_stacked_experts;
+    bool has_conv1d, reads_separate_experts, transposes_stacked_experts;
 } td_loader_facts;
 
-/* `tensors` are the model's as decoded. The facts are to be freed even after a failure. */
+/* `set` is the dequantized one. The facts are to be freed even after a failure. */
 td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_dtype dtype,
-                               const td_tensor *tensors, size_t count, td_error *err);
+                               const td_tensor_set *set, td_error *err);
 void td_loader_facts_free(td_loader_facts *facts);
 
 /* The type that gives the loader the values that it would take from the source. TD_DTYPE_UNKNOWN:
  * as stored. */
-td_dtype td_loader_dtype(const td_loader_facts *facts, const td_tensor *tensor);
+td_dtype td_loader_dtype(const td_loader_facts *facts, const td_entry *tensor);
 /* TD_UNSUPPORTED_CONVERSION unless a plain model has a place for the tensor as it is decoded. */
-td_status td_loader_check(const td_loader_facts *facts, const td_tensor *tensor, td_error *err);
+td_status td_loader_check(const td_loader_facts *facts, const td_entry *tensor, td_error *err);

@@ -30,14 +30,22 @@ const td_branch *td_branch_find(td_text revision)
     return NULL;
 }
 
-/* ---- Gathering ---- */
+/* ---- Listing ---- */
 
-static td_status add_entry(td_revision *revision, td_repo_entry *entry, const char *folder,
-                           const char *name, td_error *err)
+typedef struct lister {
+    const td_revision_query *query;
+    const td_context *context;
+    time_t modified;
+    bool is_edited;
+    td_buffer entries; /* td_repo_entry */
+} lister;
+
+static td_status add_entry(lister *l, td_repo_entry *entry, const char *folder, const char *name,
+                           td_error *err)
 {
-    entry->path = td_arena_printf(&revision->arena, "%s%s", folder, name);
-    td_buffer_append(&revision->entries, entry, sizeof *entry);
-    return entry->path ? td_buffer_check(&revision->entries, err) : td_fail_memory(err);
+    entry->path = td_arena_printf(l->context->arena, "%s%s", folder, name);
+    td_buffer_append(&l->entries, entry, sizeof *entry);
+    return entry->path ? td_buffer_check(&l->entries, err) : td_fail_memory(err);
 }
 
 /* A client that has the blob from the Hub then needs no second copy. The name is a digest, so it
@@ -54,7 +62,7 @@ static bool tag_as_blob(td_repo_entry *entry)
     return true;
 }
 
-static td_status add_stored(td_revision *revision, const char *folder, td_model *model,
+static td_status add_stored(lister *l, const char *folder, const td_model *model,
                             const td_member *member, td_error *err)
 {
     const td_file *file = &member->file;
@@ -63,11 +71,11 @@ static td_status add_stored(td_revision *revision, const char *folder, td_model 
     td_repo_entry entry = {.bytes = file->stamp.size, .model = model, .file = file};
     td_hash hash = td_hash_begin();
     td_hash_field(&hash, folder, strlen(folder));
-    td_member_hash(&hash, member, revision->portable);
+    td_member_hash(&hash, member, l->query->portable);
     TD_TRY(td_hash_end_tag(entry.tag, &hash, err));
-    bool is_blob = revision->directory->commit && !revision->portable && tag_as_blob(&entry);
-    revision->is_edited |= model->history.is_edited && !is_blob;
-    return add_entry(revision, &entry, folder, file->name, err);
+    bool is_blob = l->query->directory->commit && !l->query->portable && tag_as_blob(&entry);
+    l->is_edited |= model->history.is_edited && !is_blob;
+    return add_entry(l, &entry, folder, file->name, err);
 }
 
 /* The converted weights that a folder shows, and the model that they are made from. */
@@ -86,23 +94,25 @@ static bool is_superseded(const td_member *member, const td_model *model, stand_
     return is_weights && (model == by.source || td_converted_replaces(by.source, model));
 }
 
-static td_status add_model(td_revision *revision, const char *folder, td_model *model, stand_in by,
+static td_status add_model(lister *l, const char *folder, const td_model *model, stand_in by,
                            td_error *err)
 {
+    TD_TRY(td_model_hold(model, l->context->arena, err));
     for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
-        if (m->file.stamp.mtime.tv_sec > revision->modified)
-            revision->modified = m->file.stamp.mtime.tv_sec;
+        if (m->file.stamp.mtime.tv_sec > l->modified)
+            l->modified = m->file.stamp.mtime.tv_sec;
         bool is_offered = model->code == TD_OK || m < model->members + model->weight_count;
         if (is_offered && (!by.converted || !is_superseded(m, model, by)))
-            TD_TRY(add_stored(revision, folder, model, m, err));
+            TD_TRY(add_stored(l, folder, model, m, err));
     }
     return TD_OK;
 }
 
-static bool may_pass(td_status status)
+/* Whether the error says nothing about the model, so that the next request may succeed. */
+static bool is_transient(td_status status)
 {
     return status == TD_STALE_FILE || status == TD_MODEL_CHANGED || status == TD_NO_MEMORY ||
-           status == TD_IO_ERROR;
+           status == TD_IO_ERROR || status == TD_BAD_REQUEST;
 }
 
 static td_status check_named_weights(const td_directory *directory, const char *name, td_error *err)
@@ -115,27 +125,28 @@ static td_status check_named_weights(const td_directory *directory, const char *
     return TD_OK;
 }
 
-static td_status add_converted(stand_in *made, td_revision *revision, const char *folder,
+static td_status add_converted(stand_in *made, lister *l, const char *folder,
                                const td_directory *directory, td_error *err)
 {
-    td_model *model = directory->main;
-    td_repo_entry entry = {.model = model};
-    td_status status = td_converted_get(&entry.converted, model, revision->branch->dtype,
-                                        revision->portable, revision->engine, err);
+    const td_model *model = directory->main;
+    const td_converted *converted;
+    td_status status = td_converted_get(&converted, l->context, model, l->query->branch->dtype,
+                                        l->query->portable, err);
     if (status == TD_OK)
-        status = check_named_weights(directory, entry.converted->named_weights, err);
+        status = check_named_weights(directory, converted->named_weights, err);
     if (status != TD_OK) {
-        if (!may_pass(status))
+        if (!is_transient(status))
             err->code = TD_MODEL_NOT_FOUND;
         return td_error_context(err, "model '%.300s'", model->id);
     }
-    for (size_t i = 0; i < entry.converted->file_count; i++) {
-        const td_converted_file *file = entry.converted_file = &entry.converted->files[i];
-        entry.bytes = file->bytes;
+    for (size_t i = 0; i < converted->file_count; i++) {
+        const td_converted_file *file = &converted->files[i];
+        td_repo_entry entry = {
+            .bytes = file->view->length, .model = model, .converted = file->view};
         memcpy(entry.tag, file->tag, sizeof file->tag);
-        TD_TRY(add_entry(revision, &entry, folder, file->name, err));
+        TD_TRY(add_entry(l, &entry, folder, file->name, err));
     }
-    *made = (stand_in){entry.converted, model};
+    *made = (stand_in){converted, model};
     return TD_OK;
 }
 
@@ -159,27 +170,27 @@ static bool is_being_replaced(const td_model *model)
 
 /* `folder` is "" or ends in '/'. The modules of a pipeline stay as stored: sentence-transformers
  * takes their configs as arguments, and would fail on a dtype. */
-static td_status add_directory(td_revision *revision, const char *folder,
-                               const td_directory *directory, bool converts, td_error *err)
+static td_status add_directory(lister *l, const char *folder, const td_directory *directory,
+                               bool converts, td_error *err)
 {
     stand_in converted = {0};
     if (converts) {
         td_status status = check_convertible(directory, err);
         if (status == TD_OK)
-            status = add_converted(&converted, revision, folder, directory, err);
-        if (status != TD_OK && (directory == revision->directory || status != TD_MODEL_NOT_FOUND))
+            status = add_converted(&converted, l, folder, directory, err);
+        if (status != TD_OK && (directory == l->query->directory || status != TD_MODEL_NOT_FOUND))
             return status;
     }
     for (size_t i = 0; i < directory->model_count; i++)
         if (directory->models[i]->code == TD_OK || is_being_replaced(directory->models[i]))
-            TD_TRY(add_model(revision, folder, directory->models[i], converted, err));
+            TD_TRY(add_model(l, folder, directory->models[i], converted, err));
     if (directory->side_files)
-        TD_TRY(add_model(revision, folder, directory->side_files, (stand_in){0}, err));
+        TD_TRY(add_model(l, folder, directory->side_files, (stand_in){0}, err));
 
-    for (const td_directory *child = SLIST_FIRST(&directory->children); child;
-         child = SLIST_NEXT(child, sibling)) {
-        const char *below = td_arena_printf(&revision->arena, "%s%s/", folder, child->self.name);
-        TD_TRY(below ? add_directory(revision, below, child, converts && !child->is_part, err)
+    const td_directory *child;
+    SLIST_FOREACH (child, &directory->children, sibling) {
+        const char *below = td_arena_printf(l->context->arena, "%s%s/", folder, child->self.name);
+        TD_TRY(below ? add_directory(l, below, child, converts && !child->is_part, err)
                      : td_fail_memory(err));
     }
     return TD_OK;
@@ -207,19 +218,19 @@ static void sort_without_repeats(td_buffer *list)
     td_buffer_truncate(list, kept * sizeof *entries);
 }
 
-static const td_repo_entry *entry_at(const td_revision *revision, size_t at)
+static const td_repo_entry *entry_at(const lister *l, size_t at)
 {
-    return &TD_ITEMS(&revision->entries, td_repo_entry)[at];
+    return &TD_ITEMS(&l->entries, td_repo_entry)[at];
 }
 
 /* Of the files from `first` on whose paths start as its own does for `length` bytes. */
-static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const td_revision *revision, size_t first,
-                           size_t end, size_t length, td_error *err)
+static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const lister *l, size_t first, size_t end,
+                           size_t length, td_error *err)
 {
     td_hash hash = td_hash_begin();
     for (size_t i = first; i < end; i++) {
-        const td_repo_entry *file = entry_at(revision, i);
-        if (strncmp(file->path, entry_at(revision, first)->path, length) != 0)
+        const td_repo_entry *file = entry_at(l, i);
+        if (strncmp(file->path, entry_at(l, first)->path, length) != 0)
             break;
         td_hash_field(&hash, file->path, strlen(file->path));
         td_hash_bytes(&hash, file->tag, strlen(file->tag));
@@ -228,49 +239,97 @@ static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const td_revision *revis
 }
 
 /* Appends a folder for each start of a path that the file before it does not share. */
-static td_status add_folders(td_revision *revision, size_t files, td_error *err)
+static td_status add_folders(lister *l, size_t files, td_error *err)
 {
     for (size_t i = 0; i < files; i++) {
-        const char *path = entry_at(revision, i)->path;
+        const char *path = entry_at(l, i)->path;
         for (const char *slash = path; (slash = strchr(slash, '/')); slash++) {
             size_t length = (size_t)(slash - path);
-            if (i && strncmp(entry_at(revision, i - 1)->path, path, length + 1) == 0)
+            if (i && strncmp(entry_at(l, i - 1)->path, path, length + 1) == 0)
                 continue;
-            td_repo_entry folder = {.path = td_arena_text(&revision->arena, path, length)};
-            TD_TRY(tag_files(folder.tag, revision, i, files, length + 1, err));
-            td_buffer_append(&revision->entries, &folder, sizeof folder);
+            td_repo_entry folder = {.path = td_arena_text(l->context->arena, path, length)};
+            TD_TRY(tag_files(folder.tag, l, i, files, length + 1, err));
+            td_buffer_append(&l->entries, &folder, sizeof folder);
         }
     }
-    TD_TRY(td_arena_check(&revision->arena, err));
-    return td_buffer_check(&revision->entries, err);
+    TD_TRY(td_arena_check(l->context->arena, err));
+    return td_buffer_check(&l->entries, err);
 }
 
-td_status td_revision_read(td_revision *revision, td_error *err)
+static td_status list_entries(td_revision *revision, lister *l, td_error *err)
 {
-    bool converts = revision->branch->dtype != TD_DTYPE_UNKNOWN;
-    TD_TRY(add_directory(revision, "", revision->directory, converts, err));
-    sort_without_repeats(&revision->entries);
-    size_t files = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
-    TD_TRY(tag_files(revision->commit, revision, 0, files, 0, err));
-    end_commit(revision->commit + TD_TAG_DIGITS, revision->branch);
-    /* A client that shares the served cache writes the commit into refs/main. But one that has
-     * some files of an edited snapshot must not take the others for their fellows. */
-    revision->is_snapshot = revision->directory->commit && !converts &&
-                            (revision->is_asked_by_commit || !revision->is_edited);
+    const td_revision_query *query = l->query;
+    bool converts = query->branch->dtype != TD_DTYPE_UNKNOWN;
+    TD_TRY(add_directory(l, "", query->directory, converts, err));
+    sort_without_repeats(&l->entries);
+    size_t files = TD_ITEM_COUNT(&l->entries, td_repo_entry);
+    TD_TRY(tag_files(revision->commit, l, 0, files, 0, err));
+    end_commit(revision->commit + TD_TAG_DIGITS, query->branch);
+    /* A client that shares the served cache writes the commit into refs/main, so a snapshot keeps
+     * its real one. An edited one does not, or a client would mix the new files with its old ones.
+     */
+    revision->is_snapshot =
+        query->directory->commit && !converts && (query->is_asked_by_commit || !l->is_edited);
     if (revision->is_snapshot)
-        memcpy(revision->commit, revision->directory->commit, TD_COMMIT_DIGITS);
-    TD_TRY(add_folders(revision, files, err));
-    sort_without_repeats(&revision->entries);
+        memcpy(revision->commit, query->directory->commit, TD_COMMIT_DIGITS);
+    TD_TRY(add_folders(l, files, err));
+    sort_without_repeats(&l->entries);
     return TD_OK;
 }
 
-void td_revision_free(td_revision *revision)
+static td_status make_revision(void *plan, const td_context *context, const void *query,
+                               td_error *err)
 {
-    td_buffer_free(&revision->entries);
-    td_arena_free(&revision->arena);
+    td_revision *revision = plan;
+    lister l = {query, .context = context};
+    td_status status = list_entries(revision, &l, err);
+    revision->branch = l.query->branch;
+    revision->modified = l.modified;
+    revision->entries = TD_ITEMS(&l.entries, td_repo_entry);
+    revision->count = TD_ITEM_COUNT(&l.entries, td_repo_entry);
+    TD_TRY(td_arena_adopt(context->arena, &l.entries, err));
+    return status;
 }
 
-/* ---- Using ---- */
+static void hash_query(td_hash *hash, const void *what)
+{
+    const td_revision_query *query = what;
+    uint64_t fields[] = {(uintptr_t)query->branch, query->portable, query->is_asked_by_commit};
+    td_hash_bytes(hash, query->directory->fingerprint, TD_TAG_DIGITS);
+    td_hash_bytes(hash, fields, sizeof fields);
+}
+
+static uint64_t directory_memory(const td_directory *directory, bool converts)
+{
+    enum { BYTES_FOR_A_FILE = 2 * sizeof(td_repo_entry) + 128 };
+    uint64_t files = directory->side_files ? directory->side_files->member_count : 0;
+    for (size_t i = 0; i < directory->model_count; i++)
+        files += directory->models[i]->member_count;
+    uint64_t bytes = files * BYTES_FOR_A_FILE;
+    if (converts && check_convertible(directory, &(td_error){0}) == TD_OK)
+        bytes += td_converted_memory(directory->main);
+    const td_directory *child;
+    SLIST_FOREACH (child, &directory->children, sibling)
+        bytes += directory_memory(child, converts && !child->is_part);
+    return bytes;
+}
+
+static uint64_t revision_memory(const void *what)
+{
+    const td_revision_query *query = what;
+    return directory_memory(query->directory, query->branch->dtype != TD_DTYPE_UNKNOWN);
+}
+
+td_status td_revision_get(const td_revision **revision, const td_context *context,
+                          const td_revision_query *query, td_error *err)
+{
+    static const td_plan_kind kind = {sizeof **revision, hash_query, revision_memory,
+                                      make_revision};
+    const void *plan;
+    TD_TRY(td_plan_get(&plan, context, &kind, query, err));
+    *revision = plan;
+    return TD_OK;
+}
 
 static int path_order(const void *path, const void *entry)
 {
@@ -280,17 +339,7 @@ static int path_order(const void *path, const void *entry)
 
 const td_repo_entry *td_revision_entry(const td_revision *revision, td_text path)
 {
-    size_t count = TD_ITEM_COUNT(&revision->entries, td_repo_entry);
-    return count ? bsearch(&path, revision->entries.data, count, sizeof(td_repo_entry), path_order)
+    size_t count = revision->count;
+    return count ? bsearch(&path, revision->entries, count, sizeof(td_repo_entry), path_order)
                  : NULL;
-}
-
-td_status td_repo_entry_plan(td_view *view, const td_repo_entry *entry, td_error *err)
-{
-    if (entry->model->code != TD_OK)
-        return td_fail(err, TD_MODEL_CHANGED, "%s", entry->model->message);
-    if (!entry->file)
-        return td_converted_plan(view, entry->model, entry->converted, entry->converted_file, err);
-    TD_TRY(td_view_open_file(view, entry->file, err));
-    return td_view_add_file(view, entry->file, err);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/base/nearest.h"
+#include "core/base/util.h"
 #include "core/formats/meta.h"
 
 void td_member_hash(td_hash *hash, const td_member *member, bool portable)
@@ -35,24 +36,19 @@ void td_model_unref(td_model *model)
         return;
     for (size_t i = 0; i < model->member_count; i++)
         td_table_unref(model->members[i].table);
-    for (size_t i = 0; i < TD_NOTE_SLOTS; i++) {
-        td_note *note = model->notes[i];
-        if (note)
-            note->release(note);
-    }
     td_model_unref(model->history.served);
     td_arena_free(&model->arena);
     free(model);
 }
 
-td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note)
+static void release(void *model)
 {
-    td_note *first = NULL;
-    /* Only a cache: to everyone else the model stays as it was. */
-    if (atomic_compare_exchange_strong(&((td_model *)model)->notes[slot], &first, note))
-        return note;
-    note->release(note);
-    return first;
+    td_model_unref(model);
+}
+
+td_status td_model_hold(const td_model *model, td_arena *holder, td_error *err)
+{
+    return td_arena_defer(holder, release, td_model_ref((td_model *)model), err);
 }
 
 size_t td_model_seek(const td_model *model, td_text name)
@@ -71,24 +67,6 @@ const td_file *td_model_file(const td_model *model, td_text name)
         if (td_text_is(name, model->members[i].file.name))
             return &model->members[i].file;
     return NULL;
-}
-
-static bool tensor_name_at(td_text *name, const void *tensors, size_t at)
-{
-    *name = td_tensor_name((const td_tensor *)tensors + at);
-    return true;
-}
-
-td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
-                               td_error *err)
-{
-    *tensor = td_model_tensor(model, name);
-    if (*tensor)
-        return TD_OK;
-    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
-    td_nearest_search(&nearest, tensor_name_at, model->tensors, model->tensor_count);
-    return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
-                   td_nearest_hint(&nearest));
 }
 
 static bool member_name_at(td_text *name, const void *members, size_t at)
@@ -117,6 +95,14 @@ td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err
     for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
         TD_TRY(td_meta_read(meta, model->members[i].table, err));
     return TD_OK;
+}
+
+uint64_t td_model_meta_memory(const td_model *model)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
+        bytes += model->members[i].table->header_memory;
+    return td_min(bytes, 2 * (uint64_t)TD_MAX_METADATA_BYTES);
 }
 
 td_status td_model_verify(const td_model *model, td_error *err)

@@ -18,20 +18,6 @@ typedef struct td_dtype_count {
     size_t tensors;
 } td_dtype_count;
 
-/* Something that is worked out from a model when it is first needed, and freed with the model. It
- * is the first member of its owner's struct. */
-typedef struct td_note {
-    void (*release)(struct td_note *note);
-} td_note;
-
-typedef enum td_note_slot {
-    TD_NOTE_DECODED,
-    TD_NOTE_AS_F32,
-    TD_NOTE_AS_F16,
-    TD_NOTE_AS_BF16,
-    TD_NOTE_SLOTS
-} td_note_slot;
-
 /* What the next scan needs in order to tell that shards are being replaced one by one. */
 typedef struct td_history {
     uint64_t directory;      /* its inode */
@@ -63,15 +49,13 @@ typedef struct td_model {
     uint32_t version, alignment; /* 0 where the format has none */
     td_history history;
     td_arena arena;
-    _Atomic(td_note *) notes[TD_NOTE_SLOTS];
 } td_model;
 
 td_model *td_model_ref(td_model *model);
 void td_model_unref(td_model *model);
 
-/* Takes the note, and returns the one that the slot now holds: another thread may have been first.
- */
-td_note *td_model_keep_note(const td_model *model, td_note_slot slot, td_note *note);
+/* Keeps the model alive as long as the arena. */
+td_status td_model_hold(const td_model *model, td_arena *holder, td_error *err);
 
 /* The position of the first tensor whose name is not before `name`. */
 size_t td_model_seek(const td_model *model, td_text name);
@@ -79,14 +63,14 @@ size_t td_model_seek(const td_model *model, td_text name);
 const td_tensor *td_model_tensor(const td_model *model, td_text name);
 const td_file *td_model_file(const td_model *model, td_text name);
 
-/* These name the nearest matches when they fail. */
-td_status td_model_find_tensor(const td_tensor **tensor, const td_model *model, td_text name,
-                               td_error *err);
+/* Names the nearest matches when it fails. */
 td_status td_model_find_file(const td_file **file, const td_model *model, td_text name,
                              td_error *err);
 
 /* td_meta_read for all its shards; the first that has a key gives its value. */
 td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err);
+/* About the most memory that this takes. */
+uint64_t td_model_meta_memory(const td_model *model);
 
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
 td_status td_model_verify(const td_model *model, td_error *err);
@@ -94,4 +78,9 @@ td_status td_model_verify(const td_model *model, td_error *err);
 static inline const td_file *td_model_file_of(const td_model *model, const td_tensor *tensor)
 {
     return &model->members[tensor->file].file;
+}
+
+static inline td_extent td_model_extent_of(const td_model *model, const td_tensor *tensor)
+{
+    return (td_extent){td_model_file_of(model, tensor), tensor->offset};
 }

@@ -21,10 +21,15 @@ td_status td_side_text_read(td_buffer *text, const td_model *model, const char *
     return td_file_read_start(text->data, file, text->length, err);
 }
 
+static size_t budget_for(size_t length)
+{
+    return td_min(BASE_BUDGET + BUDGET_PER_BYTE * length, MAX_BUDGET);
+}
+
 td_status td_side_json_parse(json_t **root, td_text text, const char *what, td_error *err)
 {
     const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | TD_JSON_PYTHON_NUMBERS;
-    size_t budget = td_min(BASE_BUDGET + BUDGET_PER_BYTE * text.length, MAX_BUDGET);
+    size_t budget = budget_for(text.length);
     td_json_error error;
     TD_TRY(td_json_parse(root, &error, text, flags, budget, err));
     if (*root)
@@ -46,6 +51,19 @@ td_status td_side_json_read(json_t **root, const td_model *model, const char *na
         status = td_side_json_parse(root, td_text_in(&text), name, err);
     td_buffer_free(&text);
     return status;
+}
+
+uint64_t td_side_json_memory(const td_model *model)
+{
+    uint64_t bytes = 0;
+    for (size_t i = model->weight_count; i < model->member_count; i++) {
+        const td_file *file = &model->members[i].file;
+        size_t size = file->stamp.size;
+        if (size <= MAX_FILE_BYTES &&
+            td_matches_any(file->name, "config.json params.json *quant*.json"))
+            bytes += size + td_json_parse_max_memory(size, budget_for(size));
+    }
+    return bytes;
 }
 
 static void append_scalar(td_buffer *out, json_t *value)

@@ -15,6 +15,8 @@ td_status td_side_text_read(td_buffer *text, const td_model *model, const char *
 td_status td_side_json_parse(json_t **root, td_text text, const char *what, td_error *err);
 /* Reads and parses. *root is NULL if the file is absent or empty. */
 td_status td_side_json_read(json_t **root, const td_model *model, const char *name, td_error *err);
+/* The most memory that reading all of the model's configs takes. */
+uint64_t td_side_json_memory(const td_model *model);
 
 /* Indented, with keys in their order. */
 void td_side_json_append(td_buffer *out, json_t *root);

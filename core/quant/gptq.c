@@ -40,37 +40,15 @@ static td_status describe_planes(td_layer *layer, uint64_t outputs, uint64_t inp
     return TD_OK;
 }
 
-/* Format gptq stores each zero point minus 1. GPTQModel subtracts on the whole word, so a zero
- * point of 0 becomes all ones and borrows from the next field. Readers disagree on both values, so
- * such a file is refused. */
-static td_status check_no_zero_borrowed(td_layer *layer, unsigned bits, td_error *err)
+/* Whether GPTQModel wrote the file, with zero points that may be 0. */
+static bool may_borrow_zeros(const json_t *settings)
 {
-    const json_t *settings = layer->config->settings;
     const json_t *writer = json_object_get(json_object_get(settings, "meta"), "quantizer");
     const char *name =
         json_string_value(json_is_array(writer) ? json_array_get(writer, 0) : writer);
-    const td_tensor *zeros = layer->weight.tensors[TD_PLANE_ZEROS];
     bool may_be_asymmetric = json_is_false(json_object_get(settings, "sym")) ||
                              td_quant_is_set(json_object_get(settings, "dynamic"));
-    if (!name || !td_starts_with(name, "gptqmodel") || !may_be_asymmetric ||
-        !td_tensor_is_extent(zeros))
-        return TD_OK;
-
-    const td_file *file = td_model_file_of(layer->model, zeros);
-    TD_TRY(td_source_open_file(layer->source, file, err));
-    uint8_t bytes[16 * 1024];
-    unsigned pending = 0, held = 0, ones = (1u << bits) - 1;
-    for (uint64_t at = 0; at < zeros->bytes; at += sizeof bytes) {
-        size_t length = td_min(zeros->bytes - at, sizeof bytes);
-        TD_TRY(td_file_read(bytes, file, layer->source->fd, zeros->offset + at, length, err));
-        for (size_t i = 0; i < length; i++)
-            for (pending |= (unsigned)bytes[i] << held, held += 8; held >= bits;
-                 held -= bits, pending >>= bits)
-                if ((pending & ones) == ones)
-                    return td_refuse(err, "GPTQModel wrote a zero point of 0, which format gptq "
-                                          "cannot hold; save the model as gptq_v2");
-    }
-    return TD_OK;
+    return name && td_starts_with(name, "gptqmodel") && may_be_asymmetric;
 }
 
 static td_status describe_gptq(td_layer *layer, td_error *err)
@@ -97,8 +75,7 @@ static td_status describe_gptq(td_layer *layer, td_error *err)
     td_weight *weight = &layer->weight;
     weight->scheme = is_v2 ? "gptq_v2" : "gptq";
     weight->layout.zero_offset = is_v2 ? 0 : 1;
-    if (!is_v2)
-        TD_TRY(check_no_zero_borrowed(layer, (unsigned)bits, err));
+    weight->may_borrow_zeros = !is_v2 && may_borrow_zeros(settings);
     const td_tensor *index = td_layer_optional(layer, "g_idx");
     if (index) {
         td_set_plane(weight, TD_PLANE_GROUP_INDEX, index, TD_WHOLE, 1);

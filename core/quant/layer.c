@@ -61,8 +61,7 @@ td_status td_layer_read(void *dst, size_t room, td_layer *layer, const td_tensor
     if (tensor->bytes > room)
         return td_refuse(err, "'%.200s' has %" PRIu64 " bytes, where at most %zu belong",
                          tensor->name, tensor->bytes, room);
-    TD_TRY(td_source_open_file(layer->source, file, err));
-    return td_file_read(dst, file, layer->source->fd, tensor->offset, tensor->bytes, err);
+    return td_open_files_read(dst, layer->files, file, tensor->offset, tensor->bytes, err);
 }
 
 td_status td_layer_read_json(json_t **object, td_layer *layer, const td_tensor *tensor,

@@ -8,7 +8,6 @@
 
 #include "core/quant/config.h"
 #include "core/quant/weight.h"
-#include "core/source/source.h"
 
 #define td_refuse(err, ...) td_fail(err, TD_NEEDS_SCALES, __VA_ARGS__)
 
@@ -16,7 +15,7 @@ typedef struct td_layer {
     const td_model *model;
     const td_quant_config *config;
     const td_buffer *loose_scales; /* as td_find_loose_scales gives them */
-    td_source *source;
+    td_open_files *files;
 
     const td_tensor *stored;
     td_text stem;          /* its name without the scheme's ending, such as "mlp.up_proj." */

@@ -11,7 +11,7 @@ static td_status read_tensor(td_check *item, const td_work *work, td_error *err)
     if (status != TD_OK && !td_check_is_undecoded(item))
         return status;
     status = td_pass_stored(NULL, work, subject, err);
-    return status == TD_UNSUPPORTED_DTYPE ? td_pass_unknown(work, subject, err) : status;
+    return status == TD_UNSUPPORTED_DTYPE ? td_pass_unknown(work, &subject->entry, err) : status;
 }
 
 typedef struct batch {

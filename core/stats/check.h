@@ -11,10 +11,11 @@ typedef struct td_check {
     td_error error; /* why its values were not seen, unless the code is TD_OK */
 } td_check;
 
-/* Only a shortage fails. */
+/* It fails only when out of memory. */
 td_status td_check_run(td_check *items, size_t count, const td_work *work, td_error *err);
 
-/* Whether its bytes were all read, and only their meaning is unknown. That is no fault. */
+/* Whether its bytes were all read, and only their meaning is unknown. That is not a fault of the
+ * file. */
 static inline bool td_check_is_undecoded(const td_check *item)
 {
     return item->error.code == TD_UNSUPPORTED_DTYPE || item->error.code == TD_NEEDS_SCALES;

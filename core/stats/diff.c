@@ -84,17 +84,18 @@ static td_status get_distance(td_diff *item, const td_work *work, td_error *err)
     td_outline outlines[2];
     for (size_t i = 0; i < 2; i++)
         if (td_outline_of(&outlines[i], work, &item->subjects[i], false, err) != TD_OK)
-            return td_error_context(err, "in '%.300s'", item->subjects[i].model->id);
+            return td_error_context(err, "in '%.300s'", item->subjects[i].entry.model->id);
     td_cache_key key;
     td_hash hash = td_hash_begin();
     td_hash_bytes(&hash, &outlines[0].key, sizeof key);
     td_hash_bytes(&hash, &outlines[1].key, sizeof key);
     TD_TRY(td_hash_end(key.digest, &hash, err));
 
-    if (td_cache_get(&item->distance, sizeof item->distance, work->cache, &key))
+    if (td_cache_read(&item->distance, sizeof item->distance, work->engine->results, &key))
         return TD_OK;
     TD_TRY(measure(item, work, outlines[0].elements, err));
-    td_cache_put(work->cache, &key, &item->distance, sizeof item->distance);
+    td_cache_write(work->engine->results, &key, &item->distance, sizeof item->distance,
+                   work->began_ms);
     return TD_OK;
 }
 

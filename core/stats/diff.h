@@ -15,5 +15,5 @@ typedef struct td_diff {
     td_error error; /* why there is no distance, unless its code is TD_OK */
 } td_diff;
 
-/* A pair that cannot be decoded gets a fault, and fails nothing. */
+/* A pair that cannot be decoded gets an error of its own, and the others go on. */
 td_status td_diff_compute(td_diff *items, size_t count, const td_work *work, td_error *err);

@@ -1,27 +1,46 @@
-/* One pass over a selection's values as F64, or over its stored bytes, read through views.
+/* One pass over a selection's values as F64, or over its stored bytes, on the pool.
  *
  * The values are cut into spans, which are the pool's tasks, and spans into tiles. Both cuts follow
- * from the selection alone and spans are merged in order, so a result does not depend on who ran
- * what. */
+ * from the selection alone and spans are merged in order, so a result does not depend on which
+ * thread ran what. */
 #pragma once
 
-#include "core/stats/work.h"
+#include "core/view/output.h"
 #include "kernels/reduce/reduce.h"
 
-enum { TD_TILE_VALUES = 2048 };
+enum {
+    TD_TILE_VALUES = 2048,
+    /* How many tensors to hand over at a time: enough to keep every worker busy. */
+    TD_BATCH_TENSORS = 256,
+};
+
+/* Long work that is done for one request or command. Its callbacks may be called on any thread. */
+typedef struct td_work {
+    const td_engine *engine;
+    td_cancel cancel;
+    uint64_t began_ms;
+    /* Told about how many stored bytes each chunk was, with cancel.caller; or NULL. */
+    void (*progress)(void *caller, uint64_t bytes);
+} td_work;
+
+/* Runs task(context, i) for every i below count, in any order and thread. After a failure no more
+ * are begun. A task may run tasks of its own. */
+typedef td_status td_task_fn(void *context, size_t index, td_error *err);
+td_status td_run_tasks(const td_work *work, td_task_fn *task, void *context, size_t count,
+                       td_error *err);
+
+/* Whether an error is the tensor's own, so that work on the others can go on. */
+static inline bool td_is_tensor_error(td_status status)
+{
+    return status == TD_UNSUPPORTED_DTYPE || status == TD_NEEDS_SCALES ||
+           status == TD_INVALID_MODEL;
+}
 
 /* A selection of a tensor. */
 typedef struct td_subject {
-    td_model *model;
-    const td_tensor *tensor;
-    td_selector selector;
+    td_entry entry;
+    td_selection selection;
 } td_subject;
-
-static inline bool td_same_shape(const td_tensor *a, const td_tensor *b)
-{
-    return a->ndim == b->ndim &&
-           (!a->ndim || memcmp(a->shape, b->shape, a->ndim * sizeof *a->shape) == 0);
-}
 
 /* What planning tells of a subject, with no data read. */
 typedef struct td_outline {
@@ -34,6 +53,9 @@ typedef struct td_outline {
 /* For its values or, given `stored`, its stored bytes. Fails if those cannot be had. */
 td_status td_outline_of(td_outline *outline, const td_work *work, const td_subject *subject,
                         bool stored, td_error *err);
+
+/* About the most memory that one thread takes to read the subject. */
+uint64_t td_pass_memory(const td_work *work, const td_subject *subject);
 
 typedef struct td_values {
     const td_reducers *reducers;
@@ -59,7 +81,7 @@ td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td
 td_status td_pass_stored(td_hash *hash, const td_work *work, const td_subject *subject,
                          td_error *err);
 /* Reads what the file holds of a tensor whose type is unknown. */
-td_status td_pass_unknown(const td_work *work, const td_subject *subject, td_error *err);
+td_status td_pass_unknown(const td_work *work, const td_entry *entry, td_error *err);
 
 /* The power of two by which values up to this magnitude can be squared, summed, and the sums
  * multiplied. It is 1 for anything that F32 can hold. */

@@ -157,10 +157,11 @@ static td_status get_figures(td_stats *item, const td_work *work, td_error *err)
 {
     const td_cache_key *key = &item->outline.key;
     TD_TRY(td_outline_of(&item->outline, work, &item->subject, false, err));
-    if (td_cache_get(&item->figures, sizeof item->figures, work->cache, key))
+    if (td_cache_read(&item->figures, sizeof item->figures, work->engine->results, key))
         return TD_OK;
     TD_TRY(compute_figures(item, work, err));
-    td_cache_put(work->cache, key, &item->figures, sizeof item->figures);
+    td_cache_write(work->engine->results, key, &item->figures, sizeof item->figures,
+                   work->began_ms);
     return TD_OK;
 }
 
@@ -168,13 +169,14 @@ static td_status get_sha256(td_stats *item, const td_work *work, td_error *err)
 {
     td_outline stored;
     TD_TRY(td_outline_of(&stored, work, &item->subject, true, err));
-    if (td_cache_get(item->sha256, sizeof item->sha256, work->cache, &stored.key))
+    if (td_cache_read(item->sha256, sizeof item->sha256, work->engine->results, &stored.key))
         return TD_OK;
     td_hash hash = td_hash_begin();
     td_status status = td_pass_stored(&hash, work, &item->subject, err);
     TD_TRY(td_hash_end(item->sha256, &hash, err));
     if (status == TD_OK)
-        td_cache_put(work->cache, &stored.key, item->sha256, sizeof item->sha256);
+        td_cache_write(work->engine->results, &stored.key, item->sha256, sizeof item->sha256,
+                       work->began_ms);
     return status;
 }
 
@@ -183,7 +185,7 @@ typedef struct batch {
     const td_work *work;
 } batch;
 
-/* A hash cannot be split and takes about as long as the figures, so it runs beside them. */
+/* A hash cannot be split and needs about as long as the figures, so it runs beside them. */
 static td_status run_half(void *context, size_t index, td_error *err)
 {
     const batch *b = context;

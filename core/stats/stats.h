@@ -1,4 +1,4 @@
-/* A selection's statistics. A survey finds the range and the mean; a second pass takes the spread
+/* A selection's statistics. A first pass finds the range and the mean; a second measures the spread
  * about that mean, which stays accurate however large the mean is, and fills the histogram. */
 #pragma once
 
@@ -8,7 +8,7 @@ enum { TD_BINS = 64 };
 
 typedef struct td_figures {
     td_summary summary;
-    uint64_t finite; /* if 0, nothing below has a meaning, nor has the survey's range */
+    uint64_t finite; /* if 0, nothing below has a meaning, nor has the summary's range */
     double mean, std;
     uint64_t counts[TD_BINS];
 } td_figures;
@@ -22,8 +22,8 @@ typedef struct td_stats {
     uint8_t sha256[TD_HASH_BYTES];
 } td_stats;
 
-/* A tensor that cannot be decoded gets a fault, and fails nothing. */
+/* A tensor that cannot be decoded gets an error of its own, and the others go on. */
 td_status td_stats_compute(td_stats *items, size_t count, const td_work *work, td_error *err);
 
-/* Equal steps over the survey's range, as NumPy takes them. Only the last bin holds its end. */
+/* Equal steps over the summary's range, as in NumPy. Only the last bin holds its end. */
 void td_histogram_edges(double edges[TD_BINS + 1], const td_summary *summary);

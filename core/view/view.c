@@ -1,137 +1,48 @@
 #include "core/view/view.h"
 
 #include <assert.h>
-#include <stdlib.h>
 
+#include "core/array/nodes.h"
 #include "core/base/util.h"
-#include "core/view/compute.h"
 
-/* Bytes that are only copied have no workers to feed, and gain nothing from longer chunks. */
-enum { STORED_CHUNK_BYTES = 512 * 1024 };
-
-typedef enum segment_kind { LITERAL, EXTENT, COMPUTED } segment_kind;
-
-typedef struct segment {
-    segment_kind kind;
-    union {
-        const char *literal;
-        const td_file *file;
-        const td_output *output;
-    };
-    uint64_t offset; /* of its first byte in the literal, the file or the output */
-    uint64_t length;
-    uint64_t start; /* in the view */
-} segment;
-
-typedef struct segment_list {
-    td_buffer items;
-    uint64_t length;
-} segment_list;
-
-struct td_view {
-    td_model *model;
-    segment_list segments;
-    td_buffer taken; /* td_buffer: those that literals lie in */
-    size_t chunk_bytes;
-    td_arena arena;
-    td_computer computer;
+enum {
+    /* Bytes that are only copied have no workers to feed, and gain nothing from longer chunks. */
+    STORED_CHUNK_BYTES = 512 * 1024,
+    /* A range over more segments than this is taken to cost what its whole view does. */
+    MAX_COSTED_SEGMENTS = 64,
 };
 
-td_status td_view_new(td_view **view, td_model *model, const td_engine *engine, td_error *err)
+typedef struct segment {
+    enum { TEXT, ARRAY, RANGE } kind;
+    union {
+        const char *text;
+        const td_array *array;
+        const td_view *view;
+    };
+    uint64_t offset; /* of a range, in the other view */
+    uint64_t start;  /* in this view. It ends where the next one starts */
+} segment;
+
+static const segment *first_segment(const td_view *view)
 {
-    *view = malloc(sizeof **view);
-    if (!*view)
-        return td_fail_memory(err);
-    **view = (td_view){.model = td_model_ref(model),
-                       .chunk_bytes = STORED_CHUNK_BYTES,
-                       .computer = {.pool = engine->pool, .source.staging = engine->staging}};
-    return TD_OK;
+    return TD_ITEMS(&view->segments, segment);
 }
 
-void td_view_free(td_view *view)
+static size_t count_segments(const td_view *view)
 {
-    if (!view)
-        return;
-    td_computer_free(&view->computer);
-    td_buffer_free(&view->segments.items);
-    for (size_t i = 0; i < TD_ITEM_COUNT(&view->taken, td_buffer); i++)
-        td_buffer_free(&TD_ITEMS(&view->taken, td_buffer)[i]);
-    td_buffer_free(&view->taken);
-    td_arena_free(&view->arena);
-    td_model_unref(view->model);
-    free(view);
+    return TD_ITEM_COUNT(&view->segments, segment);
 }
 
-static td_status append(segment_list *list, segment s, td_error *err)
+static uint64_t end_of(const td_view *view, const segment *s)
 {
-    s.start = list->length;
-    if (!td_add_size(&list->length, list->length, s.length))
-        return td_fail(err, TD_RESULT_TOO_LARGE, "the result's size overflows; ask for less");
-    if (s.length)
-        td_buffer_append(&list->items, &s, sizeof s);
-    return td_buffer_check(&list->items, err);
-}
-
-static td_status append_literal(segment_list *list, td_arena *arena, td_text bytes, td_error *err)
-{
-    if (!bytes.length)
-        return TD_OK;
-    const char *copy = td_arena_copy(arena, bytes.data, bytes.length);
-    return copy ? append(list, (segment){LITERAL, .literal = copy, .length = bytes.length}, err)
-                : td_fail_memory(err);
-}
-
-td_status td_view_plan(const td_output **output, td_view *view, const td_tensor *tensor,
-                       const td_query *ask, td_error *err)
-{
-    td_output *planned = td_arena_alloc(&view->arena, sizeof *planned);
-    *output = planned;
-    if (!planned)
-        return td_fail_memory(err);
-    return td_output_plan(planned, view->model, tensor, ask, view->computer.pool, &view->arena,
-                          err);
-}
-
-td_status td_view_add_constant(td_view *view, td_text bytes, td_error *err)
-{
-    return append(&view->segments,
-                  (segment){LITERAL, .literal = bytes.data, .length = bytes.length}, err);
-}
-
-td_status td_view_take_literal(td_view *view, td_buffer *bytes, td_error *err)
-{
-    td_buffer taken = *bytes;
-    *bytes = (td_buffer){0};
-    if (!taken.failed)
-        td_buffer_append(&view->taken, &taken, sizeof taken);
-    if (!taken.failed && !view->taken.failed)
-        return td_view_add_constant(view, td_text_in(&taken), err);
-    td_buffer_free(&taken);
-    return td_fail_memory(err);
-}
-
-td_status td_view_add_file(td_view *view, const td_file *file, td_error *err)
-{
-    return append(&view->segments, (segment){EXTENT, .file = file, .length = file->stamp.size},
-                  err);
-}
-
-td_status td_view_add_output(td_view *view, const td_output *output, td_error *err)
-{
-    segment s = {COMPUTED, .output = output, .length = output->bytes};
-    if (output->is_extent)
-        s = (segment){EXTENT, .file = td_model_file_of(view->model, output->tensor),
-                      .offset = output->extent_offset, .length = output->bytes};
-    else
-        view->chunk_bytes = td_max(
-            view->chunk_bytes, td_pool_chunk_bytes(view->computer.pool, output->conversion.device));
-    return append(&view->segments, s, err);
+    return s + 1 < first_segment(view) + count_segments(view) ? s[1].start : view->length;
 }
 
 static const segment *segment_at(const td_view *view, uint64_t at)
 {
-    const segment *segments = TD_ITEMS(&view->segments.items, segment);
-    size_t low = 0, high = TD_ITEM_COUNT(&view->segments.items, segment);
+    assert(at < view->length);
+    const segment *segments = first_segment(view);
+    size_t low = 0, high = count_segments(view);
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
         *(segments[middle].start <= at ? &low : &high) = middle;
@@ -139,131 +50,172 @@ static const segment *segment_at(const td_view *view, uint64_t at)
     return &segments[low];
 }
 
-/* The part of the view's range [at, at + length) that lies in the segment holding `at`. */
-static segment part_at(const td_view *view, uint64_t at, uint64_t length)
+/* ---- Building ---- */
+
+static void free_segments(void *view)
 {
-    assert(length && at < view->segments.length && length <= view->segments.length - at);
-    segment part = *segment_at(view, at);
-    part.offset += at - part.start;
-    part.length = td_min(length, part.length - (at - part.start));
-    return part;
+    td_buffer_free(&((td_view *)view)->segments);
 }
 
-td_status td_view_splice(td_view *view, const td_piece *pieces, size_t count, td_error *err)
+td_status td_view_new(td_view **view, td_arena *arena, td_error *err)
 {
-    segment_list spliced = {0};
-    td_status status = TD_OK;
-    for (const td_piece *piece = pieces; piece < pieces + count && status == TD_OK; piece++) {
-        status = append_literal(&spliced, &view->arena, piece->prefix, err);
-        for (uint64_t done = 0; done < piece->length && status == TD_OK;) {
-            segment part = part_at(view, piece->first + done, piece->length - done);
-            status = append(&spliced, part, err);
-            done += part.length;
-        }
+    *view = td_arena_copy(arena, &(td_view){.arena = arena}, sizeof **view);
+    return *view ? td_arena_defer(arena, free_segments, *view, err) : td_fail_memory(err);
+}
+
+static td_status append(td_view *view, segment s, uint64_t length, td_error *err)
+{
+    s.start = view->length;
+    if (!td_add_size(&view->length, view->length, length))
+        return td_fail(err, TD_RESULT_TOO_LARGE, "the result's size overflows; ask for less");
+    if (length)
+        td_buffer_append(&view->segments, &s, sizeof s);
+    view->arena->bytes += sizeof s;
+    return td_buffer_check(&view->segments, err);
+}
+
+td_status td_view_add_text(td_view *view, td_text text, td_error *err)
+{
+    return append(view, (segment){TEXT, .text = text.data}, text.length, err);
+}
+
+td_status td_view_add_buffer(td_view *view, td_buffer *buffer, td_error *err)
+{
+    TD_TRY(td_arena_adopt(view->arena, buffer, err));
+    return td_view_add_text(view, td_text_in(buffer), err);
+}
+
+td_status td_view_add_array(td_view *view, const td_array *array, td_error *err)
+{
+    if (!array)
+        return td_fail_memory(err);
+    if (array->bytes)
+        td_cost_include(&view->cost, td_array_cost(array));
+    return append(view, (segment){ARRAY, .array = array}, array->bytes, err);
+}
+
+static td_cost cost_of_range(const td_view *view, uint64_t first, uint64_t length)
+{
+    td_cost cost = {0};
+    if (!length || !view->cost.computes)
+        return cost;
+    const segment *s = segment_at(view, first), *last = segment_at(view, first + length - 1);
+    if (last - s >= MAX_COSTED_SEGMENTS)
+        return view->cost;
+    for (; s <= last; s++) {
+        uint64_t from = td_max(first, s->start), to = td_min(first + length, end_of(view, s));
+        if (s->kind == ARRAY)
+            td_cost_include(&cost, td_array_cost(s->array));
+        else if (s->kind == RANGE)
+            td_cost_include(&cost, cost_of_range(s->view, s->offset + from - s->start, to - from));
     }
-    td_buffer_free(status == TD_OK ? &view->segments.items : &spliced.items);
-    if (status == TD_OK)
-        view->segments = spliced;
-    return status;
-}
-
-void td_view_hash(td_hash *hash, const td_view *view)
-{
-    for (size_t i = 0; i < TD_ITEM_COUNT(&view->segments.items, segment); i++) {
-        const segment *s = &TD_ITEMS(&view->segments.items, segment)[i];
-        td_hash_bytes(hash, (uint64_t[]){s->kind, s->offset, s->length}, 3 * sizeof(uint64_t));
-        if (s->kind == LITERAL)
-            td_hash_bytes(hash, s->literal + s->offset, s->length);
-        else if (s->kind == EXTENT)
-            td_hash_field(hash, s->file->name, strlen(s->file->name));
-        else
-            td_output_hash(hash, s->output);
-    }
-}
-
-uint64_t td_view_length(const td_view *view)
-{
-    return view->segments.length;
-}
-
-size_t td_view_chunk_bytes(const td_view *view)
-{
-    return view->chunk_bytes;
-}
-
-td_view_cost td_view_cost_of(const td_view *view, size_t chunk)
-{
-    td_view_cost cost = {0};
-    size_t count = TD_ITEM_COUNT(&view->segments.items, segment);
-    for (size_t i = 0; i < count; i++) {
-        const segment *s = &TD_ITEMS(&view->segments.items, segment)[i];
-        if (s->kind != COMPUTED)
-            continue;
-        cost.computes = true;
-        cost.stages |= (s->output->tensor->flags & TD_TENSOR_STAGED) != 0;
-        cost.memory = td_max(cost.memory, td_compute_memory(s->output, chunk));
-        if (td_output_is_converted(s->output) && cost.device != TD_DEVICE_CUDA)
-            cost.device = s->output->conversion.device;
-    }
-    cost.memory += count * (sizeof(segment) + sizeof(td_output));
-    for (size_t i = 0; i < TD_ITEM_COUNT(&view->taken, td_buffer); i++)
-        cost.memory += TD_ITEMS(&view->taken, td_buffer)[i].length;
     return cost;
 }
 
-td_status td_view_open_file(td_view *view, const td_file *file, td_error *err)
+td_status td_view_add_range(td_view *view, const td_view *other, uint64_t first, uint64_t length,
+                            td_error *err)
 {
-    return td_source_open_file(&view->computer.source, file, err);
+    td_cost_include(&view->cost, cost_of_range(other, first, length));
+    return append(view, (segment){RANGE, .view = other, .offset = first}, length, err);
 }
 
-td_status td_view_prepare(td_view *view, td_error *err)
+/* ---- Using ---- */
+
+td_status td_view_tag(char tag[TD_TAG_DIGITS + 1], const td_view *view, const char *revision,
+                      td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&view->segments.items, segment); i++) {
-        const segment *s = &TD_ITEMS(&view->segments.items, segment)[i];
-        if (s->kind == EXTENT)
-            return td_view_open_file(view, s->file, err);
-        if (s->kind == COMPUTED)
-            return td_source_open_tensor(&view->computer.source,
-                                         td_model_file_of(view->model, s->output->tensor),
-                                         s->output->tensor, err);
+    td_hash hash = td_hash_begin();
+    td_hash_bytes(&hash, revision, TD_TAG_DIGITS);
+    for (size_t i = 0; i < count_segments(view); i++) {
+        const segment *s = &first_segment(view)[i];
+        uint64_t length = end_of(view, s) - s->start;
+        assert(s->kind != RANGE);
+        td_hash_bytes(&hash, (uint64_t[]){s->kind, length}, 2 * sizeof(uint64_t));
+        if (s->kind == TEXT)
+            td_hash_bytes(&hash, s->text, length);
+        else
+            td_array_hash(&hash, s->array);
+    }
+    return td_hash_end_tag(tag, &hash, err);
+}
+
+td_text td_view_header(const td_view *view)
+{
+    const segment *s = first_segment(view);
+    return view->length && s->kind == TEXT ? (td_text){s->text, end_of(view, s)} : td_text_of("");
+}
+
+static bool find_extent(td_extent *extent, const td_view *view, uint64_t at, uint64_t length)
+{
+    const segment *s = segment_at(view, at);
+    if (s->kind == TEXT || at + length > end_of(view, s))
+        return false;
+    if (s->kind == RANGE)
+        return find_extent(extent, s->view, s->offset + at - s->start, length);
+    if (!td_array_find_extent(extent, s->array))
+        return false;
+    extent->offset += at - s->start;
+    return true;
+}
+
+bool td_view_find_extent(td_extent *extent, const td_view *view)
+{
+    return view->length && find_extent(extent, view, 0, view->length);
+}
+
+size_t td_view_chunk_bytes(const td_view *view, const td_pool *pool)
+{
+    size_t computed = view->cost.computes ? td_pool_chunk_bytes(pool, view->cost.device) : 0;
+    return td_max(STORED_CHUNK_BYTES, computed);
+}
+
+/* The first in bytes [at, end); or NULL. */
+static const td_array *first_array(const td_view *view, uint64_t at, uint64_t end)
+{
+    const td_array *array = NULL;
+    while (at < end && !array) {
+        const segment *s = segment_at(view, at);
+        uint64_t next = td_min(end, end_of(view, s));
+        if (s->kind == ARRAY)
+            array = s->array;
+        else if (s->kind == RANGE)
+            array = first_array(s->view, s->offset + at - s->start, s->offset + next - s->start);
+        at = next;
+    }
+    return array;
+}
+
+td_status td_view_prepare(const td_view *view, td_reader *reader, td_error *err)
+{
+    const td_array *array = first_array(view, 0, view->length);
+    if (!array)
+        return TD_OK;
+    if (!td_array_find_extent(&(td_extent){0}, array))
+        TD_TRY(td_reader_open(reader, array, err));
+    return td_stored_open_files(&reader->files, array, err);
+}
+
+/* For a caller that will go on up to byte `end`. */
+static td_status read_range(uint8_t *dst, const td_view *view, td_reader *reader, uint64_t at,
+                            size_t length, uint64_t end, td_error *err)
+{
+    for (size_t step; length; dst += step, at += step, length -= step) {
+        const segment *s = segment_at(view, at);
+        uint64_t from = s->offset + at - s->start, left = td_min(end, end_of(view, s)) - at;
+        step = td_min(length, left);
+        if (s->kind == TEXT)
+            memcpy(dst, s->text + from, step);
+        else if (s->kind == ARRAY)
+            TD_TRY(td_reader_read(dst, reader, s->array, from, step, from + left, err));
+        else
+            TD_TRY(read_range(dst, s->view, reader, from, step, from + left, err));
     }
     return TD_OK;
 }
 
-static td_status read_part(uint8_t *dst, td_view *view, const segment *part, td_error *err)
+td_status td_view_read(void *dst, const td_view *view, td_reader *reader, uint64_t at,
+                       size_t length, td_error *err)
 {
-    if (part->kind == LITERAL) {
-        memcpy(dst, part->literal + part->offset, part->length);
-        return TD_OK;
-    }
-    if (part->kind == COMPUTED)
-        return td_compute(dst, &view->computer, view->model, part->output, part->offset,
-                          part->length, err);
-    TD_TRY(td_view_open_file(view, part->file, err));
-    return td_file_read(dst, part->file, view->computer.source.fd, part->offset, part->length, err);
-}
-
-td_status td_view_read(td_view *view, void *dst, uint64_t at, size_t length, td_error *err)
-{
-    for (size_t done = 0; done < length;) {
-        segment part = part_at(view, at + done, td_view_length(view) - at - done);
-        view->computer.wanted_end = part.offset + part.length;
-        part.length = td_min(part.length, length - done);
-        TD_TRY(read_part((uint8_t *)dst + done, view, &part, err));
-        done += part.length;
-        if (part.kind == COMPUTED && at + done == part.start + segment_at(view, part.start)->length)
-            TD_TRY(td_source_verify(&view->computer.source, err));
-    }
-    return td_source_check(&view->computer.source, err);
-}
-
-bool td_view_is_extent(td_extent *extent, const td_view *view)
-{
-    const segment *only = TD_ITEMS(&view->segments.items, segment);
-    const td_source *source = &view->computer.source;
-    if (view->segments.items.length != sizeof *only || only->kind != EXTENT ||
-        only->file != source->file)
-        return false;
-    *extent = (td_extent){only->file, source->fd, only->offset};
-    return true;
+    TD_TRY(read_range(dst, view, reader, at, length, view->length, err));
+    return td_open_files_check(&reader->files, err);
 }

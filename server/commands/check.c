@@ -10,17 +10,17 @@
 #include "core/catalog/scan.h"
 #include "core/formats/zip.h"
 #include "core/json/json.h"
-#include "core/quant/decoded.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"
 #include "server/routes/describe.h"
-#include "server/routes/entries.h"
+#include "server/routes/long_work.h"
 
 typedef struct checker {
     bool json;
     td_roots roots;
     td_snapshot *snapshot;
     td_engine engine;
+    td_arena plans; /* of the model that is being checked */
     td_check *batch;
     td_buffer text; /* not yet printed */
     size_t faulty_models;
@@ -36,15 +36,13 @@ typedef struct totals {
     td_error error; /* why they cannot be listed, unless the code is TD_OK */
 } totals;
 
-static td_status show_progress(void *context, uint64_t bytes, td_error *err)
+static void show_progress(void *context, uint64_t bytes)
 {
-    (void)err;
     checker *c = context;
     pthread_mutex_lock(&c->progress_lock);
     c->bytes_read += bytes;
     td_progress_update(&c->progress, c->bytes_read);
     pthread_mutex_unlock(&c->progress_lock);
-    return TD_OK;
 }
 
 static double largest_magnitude(const td_summary *summary)
@@ -79,8 +77,8 @@ static void append_findings(td_buffer *text, const td_check *item)
 
 static void append_tensor_line(td_buffer *text, const td_check *item)
 {
-    begin_line(text, item->subject.model);
-    td_append_printable(text, td_tensor_name(item->subject.tensor));
+    begin_line(text, item->subject.entry.model);
+    td_append_printable(text, item->subject.entry.name);
     td_buffer_puts(text, ": ");
     if (item->error.code == TD_OK) {
         append_findings(text, item);
@@ -120,7 +118,7 @@ static void append_model_lines(td_buffer *text, const td_model *model, const tot
 static void append_tensor_json(td_buffer *text, const td_check *item)
 {
     const td_summary *summary = &item->summary;
-    td_begin_entry(text, item->subject.tensor);
+    td_begin_item(text, item->subject.entry.name);
     td_buffer_printf(text, ",\"fault\":%s", td_check_is_fault(item) ? "true" : "false");
     if (item->error.code != TD_OK) {
         td_append_error(text, &item->error);
@@ -165,12 +163,11 @@ static td_status print(checker *c, td_error *err)
 
 static td_status check_tensors(totals *t, checker *c, td_model *model, td_error *err)
 {
-    td_work work = {.engine = &c->engine, .heed = show_progress, .context = c};
-    const td_tensor *tensors;
-    size_t tensor_count;
-    td_status status = model->code == TD_OK
-                           ? td_decoded_tensors(&tensors, &tensor_count, model, err)
-                           : td_fail(err, model->code, "%s", model->message);
+    td_work work = {&c->engine, .cancel.caller = c, .progress = show_progress};
+    td_context context = {&c->engine, .arena = &c->plans};
+    const td_tensor_set *set = NULL;
+    td_status status = model->code == TD_OK ? td_set_dequantized(&set, &context, model, err)
+                                            : td_fail(err, model->code, "%s", model->message);
     for (size_t i = 0; status == TD_OK && i < model->member_count; i++)
         if (model->members[i].table && td_zip_verify(&model->members[i].file, err) != TD_OK)
             status = td_error_context(err, "%s", model->members[i].file.name);
@@ -178,10 +175,10 @@ static td_status check_tensors(totals *t, checker *c, td_model *model, td_error 
         t->error = *err;
         return TD_OK;
     }
-    while (t->read < tensor_count) {
-        size_t count = td_min(tensor_count - t->read, TD_BATCH_TENSORS);
+    while (t->read < set->count) {
+        size_t count = td_min(set->count - t->read, TD_BATCH_TENSORS);
         for (size_t i = 0; i < count; i++)
-            c->batch[i] = (td_check){.subject = {.model = model, .tensor = &tensors[t->read++]}};
+            c->batch[i] = (td_check){.subject.entry = td_set_at(set, t->read++)};
         TD_TRY(td_check_run(c->batch, count, &work, err));
         for (const td_check *item = c->batch; item < c->batch + count; item++) {
             t->faulty += td_check_is_fault(item);
@@ -207,6 +204,8 @@ static td_status check_models(checker *c, td_error *err)
         if (c->json)
             begin_model_json(&c->text, models[i], i == 0);
         TD_TRY(check_tensors(&t, c, models[i], err));
+        td_arena_free(&c->plans);
+        td_cache_expire(c->engine.plans, UINT64_MAX);
         (c->json ? end_model_json : append_model_lines)(&c->text, models[i], &t);
         c->faulty_models += t.error.code != TD_OK || t.faulty;
         TD_TRY(print(c, err));
@@ -244,6 +243,7 @@ int td_check_command(const td_config *config)
     td_progress_clear(&c.progress);
     free(c.batch);
     td_buffer_free(&c.text);
+    td_arena_free(&c.plans);
     td_engine_stop(&c.engine);
     td_snapshot_unref(c.snapshot);
     td_roots_free(&c.roots);

@@ -4,9 +4,12 @@
 #include <stdio.h>
 
 #include "core/base/log.h"
+#include "core/base/util.h"
 #include "core/catalog/scan.h"
 #include "core/formats/plugins.h"
 #include "server/daemon/setup.h"
+
+enum { MIN_PLAN_CACHE_BYTES = 16 << 20 };
 
 int td_exit_status(td_status status, const td_error *err)
 {
@@ -34,12 +37,17 @@ td_status td_engine_start(td_engine *engine, const td_config *config, td_acceler
                           td_error *err)
 {
     TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, gpu, err));
-    return td_staging_new(&engine->staging, config->staging_cache, err);
+    TD_TRY(td_cache_new(&engine->staging, config->staging_cache, err));
+    TD_TRY(
+        td_cache_new(&engine->plans, td_max(config->buffer_memory / 4, MIN_PLAN_CACHE_BYTES), err));
+    return td_cache_new(&engine->results, config->stats_cache, err);
 }
 
 void td_engine_stop(td_engine *engine)
 {
-    td_staging_free(engine->staging);
+    td_cache_free(engine->results);
+    td_cache_free(engine->plans);
+    td_cache_free(engine->staging);
     td_pool_free(engine->pool);
 }
 

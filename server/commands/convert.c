@@ -12,7 +12,8 @@ typedef struct converter {
     td_export export;
     td_model *model;
     td_engine engine;
-    td_view *view;
+    const td_view *view;
+    td_reader reader;
     td_arena arena;
 } converter;
 
@@ -70,15 +71,23 @@ static td_status plan(converter *c, td_model *model, td_error *err)
     if (model->code != TD_OK)
         return td_fail(err, model->code, "%s", model->message);
     TD_TRY(td_engine_start(&c->engine, c->config, NULL, err));
-    TD_TRY(td_view_new(&c->view, model, &c->engine, err));
-    return td_export_plan(c->view, model, &c->export, err);
+    td_context context = {&c->engine, .arena = &c->arena};
+    const td_tensor_set *set;
+    const td_export_plan *planned;
+    TD_TRY((td_export_dequantizes(&c->export) ? td_set_dequantized : td_set_stored)(&set, &context,
+                                                                                    model, err));
+    TD_TRY(td_export_get(&planned, &context, set, &c->export, err));
+    c->view = planned->view;
+    c->reader = td_reader_for(&context);
+    return TD_OK;
 }
 
 /* Two jobs run at once: one chunk is produced while the one before it is written. */
 enum { PRODUCE, WRITE, JOBS };
 
 typedef struct relay {
-    td_view *view;
+    const td_view *view;
+    td_reader *reader;
     td_new_file file;
     uint64_t at; /* of the chunk to produce */
     struct chunk {
@@ -94,16 +103,16 @@ static void run_relay_job(void *context, size_t job)
     relay *r = context;
     const struct chunk *chunk = &r->chunks[job];
     td_error *err = &r->errors[job];
-    r->results[job] = job == PRODUCE
-                          ? td_view_read(r->view, chunk->bytes, r->at, chunk->length, err)
-                          : td_new_file_write(&r->file, chunk->bytes, chunk->length, err);
+    r->results[job] =
+        job == PRODUCE ? td_view_read(chunk->bytes, r->view, r->reader, r->at, chunk->length, err)
+                       : td_new_file_write(&r->file, chunk->bytes, chunk->length, err);
 }
 
 static td_status copy_view(relay *r, td_pool *pool, td_progress *progress, td_error *err)
 {
-    uint64_t length = td_view_length(r->view);
+    uint64_t length = r->view->length;
     do {
-        r->chunks[PRODUCE].length = td_min(length - r->at, td_view_chunk_bytes(r->view));
+        r->chunks[PRODUCE].length = td_min(length - r->at, td_view_chunk_bytes(r->view, pool));
         td_pool_run(pool, run_relay_job, r, JOBS);
         for (size_t job = 0; job < JOBS; job++)
             if (r->results[job] != TD_OK)
@@ -120,15 +129,15 @@ static td_status copy_view(relay *r, td_pool *pool, td_progress *progress, td_er
 
 static td_status write_target(converter *c, td_error *err)
 {
-    size_t chunk_bytes = td_view_chunk_bytes(c->view);
-    relay r = {.view = c->view};
+    size_t chunk_bytes = td_view_chunk_bytes(c->view, c->engine.pool);
+    relay r = {.view = c->view, .reader = &c->reader};
     for (size_t job = 0; job < JOBS; job++)
         r.chunks[job].bytes = td_arena_alloc(&c->arena, chunk_bytes);
     TD_TRY(td_arena_check(&c->arena, err));
-    TD_TRY(td_new_file_open(&r.file, c->target, td_view_length(c->view), err));
+    TD_TRY(td_new_file_open(&r.file, c->target, c->view->length, err));
     td_limit_readers(r.file.fd, c->target, c->model);
 
-    td_progress progress = td_progress_begin(td_view_length(c->view));
+    td_progress progress = td_progress_begin(c->view->length);
     td_status status = copy_view(&r, c->engine.pool, &progress, err);
     td_progress_clear(&progress);
     if (status == TD_OK)
@@ -150,14 +159,14 @@ static td_status convert(converter *c, td_error *err)
     return write_target(c, err);
 }
 
-int td_convert(const td_config *config)
+int td_convert_command(const td_config *config)
 {
     converter c = {.config = config};
     td_error err;
     td_status status = convert(&c, &err);
-    td_view_free(c.view);
+    td_reader_close(&c.reader);
+    td_arena_free(&c.arena);
     td_engine_stop(&c.engine);
     td_model_unref(c.model);
-    td_arena_free(&c.arena);
     return td_exit_status(status, &err);
 }

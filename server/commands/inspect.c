@@ -83,7 +83,7 @@ static td_buffer describe_as_lines(const td_snapshot *snapshot)
 static td_buffer describe_as_json(const td_snapshot *snapshot)
 {
     td_listing listing = {0};
-    td_describe_catalog(&listing, snapshot, NULL);
+    td_describe_catalog(&listing, snapshot, NULL, NULL, NULL);
     td_buffer_puts(&listing.text, "\n");
     return listing.text;
 }

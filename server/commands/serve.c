@@ -48,7 +48,7 @@ static void prepare_process(sigset_t *stop_signals)
      * costs several times what converting into them does. */
     mallopt(M_MMAP_THRESHOLD, 2 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
-    /* Fast bins would be filled by each answer's headers, and emptied by its body. */
+    /* Fast bins would be filled by each response's headers, and emptied by its body. */
     mallopt(M_MXFAST, 0);
     /* Each arena keeps its own high-water mark, and by default there are eight for a core. */
     mallopt(M_ARENA_MAX, get_nprocs());
@@ -76,7 +76,6 @@ static td_status start_service(td_service *service, const td_roots *roots, td_er
                            err) != TD_OK)
         return td_config_blame(config, config->access_log, err);
     TD_TRY(start_engine(&service->engine, config, err));
-    TD_TRY(td_cache_new(&service->results, config->stats_cache, err));
     if (config->sendfile)
         TD_TRY(td_sendfile_monitor_new(&service->monitor, err));
     td_catalog_options options = {.roots = roots,
@@ -144,7 +143,6 @@ static void stop(process *p)
     td_timer_stop(p->timer);
     td_catalog_free(service->catalog);
     td_sendfile_monitor_free(service->monitor);
-    td_cache_free(service->results);
     td_engine_stop(&service->engine);
     td_access_log_close(&service->access_log);
     free(service->counters);

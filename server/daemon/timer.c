@@ -7,7 +7,7 @@
 #include "core/base/util.h"
 #include "server/daemon/systemd.h"
 
-enum { SWEEP_MS = 250, FEEDS_PER_WATCHDOG = 4 };
+enum { SWEEP_MS = 250, PINGS_PER_WATCHDOG = 4, PLAN_LIFETIME_MS = 2 * 60 * 1000 };
 
 struct td_timer {
     td_service *service;
@@ -19,23 +19,28 @@ static void sweep(td_service *service)
 {
     td_connections_sweep(&service->connections);
     td_admission_sweep(&service->admission);
+    /* A kept plan holds its model's tables, even after that model has gone from the disk. */
+    uint64_t now = td_now_ms();
+    td_cache_expire(service->engine.plans, now - td_min(now, PLAN_LIFETIME_MS));
+
+    /* Takes the catalog's lock, so that a deadlock stops the pings and systemd restarts us. */
     td_snapshot *snapshot;
     td_error unused;
     if (td_catalog_snapshot(&snapshot, service->catalog, 0, &unused) == TD_OK)
         td_snapshot_unref(snapshot);
 }
 
-static void *keep_time(void *argument)
+static void *run(void *argument)
 {
     td_timer *timer = argument;
-    uint64_t feed_ms = td_ceil_div(td_systemd_watchdog_ms(), FEEDS_PER_WATCHDOG), fed_at = 0;
+    uint64_t ping_ms = td_ceil_div(td_systemd_watchdog_ms(), PINGS_PER_WATCHDOG), pinged_at = 0;
     for (;;) {
         sweep(timer->service);
-        if (feed_ms && td_now_ms() >= fed_at + feed_ms) {
+        if (ping_ms && td_now_ms() >= pinged_at + ping_ms) {
             td_systemd_alive();
-            fed_at = td_now_ms();
+            pinged_at = td_now_ms();
         }
-        struct timespec next = td_deadline_in(feed_ms ? td_min(feed_ms, SWEEP_MS) : SWEEP_MS);
+        struct timespec next = td_deadline_in(ping_ms ? td_min(ping_ms, SWEEP_MS) : SWEEP_MS);
         if (sem_clockwait(&timer->stop, CLOCK_MONOTONIC, &next) == 0)
             return NULL;
     }
@@ -48,7 +53,7 @@ td_status td_timer_start(td_timer **timer, td_service *service, td_error *err)
         return td_fail_memory(err);
     made->service = service;
     sem_init(&made->stop, 0, 0);
-    int errnum = pthread_create(&made->thread, NULL, keep_time, made);
+    int errnum = pthread_create(&made->thread, NULL, run, made);
     if (errnum) {
         free(made);
         return td_fail_errno(err, errnum, "cannot start the thread that keeps time");

@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "server/http/exchange.h"
+#include "server/http/counters.h"
 
 typedef struct td_access_log {
     const char *path; /* NULL for no log; "-" for standard output */

@@ -3,196 +3,205 @@
 #include <inttypes.h>
 
 #include "core/base/clock.h"
+#include "core/base/util.h"
 
-enum { STALLED_AFTER_MS = 1000, EVICTED_AFTER_MS = 5000, HEED_EVERY_MS = 250, SHARE_KEPT_BACK = 8 };
+enum { STALLED_AFTER_MS = 1000, EVICTED_AFTER_MS = 5000, CANCEL_CHECK_MS = 250, LIGHT_SHARE = 8 };
 
 /* It lives on the stack of the thread that waits. */
 typedef struct td_waiter {
     td_ticket *ticket;
-    const td_need *need;
-    bool admitted;
+    td_need need;
+    bool is_admitted;
     pthread_cond_t wake;
-    struct td_waiter *next;
+    TAILQ_ENTRY(td_waiter) link;
 } td_waiter;
 
-void td_admission_init(td_admission *admission, const td_config *config)
+void td_admission_init(td_admission *a, const td_config *config)
 {
-    *admission = (td_admission){.config = config, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *a = (td_admission){.config = config, .lock = PTHREAD_MUTEX_INITIALIZER};
+    TAILQ_INIT(&a->queue);
 }
 
-/* A request that is alone always fits, or one larger than the limit could never be answered. */
-static bool memory_fits(const td_admission *admission, const td_ticket *ticket, uint64_t bytes,
-                        uint64_t limit)
+/* Adds the ticket to the usage with +1, and takes it out with -1. */
+static void count(td_admission *a, const td_ticket *ticket, int sign)
 {
-    return admission->usage.bytes == ticket->bytes || admission->usage.bytes + bytes <= limit;
+    a->usage.conversions += (uint64_t)(sign * (ticket->has_slot && !ticket->is_stalled));
+    a->usage.stalled += (uint64_t)(sign * ticket->is_stalled);
+    a->usage.bytes += (uint64_t)sign * ticket->bytes;
 }
 
-static bool turn_fits(const td_admission *admission, const td_waiter *w)
+static void set_ticket(td_admission *a, td_ticket *ticket, bool slot, uint64_t bytes)
 {
-    return !w->need->turn || w->ticket->converts ||
-           admission->usage.conversions < admission->config->max_conversions;
+    if (bytes && !ticket->bytes)
+        LIST_INSERT_HEAD(&a->tickets, ticket, link);
+    else if (!bytes && ticket->bytes)
+        LIST_REMOVE(ticket, link);
+    count(a, ticket, -1);
+    ticket->bytes = bytes;
+    ticket->has_slot = slot;
+    ticket->is_stalled &= bytes > 0;
+    count(a, ticket, +1);
 }
 
-/* Adds the ticket to the counts with +1, and takes it out with -1. */
-static void count(td_admission *admission, const td_ticket *ticket, int sign)
+static uint64_t memory_limit(const td_admission *a, bool is_light)
 {
-    admission->usage.conversions += (uint64_t)(sign * (ticket->converts && !ticket->is_stalled));
-    admission->usage.stalled += (uint64_t)(sign * ticket->is_stalled);
-    admission->usage.bytes += (uint64_t)sign * ticket->bytes;
+    uint64_t all = a->config->buffer_memory;
+    return is_light ? all : all - all / LIGHT_SHARE;
 }
 
-static uint64_t memory_for_waiters(const td_admission *admission)
+static bool slot_fits(const td_admission *a, const td_waiter *w)
 {
-    return admission->config->buffer_memory - admission->config->buffer_memory / SHARE_KEPT_BACK;
+    return !w->need.slot || w->ticket->has_slot ||
+           a->usage.conversions < a->config->max_conversions;
 }
 
-static void grant(td_admission *admission, td_ticket *ticket, bool turn, uint64_t bytes)
+/* When only waiting requests hold memory, none will come free, so the first goes ahead. That is
+ * also how a request that is larger than the limit gets to run. */
+static bool memory_fits(const td_admission *a, const td_waiter *w)
 {
-    count(admission, ticket, -1);
-    ticket->bytes += bytes;
-    ticket->converts |= turn;
-    count(admission, ticket, +1);
-    if (ticket->link)
+    return a->usage.bytes == a->waiting_bytes ||
+           a->usage.bytes - w->ticket->bytes + w->need.bytes <= memory_limit(a, w->need.is_light);
+}
+
+static void start_waiting(td_admission *a, td_waiter *w)
+{
+    TAILQ_INSERT_TAIL(&a->queue, w, link);
+    a->usage.queued++;
+    a->waiting_bytes += w->ticket->bytes;
+}
+
+static void stop_waiting(td_admission *a, td_waiter *w)
+{
+    TAILQ_REMOVE(&a->queue, w, link);
+    a->usage.queued--;
+    a->waiting_bytes -= w->ticket->bytes;
+}
+
+static void admit_if_it_fits(td_admission *a, td_waiter *w)
+{
+    if (!slot_fits(a, w) || !memory_fits(a, w))
         return;
-    ticket->link = &admission->entered;
-    ticket->next = admission->entered;
-    if (ticket->next)
-        ticket->next->link = &ticket->next;
-    admission->entered = ticket;
+    stop_waiting(a, w);
+    set_ticket(a, w->ticket, w->need.slot, w->need.bytes);
+    w->is_admitted = true;
+    pthread_cond_signal(&w->wake);
 }
 
-static bool try_to_admit(td_admission *admission, td_waiter *w)
+static void admit_waiters(td_admission *a)
 {
-    w->admitted = turn_fits(admission, w) &&
-                  memory_fits(admission, w->ticket, w->need->bytes, memory_for_waiters(admission));
-    if (w->admitted)
-        grant(admission, w->ticket, w->need->turn, w->need->bytes);
-    return w->admitted;
+    for (td_waiter *w = TAILQ_FIRST(&a->queue), *next; w; w = next) {
+        next = TAILQ_NEXT(w, link);
+        admit_if_it_fits(a, w);
+    }
 }
 
-static void admit_waiters(td_admission *admission)
+static td_status fail_full(const td_admission *a, const td_waiter *w, td_error *err)
 {
-    for (td_waiter *w = admission->queue; w; w = w->next)
-        if (!w->admitted && try_to_admit(admission, w))
-            pthread_cond_signal(&w->wake);
-}
-
-static td_status fail_full(const td_admission *admission, bool lacks_turn, td_error *err)
-{
-    if (lacks_turn)
+    if (!slot_fits(a, w))
         return td_fail(err, TD_OVERLOADED,
-                       "%" PRIu64 " conversions are under way, and no turn came free; try again, "
+                       "%" PRIu64 " conversions are under way, and no slot came free; try again, "
                        "or have --max-conversions raised",
-                       admission->usage.conversions);
+                       a->usage.conversions);
     return td_fail(err, TD_OVERLOADED,
-                   "other answers hold all buffer memory; try again, or have --buffer-memory "
+                   "other responses hold all buffer memory; try again, or have --buffer-memory "
                    "raised");
 }
 
 /* The lock is held before and after. */
-static td_status wait_in_queue(td_admission *admission, td_waiter *w, td_error *err)
+static td_status wait_in_queue(td_admission *a, td_waiter *w, const td_cancel *cancel,
+                               td_error *err)
 {
-    td_waiter **link = &admission->queue;
-    while (*link)
-        link = &(*link)->next;
-    *link = w;
-    admission->usage.queued++;
-
-    td_status status = TD_OK;
-    uint64_t deadline = td_now_ms() + admission->config->queue_timeout * 1000;
-    while (!w->admitted && status == TD_OK && td_now_ms() < deadline) {
-        struct timespec next_look = td_deadline_in(HEED_EVERY_MS);
-        pthread_cond_clockwait(&w->wake, &admission->lock, CLOCK_MONOTONIC, &next_look);
-        status = w->need->heed(w->need->context, err);
+    uint64_t deadline = td_limits_now_ms() + a->config->queue_timeout * 1000;
+    while (!w->is_admitted && td_limits_now_ms() < deadline) {
+        struct timespec next_check = td_deadline_in(CANCEL_CHECK_MS);
+        pthread_cond_clockwait(&w->wake, &a->lock, CLOCK_MONOTONIC, &next_check);
+        TD_TRY(td_check_cancelled(cancel, err));
     }
-
-    for (link = &admission->queue; *link != w;)
-        link = &(*link)->next;
-    *link = w->next;
-    admission->usage.queued--;
-    return status;
+    return TD_OK;
 }
 
-td_status td_admission_enter(td_admission *admission, td_ticket *ticket, const td_need *need,
-                             td_error *err)
+td_status td_admit(td_admission *a, td_ticket *ticket, td_need need, const td_cancel *cancel,
+                   td_error *err)
 {
     td_waiter w = {ticket, need, .wake = PTHREAD_COND_INITIALIZER};
+    pthread_mutex_lock(&a->lock);
+    bool held_any = ticket->bytes > 0;
+    set_ticket(a, ticket, ticket->has_slot && need.slot, td_min(ticket->bytes, need.bytes));
+    start_waiting(a, &w);
+    admit_if_it_fits(a, &w);
+    if (held_any) /* it has given some back, or is the last holder to start waiting */
+        admit_waiters(a);
+
     td_status status = TD_OK;
-    pthread_mutex_lock(&admission->lock);
-    if (!try_to_admit(admission, &w) && admission->usage.queued < admission->config->max_queue)
-        status = wait_in_queue(admission, &w, err);
-    if (status == TD_OK && !w.admitted)
-        status = fail_full(admission, !turn_fits(admission, &w), err);
-    pthread_mutex_unlock(&admission->lock);
+    if (cancel && a->usage.queued <= a->config->max_queue)
+        status = wait_in_queue(a, &w, cancel, err);
+    if (!w.is_admitted) {
+        stop_waiting(a, &w);
+        status = status == TD_OK ? fail_full(a, &w, err) : status;
+    }
+    pthread_mutex_unlock(&a->lock);
     pthread_cond_destroy(&w.wake);
     return status;
 }
 
-td_status td_admission_charge(td_admission *admission, td_ticket *ticket, uint64_t bytes,
-                              td_error *err)
+void td_admission_release(td_admission *a, td_ticket *ticket, uint64_t kept_bytes)
 {
-    pthread_mutex_lock(&admission->lock);
-    bool fits = memory_fits(admission, ticket, bytes, admission->config->buffer_memory);
-    if (fits)
-        grant(admission, ticket, false, bytes);
-    pthread_mutex_unlock(&admission->lock);
-    return fits ? TD_OK : fail_full(admission, false, err);
-}
-
-void td_admission_leave(td_admission *admission, td_ticket *ticket)
-{
-    if (!ticket->bytes) /* every turn comes with memory */
+    if (!ticket->bytes)
         return;
-    pthread_mutex_lock(&admission->lock);
-    count(admission, ticket, -1);
-    *ticket->link = ticket->next;
-    if (ticket->next)
-        ticket->next->link = ticket->link;
-    *ticket = (td_ticket){.connection = ticket->connection};
-    admit_waiters(admission);
-    pthread_mutex_unlock(&admission->lock);
+    pthread_mutex_lock(&a->lock);
+    set_ticket(a, ticket, false, td_min(ticket->bytes, kept_bytes));
+    admit_waiters(a);
+    pthread_mutex_unlock(&a->lock);
 }
 
-/* Cuts the answers that have stalled longest, until those who wait for memory will fit. */
-static void evict(td_admission *admission)
+/* The response that has stalled longest, if that is long enough to cut it; or NULL. */
+static td_ticket *find_victim(const td_admission *a)
 {
-    uint64_t wanted = 0, kept = admission->usage.bytes;
-    for (const td_waiter *w = admission->queue; w; w = w->next)
-        wanted += !w->admitted && turn_fits(admission, w) ? w->need->bytes : 0;
-    for (const td_ticket *ticket = admission->entered; ticket; ticket = ticket->next)
+    td_ticket *ticket, *victim = NULL;
+    uint64_t longest = EVICTED_AFTER_MS;
+    LIST_FOREACH (ticket, &a->tickets, link)
+        if (!ticket->connection->is_cut && ticket->connection->stalled_ms > longest) {
+            victim = ticket;
+            longest = ticket->connection->stalled_ms;
+        }
+    return victim;
+}
+
+/* Cuts stalled responses until the requests that wait for memory will fit. */
+static void evict(td_admission *a)
+{
+    uint64_t wanted = 0, kept = a->usage.bytes;
+    const td_waiter *w;
+    td_ticket *ticket;
+    TAILQ_FOREACH (w, &a->queue, link)
+        wanted += slot_fits(a, w) ? td_max(w->need.bytes - w->ticket->bytes, 1) : 0;
+    LIST_FOREACH (ticket, &a->tickets, link)
         kept -= ticket->connection->is_cut ? ticket->bytes : 0;
-    while (wanted && kept + wanted > memory_for_waiters(admission)) {
-        td_ticket *worst = NULL;
-        for (td_ticket *ticket = admission->entered; ticket; ticket = ticket->next)
-            if (!ticket->connection->is_cut &&
-                ticket->connection->stalled_ms >
-                    (worst ? worst->connection->stalled_ms : EVICTED_AFTER_MS))
-                worst = ticket;
-        if (!worst)
-            return;
-        td_connection_cut(worst->connection);
-        kept -= worst->bytes;
-        admission->usage.evicted++;
+    while (wanted && kept + wanted > memory_limit(a, false) && (ticket = find_victim(a))) {
+        td_connection_cut(ticket->connection);
+        kept -= ticket->bytes;
+        a->usage.evicted++;
     }
 }
 
-void td_admission_sweep(td_admission *admission)
+void td_admission_sweep(td_admission *a)
 {
-    pthread_mutex_lock(&admission->lock);
-    for (td_ticket *ticket = admission->entered; ticket; ticket = ticket->next) {
-        count(admission, ticket, -1);
+    pthread_mutex_lock(&a->lock);
+    td_ticket *ticket;
+    LIST_FOREACH (ticket, &a->tickets, link) {
+        count(a, ticket, -1);
         ticket->is_stalled = ticket->connection->stalled_ms > STALLED_AFTER_MS;
-        count(admission, ticket, +1);
+        count(a, ticket, +1);
     }
-    admit_waiters(admission);
-    evict(admission);
-    pthread_mutex_unlock(&admission->lock);
+    admit_waiters(a);
+    evict(a);
+    pthread_mutex_unlock(&a->lock);
 }
 
-td_admission_usage td_admission_usage_of(td_admission *admission)
+td_admission_usage td_admission_usage_of(td_admission *a)
 {
-    pthread_mutex_lock(&admission->lock);
-    td_admission_usage usage = admission->usage;
-    pthread_mutex_unlock(&admission->lock);
+    pthread_mutex_lock(&a->lock);
+    td_admission_usage usage = a->usage;
+    pthread_mutex_unlock(&a->lock);
     return usage;
 }

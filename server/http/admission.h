@@ -1,19 +1,20 @@
-/* Admission. A large answer takes buffer memory and, if it is computed, one of a number of turns.
- * It waits for them before its headers are sent, and never after. An answer whose client has
- * stopped reading gives up its turn, and takes it back on top of the limit if the client goes on.
- * It cannot give up its memory, so it is cut short if another request needs that. */
+/* Admission. Before a request plans, computes or buffers anything large, it gets buffer memory for
+ * that and, to compute, one of a number of conversion slots. It may wait for them before its
+ * headers are sent, and never after.
+ *
+ * If a client stops reading for a second, its slot goes to another request. If the client reads
+ * again it continues at once, so the limit can be exceeded briefly. Its memory cannot be lent, so
+ * after five seconds its response is cut short if another request needs that memory. */
 #pragma once
-
-#include <pthread.h>
 
 #include "server/http/connections.h"
 
-/* What one request holds. It begins with nothing but its client. */
+/* What one request holds. It begins with nothing but its connection. */
 typedef struct td_ticket {
     td_connection *connection;
     uint64_t bytes;
-    bool converts, is_stalled;
-    struct td_ticket *next, **link; /* link is NULL while it holds nothing */
+    bool has_slot, is_stalled;
+    LIST_ENTRY(td_ticket) link; /* while it holds any bytes */
 } td_ticket;
 
 typedef struct td_admission_usage {
@@ -24,29 +25,29 @@ typedef struct td_admission {
     const td_config *config;
     pthread_mutex_t lock;
     td_admission_usage usage;
-    td_ticket *entered;
-    struct td_waiter *queue; /* oldest first */
+    uint64_t waiting_bytes; /* held by the requests in the queue */
+    LIST_HEAD(, td_ticket) tickets;
+    TAILQ_HEAD(, td_waiter) queue; /* oldest first */
 } td_admission;
 
+/* All that a ticket is to hold. */
 typedef struct td_need {
-    bool turn;
     uint64_t bytes;
-    /* Asked now and then during a wait, which its failure ends. */
-    td_status (*heed)(void *context, td_error *err);
-    void *context;
+    bool slot; /* which never comes without bytes */
+    /* It is for a plan, a listing or a request's body. An eighth of the memory is kept for those,
+     * so that they get through while downloads fill the rest. */
+    bool is_light;
 } td_need;
 
 void td_admission_init(td_admission *admission, const td_config *config);
 
-/* These add to what the ticket holds, or fail with TD_OVERLOADED. */
-td_status td_admission_enter(td_admission *admission, td_ticket *ticket, const td_need *need,
-                             td_error *err);
-/* For memory that is already in use. It does not wait, and may take a share that is kept back from
- * answers that can, so that long listings get through an overload. */
-td_status td_admission_charge(td_admission *admission, td_ticket *ticket, uint64_t bytes,
-                              td_error *err);
-void td_admission_leave(td_admission *admission, td_ticket *ticket);
+/* Makes the ticket hold what it needs, or fails with TD_OVERLOADED. It waits in the queue unless
+ * `cancel` is NULL. */
+td_status td_admit(td_admission *admission, td_ticket *ticket, td_need need,
+                   const td_cancel *cancel, td_error *err);
+/* Gives up the slot, and all memory beyond `kept_bytes`. */
+void td_admission_release(td_admission *admission, td_ticket *ticket, uint64_t kept_bytes);
 
-/* After a sweep of the clients: acts on those that have stalled or gone on. */
+/* After td_connections_sweep: acts on the clients that have stalled or gone on. */
 void td_admission_sweep(td_admission *admission);
 td_admission_usage td_admission_usage_of(td_admission *admission);

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
 
@@ -36,11 +35,8 @@ td_connection *td_connections_add(td_connections *connections, int socket)
     if (!connection)
         return NULL;
     pthread_mutex_lock(&connections->lock);
-    *connection = (td_connection){socket, !has_room(connections), .next = connections->all,
-                                  .link = &connections->all};
-    if (connection->next)
-        connection->next->link = &connection->next;
-    connections->all = connection;
+    *connection = (td_connection){socket, .is_spare = !has_room(connections)};
+    LIST_INSERT_HEAD(&connections->all, connection, link);
     connections->open++;
     connections->spare += connection->is_spare;
     td_connection_set_phase(connections, connection, TD_PHASE_NEW);
@@ -53,9 +49,7 @@ void td_connections_remove(td_connections *connections, td_connection *connectio
     if (!connection)
         return;
     pthread_mutex_lock(&connections->lock);
-    *connection->link = connection->next;
-    if (connection->next)
-        connection->next->link = connection->link;
+    LIST_REMOVE(connection, link);
     connections->open--;
     connections->spare -= connection->is_spare;
     pthread_mutex_unlock(&connections->lock);
@@ -65,7 +59,7 @@ void td_connections_remove(td_connections *connections, td_connection *connectio
 
 void td_connection_set_phase(td_connections *connections, td_connection *connection, td_phase phase)
 {
-    atomic_store_explicit(&connection->phase, td_now_ms() << PHASE_BITS | phase,
+    atomic_store_explicit(&connection->phase, td_limits_now_ms() << PHASE_BITS | phase,
                           memory_order_relaxed);
     if (phase != TD_PHASE_RESPONSE || !connection->is_spare)
         return;
@@ -100,13 +94,14 @@ static td_phase read_phase(uint64_t *age_ms, const td_connection *connection, ui
     return (td_phase)(word % (1 << PHASE_BITS));
 }
 
-/* How long no byte has moved while it was the client's turn to move one. */
+/* How long the client has been expected to send or read, and has not. */
 static uint64_t measure_silence(td_connection *connection, td_phase phase, uint64_t now)
 {
     struct tcp_info info = tcp_info_of(connection);
-    bool asking = phase == TD_PHASE_REQUEST;
-    uint64_t moved = asking ? info.tcpi_bytes_received : info.tcpi_bytes_acked;
-    if (moved != connection->moved || !(asking || info.tcpi_notsent_bytes || info.tcpi_unacked))
+    bool is_receiving = phase == TD_PHASE_REQUEST;
+    uint64_t moved = is_receiving ? info.tcpi_bytes_received : info.tcpi_bytes_acked;
+    if (moved != connection->moved ||
+        !(is_receiving || info.tcpi_notsent_bytes || info.tcpi_unacked))
         connection->moved_at_ms = now;
     connection->moved = moved;
     return now - connection->moved_at_ms;
@@ -127,8 +122,9 @@ static bool is_late(td_connection *connection, const td_config *config, uint64_t
 void td_connections_sweep(td_connections *connections)
 {
     pthread_mutex_lock(&connections->lock);
-    uint64_t now = td_now_ms();
-    for (td_connection *connection = connections->all; connection; connection = connection->next)
+    uint64_t now = td_limits_now_ms();
+    td_connection *connection;
+    LIST_FOREACH (connection, &connections->all, link)
         if (!connection->is_cut && is_late(connection, connections->config, now)) {
             connections->timed_out++;
             td_connection_cut(connection);
@@ -138,10 +134,10 @@ void td_connections_sweep(td_connections *connections)
 
 uint64_t td_connections_busy(td_connections *connections)
 {
-    uint64_t count = 0, age_ms, now = td_now_ms();
+    uint64_t count = 0, age_ms, now = td_limits_now_ms();
     pthread_mutex_lock(&connections->lock);
-    for (const td_connection *connection = connections->all; connection;
-         connection = connection->next) {
+    const td_connection *connection;
+    LIST_FOREACH (connection, &connections->all, link) {
         td_phase phase = read_phase(&age_ms, connection, now);
         count += phase == TD_PHASE_NEW ? age_ms < NEW_MS : phase != TD_PHASE_IDLE;
     }

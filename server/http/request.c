@@ -1,9 +1,120 @@
 #include "server/http/request.h"
 
+#include <inttypes.h>
+#include <poll.h>
+
+#include "core/base/clock.h"
 #include "core/base/nearest.h"
 #include "server/http/router.h"
 
-enum { MAX_PARAMS = 128 };
+enum { MAX_PARAMS = 128, CANCEL_CHECK_MS = 100 };
+
+/* ---- Limits ---- */
+
+/* Until something is sent, a closed socket looks the same as a half-closed one, so both count. */
+static td_status check_socket(const td_request *request, td_error *err)
+{
+    short events = request->streamed ? 0 : POLLRDHUP;
+    if (poll(&(struct pollfd){request->connection->socket, events, 0}, 1, 0) <= 0)
+        return TD_OK;
+    return td_fail(err, TD_BAD_REQUEST,
+                   "the work was dropped because the client closed its side of the connection; "
+                   "keep it open until the response comes");
+}
+
+/* Any thread may call this. After a failure no check is skipped, so that all of them stop. */
+static td_status check_cancelled(void *caller, td_error *err)
+{
+    td_request *request = caller;
+    uint64_t now = td_now_ms();
+    if (now < request->next_cancel_check_ms)
+        return TD_OK;
+    TD_TRY(check_socket(request, err));
+    request->next_cancel_check_ms = now + CANCEL_CHECK_MS;
+    return TD_OK;
+}
+
+td_status td_request_check_wanted(void *request, td_error *err)
+{
+    if (((td_request *)request)->service->draining)
+        return td_fail(err, TD_NOT_READY, "the server is stopping; ask again once it is back");
+    return check_cancelled(request, err);
+}
+
+td_status td_request_check_connection(const td_request *request, td_error *err)
+{
+    if (!request->connection->is_spare)
+        return TD_OK;
+    return td_fail(err, TD_OVERLOADED,
+                   "all %" PRIu64 " connections are taken; try again, or have --max-connections "
+                   "raised",
+                   request->service->connections.max_regular);
+}
+
+td_status td_request_admit(td_request *request, td_need need, td_error *err)
+{
+    return td_admit(&request->service->admission, &request->ticket, need,
+                    &(td_cancel){td_request_check_wanted, request}, err);
+}
+
+static td_status admit_more(void *caller, bool computes, uint64_t bytes, td_error *err)
+{
+    td_request *request = caller;
+    const td_ticket *held = &request->ticket;
+    if (computes)
+        TD_TRY(td_request_check_connection(request, err));
+    else if (bytes <= TD_SMALL_BYTES)
+        return TD_OK;
+    return td_request_admit(
+        request, (td_need){held->bytes + bytes, computes || held->has_slot, !computes}, err);
+}
+
+td_status td_request_admit_text(td_request *request, const td_buffer *text, td_error *err)
+{
+    if (text->length <= td_max(request->text_memory, TD_SMALL_BYTES))
+        return TD_OK;
+    uint64_t more =
+        td_max(text->length + text->length / 2 - request->text_memory, 2 * TD_SMALL_BYTES);
+    TD_TRY(admit_more(request, false, more, err));
+    request->text_memory += more;
+    return TD_OK;
+}
+
+/* ---- Its life ---- */
+
+void td_request_init(td_request *request)
+{
+    request->began_us = td_now_us();
+    request->next_cancel_check_ms = request->began_us / 1000 + CANCEL_CHECK_MS;
+    request->ticket.connection = request->connection;
+    request->context = (td_context){
+        &request->service->engine, &request->plans, {check_cancelled, request}, admit_more};
+    request->reader = td_reader_for(&request->context);
+}
+
+void td_request_drop_plans(td_request *request)
+{
+    td_reader_close(&request->reader);
+    td_arena_free(&request->plans);
+    request->sets[0] = request->sets[1] = NULL;
+    request->streamed = NULL;
+    request->text_memory = 0;
+}
+
+void td_request_free(td_request *request)
+{
+    if (request->response)
+        MHD_destroy_response(request->response);
+    td_request_drop_plans(request);
+    td_buffer_free(&request->body);
+    td_admission_release(&request->service->admission, &request->ticket, 0);
+    td_model_unref(request->model);
+    td_buffer_free(&request->headers);
+    td_buffer_free(&request->error_headers);
+    td_arena_free(&request->arena);
+}
+
+/* ---- What was asked ---- */
 
 const char *td_request_header(const td_request *request, const char *name)
 {
@@ -37,18 +148,14 @@ static enum MHD_Result collect_param(void *context, enum MHD_ValueKind kind, con
                                      const char *value)
 {
     (void)kind;
-    td_request *request = context;
+    td_params *params = context;
     if (key[0] || value) /* not the nothing between two '&' */
-        request->params[request->param_count++] =
-            (td_param){td_text_of(key), td_text_of(value ? value : "")};
+        params->list[params->count++] = (td_param){td_text_of(key), td_text_of(value ? value : "")};
     return MHD_YES;
 }
 
-static td_status check_known(td_text key, const char *const *known, td_error *err)
+static td_status fail_unknown(td_text key, const char *const *known, td_error *err)
 {
-    for (const char *const *name = known; name && *name; name++)
-        if (td_text_is(key, *name))
-            return TD_OK;
     td_nearest nearest = {.wanted = key, .most = 1};
     for (const char *const *name = known; name && *name; name++)
         td_nearest_offer(&nearest, td_text_of(*name));
@@ -56,44 +163,49 @@ static td_status check_known(td_text key, const char *const *known, td_error *er
                    nearest.count ? td_nearest_hint(&nearest) : "; it takes none");
 }
 
+static td_status add_param(td_request *request, td_param p, td_error *err)
+{
+    const td_route *route = request->route;
+    TD_TRY(td_percent_decode(&p.key, &request->arena, p.key, err));
+    TD_TRY(td_percent_decode(&p.value, &request->arena, p.value, err));
+    bool may_repeat = td_text_is_listed(p.key, route->repeats);
+    if (!may_repeat && !td_text_is_listed(p.key, route->params))
+        return route->flags & TD_ROUTE_ANY_PARAMS ? TD_OK : fail_unknown(p.key, route->params, err);
+    if (!may_repeat && td_request_param(request, p.key.data).data)
+        return td_fail(err, TD_INVALID_PARAMETER, "%s is given twice; give it once", p.key.data);
+    if (strlen(p.value.data) != p.value.length)
+        return td_fail(err, TD_INVALID_PARAMETER, "%s cannot hold %%00", p.key.data);
+    request->params.list[request->params.count++] = p;
+    return TD_OK;
+}
+
 td_status td_request_read_params(td_request *request, td_error *err)
 {
     int count = MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, NULL, NULL);
-    request->param_count = 0;
+    request->params.count = 0;
     if (count <= 0)
         return TD_OK;
     if (count > MAX_PARAMS)
         return td_fail(err, TD_BAD_REQUEST, "a query is limited to %d parameters", MAX_PARAMS);
-    request->params = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
-    if (!request->params)
+    request->params.list = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
+    if (!request->params.list)
         return td_fail_memory(err);
-    MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, collect_param, request);
-
-    for (td_param *p = request->params; p < request->params + request->param_count; p++) {
-        TD_TRY(td_percent_decode(&p->key, &request->arena, p->key, err));
-        TD_TRY(td_percent_decode(&p->value, &request->arena, p->value, err));
-        if (check_known(p->key, request->route->params, err) != TD_OK) {
-            if (request->route->flags & TD_ROUTE_HUB)
-                continue;
-            return err->code;
-        }
-        if (!td_text_is(p->key, "split") &&
-            td_request_param(request, p->key.data).data != p->value.data)
-            return td_fail(err, TD_INVALID_PARAMETER, "%s is given twice; give it once",
-                           p->key.data);
-        if (strlen(p->value.data) != p->value.length)
-            return td_fail(err, TD_INVALID_PARAMETER, "%s cannot hold %%00", p->key.data);
-    }
+    td_params encoded = request->params; /* decoded in place */
+    MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, collect_param, &encoded);
+    for (size_t i = 0; i < encoded.count; i++)
+        TD_TRY(add_param(request, encoded.list[i], err));
     return TD_OK;
 }
 
-td_text td_request_param(const td_request *request, const char *key)
+td_text td_params_get(const td_params *params, const char *key)
 {
-    for (size_t i = 0; i < request->param_count; i++)
-        if (td_text_is(request->params[i].key, key))
-            return request->params[i].value;
+    for (size_t i = 0; i < params->count; i++)
+        if (td_text_is(params->list[i].key, key))
+            return params->list[i].value;
     return (td_text){NULL, 0};
 }
+
+/* ---- The response ---- */
 
 static void add_header(td_buffer *headers, const char *name, const char *value)
 {

@@ -1,10 +1,10 @@
-/* One request, from its first header to the end of its answer. */
+/* One request, from its first header to the end of its response. */
 #pragma once
 
 #include <microhttpd.h>
 
 #include "config/settings.h"
-#include "core/base/cache.h"
+#include "core/array/tensor_set.h"
 #include "core/catalog/catalog.h"
 #include "core/view/view.h"
 #include "server/http/access.h"
@@ -12,6 +12,7 @@
 #include "server/http/admission.h"
 #include "server/http/connections.h"
 #include "server/http/counters.h"
+#include "server/http/pacing.h"
 #include "server/http/sendfile.h"
 
 typedef struct td_route td_route;
@@ -23,7 +24,6 @@ typedef struct td_service {
     td_access access;
     td_catalog *catalog;
     td_engine engine;
-    td_cache *results;            /* of stats and diff */
     td_sendfile_monitor *monitor; /* NULL without sendfile */
     td_connections connections;
     td_admission admission;
@@ -36,7 +36,12 @@ typedef struct td_param {
     td_text key, value; /* decoded, and terminated */
 } td_param;
 
-typedef struct td_request {
+typedef struct td_params {
+    td_param *list;
+    size_t count;
+} td_params;
+
+struct td_request {
     td_service *service;
     struct MHD_Connection *mhd;
     td_connection *connection;
@@ -46,36 +51,73 @@ typedef struct td_request {
 
     const td_route *route; /* NULL until one is found */
     bool rescanned;        /* this is the second try, after a file was found changed */
-    td_param *params;
-    size_t param_count;
+    td_params params;
     td_snapshot *snapshot; /* held while the handler runs */
-    td_model *model;       /* held until the answer ends */
+    td_model *model;       /* held until the response ends */
     td_text name;          /* what the route's {name} or {path} stands for */
+
+    /* These last until the handler returns, or until the end if the response is streamed. */
+    td_context context;
+    td_arena plans;               /* the context's arena */
+    const td_tensor_set *sets[2]; /* of the model, as stored and dequantized; NULL until needed */
+    td_reader reader;
+    const td_view *streamed; /* or NULL */
+    td_pacer pacer;
+
+    td_ticket ticket;
+    uint64_t text_memory; /* the part of the ticket that is for the text of a JSON response */
+    _Atomic uint64_t next_cancel_check_ms;
 
     unsigned status;
     struct MHD_Response *response;
-    td_buffer headers, error_headers; /* names and values in turn, each with its NUL */
+    td_buffer headers, error_headers; /* name, NUL, value, NUL, and so on */
     td_transfer transfer;
-    td_ticket ticket;
 
-    td_status error; /* that it was answered with */
+    td_status error; /* that the response reports */
     uint64_t response_bytes, delivered_before, began_us, responded_us;
     td_arena arena;
-} td_request;
+};
+
+/* Sets up the rest of a request, given its service and connection. */
+void td_request_init(td_request *request);
+/* Frees what the handler planned. It must come before the handler runs again. */
+void td_request_drop_plans(td_request *request);
+/* Releases all that the request holds, but not the struct. */
+void td_request_free(td_request *request);
+
+/* ---- What was asked ---- */
 
 /* NULL when it is absent. */
 const char *td_request_header(const td_request *request, const char *name);
 
-/* Decodes the query, and refuses a parameter that the route does not list, or that is
- * repeated and is not `split`. */
+/* Decodes the query, and checks it against the route's lists of parameters. */
 td_status td_request_read_params(td_request *request, td_error *err);
 /* `data` is NULL when it is absent. */
-td_text td_request_param(const td_request *request, const char *key);
+td_text td_params_get(const td_params *params, const char *key);
+
+static inline td_text td_request_param(const td_request *request, const char *key)
+{
+    return td_params_get(&request->params, key);
+}
 
 /* The result is terminated. Fails on a '%' that two hexadecimal digits do not follow. */
 td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err);
 
-/* For the answer that is made next. A failure shows when the answer is made. */
+/* ---- Limits. For work before the response, call td_context_admit on request->context. ---- */
+
+/* Fails on a spare connection, which may not have tensors read. */
+td_status td_request_check_connection(const td_request *request, td_error *err);
+/* Makes the ticket hold exactly this, and waits if it must. */
+td_status td_request_admit(td_request *request, td_need need, td_error *err);
+/* Call it as the text of a long JSON response grows. It admits the request for half as much again.
+ */
+td_status td_request_admit_text(td_request *request, const td_buffer *text, td_error *err);
+/* For work that is not worth finishing in a shutdown: fails then, and once the client has left. */
+td_status td_request_check_wanted(void *request, td_error *err);
+
+/* ---- The response ---- */
+
+/* For the response that is made next. A failure shows when it is made. */
 void td_set_header(td_request *request, const char *name, const char *value);
-/* For the answer if it is an error, which drops the other headers. */
+/* For the response if it is an error, which drops the other headers. */
 void td_set_error_header(td_request *request, const char *name, const char *value);

@@ -1,7 +1,6 @@
 #include "server/http/response.h"
 
 #include "core/json/json.h"
-#include "server/http/admit.h"
 #include "server/http/cors.h"
 #include "server/http/router.h"
 
@@ -77,8 +76,8 @@ td_status td_respond(td_request *request, unsigned status, struct MHD_Response *
     return TD_OK;
 }
 
-static td_status reply_text(td_request *request, unsigned status, const char *content_type,
-                            td_buffer *text, td_error *err)
+static td_status respond_text(td_request *request, unsigned status, const char *content_type,
+                              td_buffer *text, td_error *err)
 {
     struct MHD_Response *response =
         text->failed
@@ -92,58 +91,46 @@ static td_status reply_text(td_request *request, unsigned status, const char *co
     return td_respond(request, status, response, err);
 }
 
-static td_status reply_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+static td_status respond_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
 {
     td_buffer_puts(text, "\n");
-    if (text->length > TD_SMALL_BYTES &&
-        td_admission_charge(&request->service->admission, &request->ticket, text->length, err) !=
-            TD_OK) {
-        td_buffer_free(text);
-        return err->code;
+    if (text->length > TD_SMALL_BYTES) {
+        /* The text is already in memory, so waiting would save nothing. */
+        td_need need = {text->length, .is_light = true};
+        if (text->length > request->ticket.bytes &&
+            td_admit(&request->service->admission, &request->ticket, need, NULL, err) != TD_OK) {
+            td_buffer_free(text);
+            return err->code;
+        }
+        request->text_memory = text->length;
     }
-    return reply_text(request, status, "application/json", text, err);
+    return respond_text(request, status, "application/json", text, err);
 }
 
 td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
                           td_error *err)
 {
-    return reply_text(request, MHD_HTTP_OK, content_type, text, err);
+    return respond_text(request, MHD_HTTP_OK, content_type, text, err);
 }
 
-td_status td_respond_json_text(td_request *request, td_buffer *text, td_error *err)
+td_status td_respond_json_if(td_status status, td_request *request, td_buffer *text, td_error *err)
 {
-    return reply_json(request, MHD_HTTP_OK, text, err);
+    if (status == TD_OK)
+        return respond_json(request, MHD_HTTP_OK, text, err);
+    td_buffer_free(text);
+    return status;
 }
 
 td_status td_respond_json(td_request *request, json_t *value, td_error *err)
 {
     td_buffer text = {0};
     td_json_append(&text, value);
-    return reply_json(request, MHD_HTTP_OK, &text, err);
+    return respond_json(request, MHD_HTTP_OK, &text, err);
 }
 
 json_t *td_error_json(td_status code, const char *message)
 {
     return json_pack("{ssso}", "code", statuses[code].code, "message", td_json_string(message));
-}
-
-/* Clients read a header as Latin-1, so whatever is not plain ASCII is percent-encoded. */
-static void add_message_header(td_request *request, const char *message)
-{
-    td_buffer text = {0};
-    for (const unsigned char *c = (const unsigned char *)message; *c; c++)
-        td_buffer_printf(&text, *c < ' ' || *c > '~' ? "%%%02X" : "%c", *c);
-    if (!text.failed)
-        td_set_header(request, "X-Error-Message", text.data);
-    td_buffer_free(&text);
-}
-
-/* Early versions of huggingface_hub crash on an error that is not a string, as the Hub's own are.
- */
-static bool is_old_hub_client(const td_request *request)
-{
-    const char *agent = td_request_header(request, MHD_HTTP_HEADER_USER_AGENT);
-    return agent && strstr(agent, "hf_hub/0.");
 }
 
 void td_respond_error(td_request *request, const td_error *error)
@@ -153,19 +140,17 @@ void td_respond_error(td_request *request, const td_error *error)
     td_buffer_free(&request->headers);
     request->headers = request->error_headers;
     request->error_headers = (td_buffer){0};
-    bool is_hub = request->route && request->route->flags & TD_ROUTE_HUB;
-    if (is_hub)
-        add_message_header(request, error->message);
+    request->text_memory = 0;
+    const td_route *route = request->route;
+    json_t *cause = route && route->describe_error ? route->describe_error(request, error)
+                                                   : td_error_json(error->code, error->message);
     if (status == MHD_HTTP_UNAUTHORIZED)
         td_set_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     if (status == MHD_HTTP_SERVICE_UNAVAILABLE)
         td_set_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
 
     td_buffer text = {0};
-    json_t *cause = is_hub && is_old_hub_client(request)
-                        ? td_json_string(error->message)
-                        : td_error_json(error->code, error->message);
     td_json_append(&text, json_pack("{so}", "error", cause));
     td_error unused;
-    reply_json(request, status, &text, &unused);
+    respond_json(request, status, &text, &unused);
 }

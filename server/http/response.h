@@ -1,19 +1,23 @@
-/* Answers that are not views: JSON and errors. */
+/* Responses that are not views: JSON and errors. */
 #pragma once
 
 #include <jansson.h>
 
 #include "server/http/request.h"
 
-/* Takes the response, which may be NULL for want of memory, and gives it the headers. */
+/* About the most memory that one small object of a JSON response takes, as a tree and as text. */
+enum { TD_JSON_ITEM_BYTES = 1024 };
+
+/* Takes the response, which may be NULL if memory ran out, and gives it the headers. */
 td_status td_respond(td_request *request, unsigned status, struct MHD_Response *response,
                      td_error *err);
 
 /* These take the text or the value. Long JSON counts as buffer memory; other text must be short. */
 td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
                           td_error *err);
-td_status td_respond_json_text(td_request *request, td_buffer *text, td_error *err);
 td_status td_respond_json(td_request *request, json_t *value, td_error *err);
+/* Takes the text. Responds with it if `status` is TD_OK, and otherwise returns that. */
+td_status td_respond_json_if(td_status status, td_request *request, td_buffer *text, td_error *err);
 /* Leaves no response if even this fails, and the connection is then closed. */
 void td_respond_error(td_request *request, const td_error *error);
 

@@ -138,7 +138,7 @@ static td_status fail_if_changed(const td_model *model, td_error *err)
     return td_model_verify(model, &cause) == TD_STALE_FILE ? (*err = cause).code : TD_OK;
 }
 
-/* Neither an answer nor an error may describe files that have changed. But a broken model that is
+/* No response, not even an error, may describe files that have changed. But a broken model that is
  * still changing after a rescan is a download under way, and its error says more than a 409. */
 static td_status run_on_current_model(td_request *request, const td_route *route, td_error *err)
 {
@@ -187,6 +187,8 @@ static td_status run_route(td_request *request, td_error *err)
     /* A file has changed. Events usually say where; if they do not, everything is scanned. */
     td_catalog *catalog = request->service->catalog;
     for (int attempt = 0; attempt < 2 && status == TD_STALE_FILE; attempt++) {
+        td_request_drop_plans(request);
+        td_admission_release(&request->service->admission, &request->ticket, request->body.length);
         td_model_unref(request->model);
         request->model = NULL;
         td_buffer_free(&request->headers);
@@ -215,4 +217,10 @@ void td_route_request(td_request *request)
         td_respond_error(request, &err);
     td_snapshot_unref(request->snapshot);
     request->snapshot = NULL;
+    td_buffer_free(&request->body);
+    if (request->streamed)
+        return;
+    uint64_t text_bytes = request->text_memory ? request->response_bytes : 0;
+    td_request_drop_plans(request);
+    td_admission_release(&request->service->admission, &request->ticket, text_bytes);
 }

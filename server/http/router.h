@@ -7,19 +7,22 @@
 enum {
     TD_ROUTE_PUBLIC = 1 << 0,       /* needs no token */
     TD_ROUTE_CATALOG = 1 << 1,      /* needs the snapshot, as every route under a model does */
-    TD_ROUTE_BROKEN_OK = 1 << 2,    /* also answers for a model that cannot be read */
+    TD_ROUTE_BROKEN_OK = 1 << 2,    /* also works for a model that cannot be read */
     TD_ROUTE_CHECKS_FILES = 1 << 3, /* notices a changed file by itself, when it opens one */
-    TD_ROUTE_HUB = 1 << 4,          /* ignores unknown parameters, and sends X-Error-Message */
+    TD_ROUTE_ANY_PARAMS = 1 << 4,   /* ignores unknown parameters */
 };
 
 struct td_route {
     const char *method; /* GET brings HEAD with it; NULL ends the table */
     const char *path;   /* fixed, "/prefix/{path}", or "/models/{id}[/word[/{name}]]" */
-    /* Makes the request's answer, or fails. TD_STALE_FILE has it run again after a rescan. */
+    /* Makes the request's response, or fails. TD_STALE_FILE has it run again after a rescan. */
     td_status (*handle)(td_request *request, td_error *err);
     const char *const *params; /* ends with NULL */
     unsigned flags;
+    const char *const *repeats; /* the parameters that may be given more than once */
+    /* Makes the value of "error" in place of td_error_json, and may set headers; or NULL. */
+    struct json_t *(*describe_error)(td_request *request, const td_error *error);
 };
 
-/* Leaves the request with an answer, if at all possible. */
+/* Leaves the request with a response, if at all possible. */
 void td_route_request(td_request *request);

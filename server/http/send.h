@@ -1,16 +1,20 @@
-/* What every binary route shares: range=, the ETag and its conditions, Range and HEAD. */
+/* The one way to send a view: range=, the ETag and its conditions, Range, HEAD and admission. */
 #pragma once
 
 #include "server/http/request.h"
 
-/* Adds the route's bytes to the view, hashes what decides them given the model's revision, and sets
- * the route's own headers and *content_type. */
-typedef td_status td_plan_fn(td_view *view, td_hash *identity, const char **content_type,
-                             td_request *request, td_error *err);
+typedef struct td_body {
+    const td_view *view; /* which the request's context keeps alive */
+    const char *tag;     /* for the ETag; NULL: td_view_tag with the revision of request->model */
+    const char *content_type; /* NULL: application/octet-stream */
+} td_body;
 
-td_status td_send_view(td_request *request, td_plan_fn *plan, td_error *err);
+/* Of a model's file, for td_body. */
+static inline const char *td_content_type_of(const char *name)
+{
+    return td_ends_with(name, ".json") ? "application/json" : NULL;
+}
 
-/* For a route that makes its own view and tag, and has no range=. Takes the view. A NULL content
- * type means plain bytes. */
-td_status td_send_tagged(td_request *request, td_view *view, const char *tag,
-                         const char *content_type, td_error *err);
+td_status td_send(td_request *request, td_body body, td_error *err);
+/* Sends one of the model's files as it is stored. `tag` is as in td_body. */
+td_status td_send_file(td_request *request, const td_file *file, const char *tag, td_error *err);

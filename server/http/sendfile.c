@@ -13,7 +13,7 @@
 #include "core/base/buffer.h"
 #include "core/base/log.h"
 
-/* inotify wakes the guard at the first write. The tick is for file systems where it sees nothing.
+/* inotify wakes the monitor at the first write. The tick is for file systems where it sees nothing.
  */
 enum { TICK_MS = 200 };
 
@@ -21,7 +21,7 @@ struct td_sendfile_monitor {
     pthread_t thread;
     int wake, inotify; /* inotify may be -1 */
     pthread_mutex_t lock;
-    td_transfer *transfers;
+    LIST_HEAD(, td_transfer) transfers;
     /* Files are touched without the lock, so that a hung mount holds up only its own transfers. */
     const td_transfer *checking;
     pthread_cond_t checked;
@@ -43,7 +43,8 @@ static void check(td_transfer *transfer)
 /* The lock is held before and after. */
 static void check_all(td_sendfile_monitor *monitor)
 {
-    for (td_transfer *transfer = monitor->transfers; transfer; transfer = transfer->next) {
+    td_transfer *transfer;
+    LIST_FOREACH (transfer, &monitor->transfers, link) {
         monitor->checking = transfer;
         pthread_mutex_unlock(&monitor->lock);
         check(transfer);
@@ -58,9 +59,9 @@ static void drop_idle_watches(td_sendfile_monitor *monitor)
     int *watches = TD_ITEMS(&monitor->watches, int);
     size_t kept = 0;
     for (size_t i = 0; i < TD_ITEM_COUNT(&monitor->watches, int); i++) {
-        const td_transfer *user = monitor->transfers;
+        const td_transfer *user = LIST_FIRST(&monitor->transfers);
         while (user && user->watch != watches[i])
-            user = user->next;
+            user = LIST_NEXT(user, link);
         if (user)
             watches[kept++] = watches[i];
         else
@@ -84,7 +85,7 @@ static void *run(void *argument)
         check_all(monitor);
         if (tick && !monitor->adding) {
             drop_idle_watches(monitor);
-            monitor->ticking = monitor->transfers != NULL;
+            monitor->ticking = !LIST_EMPTY(&monitor->transfers);
         }
         ticking = monitor->ticking;
         stopping = monitor->stopping;
@@ -114,11 +115,7 @@ void td_sendfile_monitor_add(td_sendfile_monitor *monitor, td_transfer *transfer
     pthread_mutex_lock(&monitor->lock);
     monitor->adding--;
     note_watch(monitor, transfer->watch);
-    transfer->link = &monitor->transfers;
-    transfer->next = monitor->transfers;
-    if (transfer->next)
-        transfer->next->link = &transfer->next;
-    monitor->transfers = transfer;
+    LIST_INSERT_HEAD(&monitor->transfers, transfer, link);
     if (!monitor->ticking)
         eventfd_write(monitor->wake, 1);
     monitor->ticking = true;
@@ -133,9 +130,7 @@ void td_sendfile_monitor_remove(td_sendfile_monitor *monitor, td_transfer *trans
     pthread_mutex_lock(&monitor->lock);
     while (monitor->checking == transfer)
         pthread_cond_wait(&monitor->checked, &monitor->lock);
-    *transfer->link = transfer->next;
-    if (transfer->next)
-        transfer->next->link = transfer->link;
+    LIST_REMOVE(transfer, link);
     pthread_mutex_unlock(&monitor->lock);
     transfer->file = NULL;
 }

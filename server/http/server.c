@@ -4,18 +4,15 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/base/clock.h"
-#include "server/http/admit.h"
-#include "server/http/record.h"
 #include "server/http/response.h"
 #include "server/http/router.h"
 #include "server/http/tls.h"
 
 enum {
     STACK_BYTES = 1024 * 1024, /* jansson recurses 2,048 levels before it refuses a body */
-    /* A client that is cut off while it sends never reads why, so this much more than
-     * the limit is heard out. */
-    HEARD_OUT_BYTES = 64 * 1024 * 1024,
+    /* A client that is cut off while it sends never reads why. So up to this much of a body past
+     * the limit is received and discarded. */
+    DRAINED_BYTES = 64 * 1024 * 1024,
 };
 
 struct td_server {
@@ -77,7 +74,7 @@ static enum MHD_Result queue(td_request *request)
 {
     if (!request->response)
         return MHD_NO;
-    td_record_answer(request);
+    td_count_response(request);
     return MHD_queue_response(request->mhd, request->status, request->response);
 }
 
@@ -103,12 +100,13 @@ static enum MHD_Result receive_body(td_request *request, const char *bytes, size
     request->body_bytes += length;
     if (request->body_bytes <= service->config->max_body && !request->body.failed &&
         td_access_check_token(&service->access, token, &unused) == TD_OK) {
+        td_need need = {request->body_bytes, .is_light = true};
         request->body.failed =
-            request->body_bytes > TD_SMALL_BYTES &&
-            td_admission_charge(&service->admission, &request->ticket, length, &unused) != TD_OK;
+            need.bytes > TD_SMALL_BYTES &&
+            td_admit(&service->admission, &request->ticket, need, NULL, &unused) != TD_OK;
         td_buffer_append(&request->body, bytes, length);
     }
-    return request->body_bytes <= service->config->max_body + HEARD_OUT_BYTES ? MHD_YES : MHD_NO;
+    return request->body_bytes <= service->config->max_body + DRAINED_BYTES ? MHD_YES : MHD_NO;
 }
 
 static enum MHD_Result begin_request(td_request *request)
@@ -118,9 +116,9 @@ static enum MHD_Result begin_request(td_request *request)
     bool waits_to_send = td_request_header(request, MHD_HTTP_HEADER_EXPECT) != NULL;
     uint64_t length;
     if (declared && td_parse_u64(&length, td_text_of(declared)) &&
-        length > request->service->config->max_body + (waits_to_send ? 0 : HEARD_OUT_BYTES))
+        length > request->service->config->max_body + (waits_to_send ? 0 : DRAINED_BYTES))
         return refuse_body(request);
-    return MHD_YES; /* an answer on this first call would cost the keep-alive */
+    return MHD_YES; /* a response on this first call would cost the keep-alive */
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *mhd, const char *path,
@@ -133,14 +131,8 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *mhd, con
         td_connection *connection = connection_of(mhd);
         if (!connection || !(request = *state = malloc(sizeof *request)))
             return MHD_NO;
-        *request = (td_request){service,
-                                mhd,
-                                connection,
-                                method,
-                                version,
-                                path,
-                                .ticket.connection = connection,
-                                .began_us = td_now_us()};
+        *request = (td_request){service, mhd, connection, method, version, .path = path};
+        td_request_init(request);
         return begin_request(request);
     }
     if (*body_length) {
@@ -148,7 +140,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *mhd, con
         *body_length = 0;
         return receive_body(request, body, length);
     }
-    if (request->response) /* the answer was refused, as it is while the daemon stops */
+    if (request->response) /* the response was refused, as it is while the daemon stops */
         return MHD_NO;
     td_connection_set_phase(&service->connections, request->connection, TD_PHASE_RESPONSE);
     if (request->body_bytes > service->config->max_body || request->body.failed)
@@ -165,18 +157,11 @@ static void on_completed(void *context, struct MHD_Connection *mhd, void **state
     td_request *request = *state;
     if (!request)
         return;
-    /* The request's reference has kept the response's file open for the guard until now. */
+    /* The request's reference has kept the response's file open for the monitor until now. */
     td_sendfile_monitor_remove(service->monitor, &request->transfer);
-    td_record_end(request, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
-    if (request->response)
-        MHD_destroy_response(request->response);
-    td_admission_leave(&service->admission, &request->ticket);
+    td_count_request(request, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
     td_connection_set_phase(&service->connections, request->connection, TD_PHASE_IDLE);
-    td_model_unref(request->model);
-    td_buffer_free(&request->body);
-    td_buffer_free(&request->headers);
-    td_buffer_free(&request->error_headers);
-    td_arena_free(&request->arena);
+    td_request_free(request);
     free(request);
     *state = NULL;
     service->counters->under_way--;

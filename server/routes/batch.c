@@ -1,5 +1,5 @@
-/* The route that sends many selections as one file. Each entry of the body is turned into the query
- * that would fetch it alone, and so means exactly the same. */
+/* The route that sends many selections as one file. An item's fields are the parameters that would
+ * fetch it alone, and are read by the same code. */
 #include "core/base/nearest.h"
 #include "core/base/util.h"
 #include "core/export/container.h"
@@ -10,32 +10,51 @@
 #include "server/routes/query.h"
 #include "server/routes/routes.h"
 
-enum { MAX_ENTRIES = 10 * 1000 };
+enum { MAX_ITEMS = 10 * 1000 };
 
 #define BODY_FORM "{\"tensors\": [{\"name\": \"...\"}, ...]}"
 
 static const char *const fields[] = {
-    "name",  "as",           "slice",           "rows",        "shard", "axis",
-    "dtype", "expect_shape", "expect_elements", "expect_dtype"};
+    "name",  "as",           "slice",           "rows",         "shard", "axis",
+    "dtype", "expect_shape", "expect_elements", "expect_dtype", NULL};
 
 typedef struct batch {
-    td_view *view;
     td_request *request;
     const td_container *container;
-    json_t *places;    /* each output's name, as JSON text -> the position of its entry */
-    td_buffer tensors; /* td_named_output */
+    json_t *places; /* each output's name, as JSON text -> the position of its item */
+    td_buffer outputs;
 } batch;
 
 static td_status check_field(const char *key, td_error *err)
 {
+    if (td_text_is_listed(td_text_of(key), fields))
+        return TD_OK;
     td_nearest nearest = {.wanted = td_text_of(key), .most = 1};
-    for (size_t i = 0; i < TD_COUNT(fields); i++)
-        if (strcmp(key, fields[i]) == 0)
-            return TD_OK;
-    for (size_t i = 0; i < TD_COUNT(fields); i++)
-        td_nearest_offer(&nearest, td_text_of(fields[i]));
+    for (const char *const *field = fields; *field; field++)
+        td_nearest_offer(&nearest, td_text_of(*field));
     return td_fail(err, TD_UNKNOWN_PARAMETER, "an entry has no field '%.100s'%s", key,
                    td_nearest_hint(&nearest));
+}
+
+static td_status fail_type(const char *key, bool takes_list, td_error *err)
+{
+    return td_fail(err, TD_INVALID_PARAMETER, "%s must be a string%s", key,
+                   takes_list ? " or an array of integers" : "");
+}
+
+static td_status read_rows(td_selection *selection, const json_t *list, td_arena *arena,
+                           td_error *err)
+{
+    int64_t *rows = td_arena_alloc(arena, json_array_size(list) * sizeof *rows);
+    if (!rows)
+        return td_fail_memory(err);
+    *selection = (td_selection){TD_SELECT_ROWS, .rows = rows, .count = json_array_size(list)};
+    for (size_t i = 0; i < selection->count; i++) {
+        if (!json_is_integer(json_array_get(list, i)))
+            return fail_type("rows", true, err);
+        rows[i] = json_integer_value(json_array_get(list, i));
+    }
+    return TD_OK;
 }
 
 /* False unless the value is an integer or an array of them. */
@@ -67,21 +86,24 @@ static td_status read_field(td_param *param, const char *key, const json_t *valu
         param->value = (td_text){td_arena_text(arena, text.data, text.length), text.length};
     td_buffer_free(&text);
     if (!is_valid)
-        return td_fail(err, TD_INVALID_PARAMETER, "%s must be a string%s", key,
-                       takes_list ? " or an array of integers" : "");
+        return fail_type(key, takes_list, err);
     return param->value.data ? TD_OK : td_fail_memory(err);
 }
 
-static td_status read_entry(td_request *query, json_t *entry, td_arena *arena, td_error *err)
+/* An array of rows goes into the selection, and every other field into the params. */
+static td_status read_item(td_params *params, td_selection *selection, json_t *item,
+                           td_arena *arena, td_error *err)
 {
-    for (void *at = json_object_iter(entry); at; at = json_object_iter_next(entry, at)) {
+    for (void *at = json_object_iter(item); at; at = json_object_iter_next(item, at)) {
         const char *key = json_object_iter_key(at);
         const json_t *value = json_object_iter_value(at);
         TD_TRY(check_field(key, err));
-        if (!json_is_null(value))
-            TD_TRY(read_field(&query->params[query->param_count++], key, value, arena, err));
+        if (json_is_array(value) && strcmp(key, "rows") == 0)
+            TD_TRY(read_rows(selection, value, arena, err));
+        else if (!json_is_null(value))
+            TD_TRY(read_field(&params->list[params->count++], key, value, arena, err));
     }
-    if (!td_request_param(query, "name").data)
+    if (!td_params_get(params, "name").data)
         return td_fail(err, TD_INVALID_PARAMETER, "it needs a name, as in " BODY_FORM);
     return TD_OK;
 }
@@ -106,54 +128,49 @@ static td_status claim_name(batch *b, td_text name, size_t position, td_error *e
     return status;
 }
 
-static td_status add_entry(batch *b, json_t *entry, size_t position, td_error *err)
+static td_status add_output(batch *b, json_t *item, size_t position, td_error *err)
 {
     td_request *request = b->request;
-    td_param params[TD_COUNT(fields)];
-    td_request query = {.service = request->service, .model = request->model, .params = params};
-    TD_TRY(read_entry(&query, entry, &request->arena, err));
-    query.name = td_request_param(&query, "name");
+    td_param list[TD_COUNT(fields)];
+    td_params params = {list, 0};
+    td_selection selection = {0};
+    TD_TRY(read_item(&params, &selection, item, &request->plans, err));
 
-    const td_tensor *tensor;
-    td_query ask;
-    TD_TRY(td_find_asked_tensor(&tensor, &ask, &query, err));
-    TD_TRY(td_read_device(&ask.device, request, err));
-    if (ask.selector.rows.data && !ask.selector.rows.length && !ask.selector.slice.data) {
-        ask.selector.rows.data = NULL; /* an empty array, which rows= cannot spell */
-        ask.selector.slice = td_text_of("0:0");
-    }
-    td_named_output named = {.name = td_request_param(&query, "as")};
-    TD_TRY(td_view_plan(&named.output, b->view, tensor, &ask, err));
-    if (!named.name.data)
-        named.name = td_tensor_name(named.output->tensor);
-    TD_TRY(b->container->check(&named, err));
-    TD_TRY(claim_name(b, named.name, position, err));
-    td_buffer_append(&b->tensors, &named, sizeof named);
-    return td_buffer_check(&b->tensors, err);
+    td_entry entry;
+    td_query query;
+    td_output output;
+    TD_TRY(td_read_query(&entry, &query, request, td_params_get(&params, "name"), &params, err));
+    TD_TRY(td_read_selection(&selection, request, &params, err));
+    query.selection = selection;
+    TD_TRY(td_output_plan(&output, &request->context, &entry, &query, err));
+    if (td_params_get(&params, "as").data)
+        output.name = td_params_get(&params, "as");
+    TD_TRY(b->container->check(&output, err));
+    TD_TRY(claim_name(b, output.name, position, err));
+    td_buffer_append(&b->outputs, &output, sizeof output);
+    return td_buffer_check(&b->outputs, err);
 }
 
-static td_status add_entries(batch *b, const json_t *body, td_error *err)
+static td_status plan_batch(td_view *view, batch *b, const json_t *body, td_error *err)
 {
-    const json_t *entries = json_object_get(body, "tensors");
-    if (!json_is_array(entries) || json_object_size(body) != 1)
+    const json_t *items = json_object_get(body, "tensors");
+    if (!json_is_array(items) || json_object_size(body) != 1)
         return td_fail(err, TD_BAD_REQUEST, "the body must be " BODY_FORM " and nothing else");
-    if (json_array_size(entries) > MAX_ENTRIES)
+    if (json_array_size(items) > MAX_ITEMS)
         return td_fail(err, TD_BODY_TOO_LARGE,
                        "a batch is limited to %d entries, and this has %zu; send several, or use "
                        "export with match=",
-                       MAX_ENTRIES, json_array_size(entries));
+                       MAX_ITEMS, json_array_size(items));
 
-    for (size_t i = 0; i < json_array_size(entries); i++) {
-        json_t *entry = json_array_get(entries, i);
-        const char *name = json_string_value(json_object_get(entry, "name"));
-        if (add_entry(b, entry, i, err) != TD_OK)
+    for (size_t i = 0; i < json_array_size(items); i++) {
+        json_t *item = json_array_get(items, i);
+        const char *name = json_string_value(json_object_get(item, "name"));
+        if (add_output(b, item, i, err) != TD_OK)
             return name ? td_error_context(err, "tensors[%zu] ('%.200s')", i, name)
                         : td_error_context(err, "tensors[%zu]", i);
     }
-    td_buffer_sort(&b->tensors, sizeof(td_named_output), b->container->order);
-    td_contents contents = {.tensors = TD_ITEMS(&b->tensors, td_named_output),
-                            .count = TD_ITEM_COUNT(&b->tensors, td_named_output)};
-    return b->container->write(b->view, &contents, err);
+    td_contents contents = {TD_ITEMS(&b->outputs, td_output), json_array_size(items), NULL};
+    return td_container_write(view, b->container, &contents, err);
 }
 
 /* Enough for any valid batch: "rows" takes 28 times its text, and an entry 248 bytes besides. */
@@ -173,31 +190,33 @@ static td_status parse_body(json_t **body, td_text text, td_error *err)
         return td_fail(err, TD_BODY_TOO_LARGE,
                        "the body has too many values: a batch is limited to %d entries; send "
                        "several, or use export with match=",
-                       MAX_ENTRIES);
+                       MAX_ITEMS);
     return td_fail(err, TD_BAD_REQUEST, "the body is not JSON (%s, at byte %zu); send " BODY_FORM,
                    error.text, error.offset);
 }
 
-static td_status plan_batch(td_view *view, td_hash *identity, const char **content_type,
-                            td_request *request, td_error *err)
+/* The tree of the body, and the plan: two 8-byte lists for rows, or a container's item for a name.
+ */
+static uint64_t memory_for(size_t length)
 {
-    (void)content_type;
-    batch b = {.view = view, .request = request};
-    TD_TRY(td_container_find(&b.container, td_request_param(request, "format"), err));
-
-    json_t *body;
-    TD_TRY(parse_body(&body, td_text_in(&request->body), err));
-    b.places = json_object();
-    td_status status = b.places ? add_entries(&b, body, err) : td_fail_memory(err);
-    if (status == TD_OK)
-        td_view_hash(identity, view);
-    td_buffer_free(&b.tensors);
-    json_decref(b.places);
-    json_decref(body);
-    return status;
+    uint64_t max_items = td_min(length / strlen("{\"name\":\"\"},"), MAX_ITEMS);
+    return td_json_parse_max_memory(length, body_budget(length)) + 8 * length +
+           max_items * td_container_memory(td_text_of(""));
 }
 
 td_status td_route_batch(td_request *request, td_error *err)
 {
-    return td_send_view(request, plan_batch, err);
+    batch b = {.request = request};
+    td_view *view;
+    json_t *body;
+    TD_TRY(td_container_find(&b.container, td_request_param(request, "format"), err));
+    TD_TRY(td_view_new(&view, &request->plans, err));
+    TD_TRY(td_context_admit(&request->context, false, memory_for(request->body.length), err));
+    TD_TRY(parse_body(&body, td_text_in(&request->body), err));
+    b.places = json_object();
+    td_status status = b.places ? plan_batch(view, &b, body, err) : td_fail_memory(err);
+    td_buffer_free(&b.outputs);
+    json_decref(b.places);
+    json_decref(body);
+    return status == TD_OK ? td_send(request, (td_body){.view = view}, err) : status;
 }

@@ -1,65 +1,99 @@
-/* The routes that send bytes: a tensor's, or a listed file's. */
-#include "server/http/response.h"
+/* The routes that send bytes: a tensor's, a whole model's, or a listed file's. */
+#include <strings.h>
+
+#include "core/export/export.h"
+#include "core/export/writers.h"
 #include "server/http/send.h"
 #include "server/routes/query.h"
 #include "server/routes/routes.h"
 
-static td_status add_tensor_headers(td_request *request, const td_output *output, td_error *err)
+static td_status read_format(const td_writer **writer, const td_request *request, td_error *err)
 {
-    td_buffer shape = {0};
-    td_append_shape(&shape, output->selection.shape, output->selection.ndim);
-    td_set_header(request, "X-Tensor-Dtype", output->dtype_name);
-    td_set_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
-    if (td_output_is_converted(output))
-        td_set_header(request, "X-Tensor-Device", td_device_names[output->conversion.device]);
-    td_status status = td_buffer_check(&shape, err);
-    td_buffer_free(&shape);
-    return status;
+    td_text text = td_request_param(request, "format");
+    for (*writer = td_writers; (*writer)->name; ++*writer)
+        if (!text.data || strcasecmp(text.data, (*writer)->name) == 0)
+            return TD_OK;
+    return td_fail(err, TD_INVALID_PARAMETER,
+                   "format: '%.*s' is not one of raw, npy, safetensors and json", TD_SHOW(text));
 }
 
-static td_status plan_tensor(td_view *view, td_hash *identity, const char **content_type,
-                             td_request *request, td_error *err)
+static void set_tensor_headers(td_request *request, const td_output *output)
 {
-    const td_tensor *tensor;
-    const td_writer *writer;
-    const td_output *output;
-    td_query query;
-    TD_TRY(td_read_format(&writer, request, err));
-    TD_TRY(td_find_asked_tensor(&tensor, &query, request, err));
-    TD_TRY(td_view_plan(&output, view, tensor, &query, err));
-    if (td_tensor_is_decoded(output->tensor))
-        TD_TRY(td_weight_verify(td_weight_behind(output->tensor), request->model, err));
-    TD_TRY(td_view_open_file(view, td_model_file_of(request->model, tensor), err));
-    TD_TRY(writer->write(view, output, err));
+    td_device device = td_array_cost(output->array).device;
+    td_buffer shape = {0};
+    td_append_shape(&shape, output->array->shape, output->array->ndim);
+    td_set_header(request, "X-Tensor-Dtype", td_output_dtype_name(output));
+    td_set_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
+    if (device != TD_DEVICE_AUTO)
+        td_set_header(request, "X-Tensor-Device", td_device_names[device]);
+    request->headers.failed |= shape.failed;
+    td_buffer_free(&shape);
+}
 
-    *content_type = writer->content_type;
-    td_hash_field(identity, writer->name, strlen(writer->name));
-    td_output_hash(identity, output);
-    return add_tensor_headers(request, output, err);
+static td_status send_tensor(td_request *request, td_error *err)
+{
+    const td_writer *writer;
+    td_entry entry;
+    td_query query;
+    td_output output;
+    TD_TRY(read_format(&writer, request, err));
+    TD_TRY(td_read_query(&entry, &query, request, request->name, &request->params, err));
+    TD_TRY(td_read_selection(&query.selection, request, &request->params, err));
+    TD_TRY(td_output_plan(&output, &request->context, &entry, &query, err));
+
+    /* The router leaves it to this route to check the files, so that only these few are. */
+    TD_TRY(td_stored_open_files(&request->reader.files, output.array, err));
+    if (entry.weight)
+        TD_TRY(td_weight_verify(entry.weight, entry.model, &request->reader.files, err));
+
+    td_view *view;
+    TD_TRY(td_view_new(&view, &request->plans, err));
+    TD_TRY(writer->write(view, &request->context, output, err));
+    set_tensor_headers(request, &output);
+    return td_send(request, (td_body){view, NULL, writer->content_type}, err);
 }
 
 td_status td_route_tensor_bytes(td_request *request, td_error *err)
 {
-    td_status status = td_send_view(request, plan_tensor, err);
+    td_status status = send_tensor(request, err);
     if (status == TD_OK || status == TD_TENSOR_NOT_FOUND)
         return status;
     return td_error_context(err, "tensor '%.*s'", TD_SHOW(request->name));
 }
 
-static td_status plan_file(td_view *view, td_hash *identity, const char **content_type,
-                           td_request *request, td_error *err)
+static td_status read_export(td_export *export, td_request *request, td_error *err)
 {
-    const td_file *file;
-    TD_TRY(td_model_find_file(&file, request->model, request->name, err));
-    TD_TRY(td_view_open_file(view, file, err));
-    if (td_ends_with(file->name, ".json"))
-        *content_type = "application/json";
-    td_hash_field(identity, "file", strlen("file"));
-    td_hash_field(identity, file->name, strlen(file->name));
-    return td_view_add_file(view, file, err);
+    const char **splits = td_arena_alloc(&request->arena, request->params.count * sizeof(char *));
+    if (!splits)
+        return td_fail_memory(err);
+    td_export_params params = {.format = td_request_param(request, "format"),
+                               .dtype = td_request_param(request, "dtype"),
+                               .match = td_request_param(request, "match"),
+                               .shard = td_request_param(request, "shard"),
+                               .plan = td_request_param(request, "plan"),
+                               .splits = splits,
+                               .compute_dtype = td_compute_dtype(request->service, request->model)};
+    for (size_t i = 0; i < request->params.count; i++)
+        if (td_text_is(request->params.list[i].key, "split"))
+            splits[params.split_count++] = request->params.list[i].value.data;
+    TD_TRY(td_read_device(&params.device, request, err));
+    return td_export_parse(export, &params, &request->arena, err);
+}
+
+td_status td_route_export(td_request *request, td_error *err)
+{
+    td_export export;
+    const td_tensor_set *set;
+    const td_export_plan *plan;
+    TD_TRY(read_export(&export, request, err));
+    TD_TRY(td_request_set(&set, request, td_export_dequantizes(&export), err));
+    TD_TRY(td_export_get(&plan, &request->context, set, &export, err));
+    return td_send(request, (td_body){plan->view, plan->tag, NULL}, err);
 }
 
 td_status td_route_file(td_request *request, td_error *err)
 {
-    return td_send_view(request, plan_file, err);
+    const td_file *file;
+    TD_TRY(td_model_find_file(&file, request->model, request->name, err));
+    return td_send_file(request, file, NULL, err);
 }

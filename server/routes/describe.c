@@ -1,46 +1,11 @@
 #include "server/routes/describe.h"
 
-#include <inttypes.h>
-
 #include "core/json/json.h"
-#include "core/view/output.h"
 #include "server/http/response.h"
 
 static json_t *number(uint64_t value)
 {
     return json_integer((json_int_t)value);
-}
-
-static json_t *shape_2d(const td_tensor *tensor)
-{
-    uint64_t shape[2] = {1, tensor->ndim > 1 ? tensor->shape[tensor->ndim - 1] : 1};
-    for (int axis = 0; axis < tensor->ndim - (tensor->ndim > 1); axis++)
-        shape[0] *= tensor->shape[axis];
-    return td_json_shape(shape, 2);
-}
-
-json_t *td_describe_tensor(const td_model *model, const td_tensor *tensor)
-{
-    json_t *info = td_json_with(json_object(), "name", td_json_text(td_tensor_name(tensor)));
-    info = td_json_with(info, "dtype", json_string(td_tensor_dtype_name(tensor)));
-    info = td_json_with(info, "shape", td_json_shape(tensor->shape, tensor->ndim));
-    info = td_json_with(info, "shape_2d", shape_2d(tensor));
-    info = td_json_with(info, "elements", number(td_tensor_elements(tensor)));
-    info = td_json_with(info, "bytes", number(tensor->bytes));
-    info = td_json_with(info, "file", td_json_string(td_model_file_of(model, tensor)->name));
-    info = td_json_with(info, "offset",
-                        td_tensor_is_extent(tensor) ? number(tensor->offset) : json_null());
-    info = td_json_with(info, "in_place", json_boolean(!(tensor->flags & TD_TENSOR_STAGED)));
-    info = td_json_with(info, "convertible", json_boolean(td_tensor_is_convertible(model, tensor)));
-
-    const td_dtype_info *type = &td_dtypes[tensor->dtype];
-    if (type->type_class == TD_CLASS_BLOCK)
-        info = td_json_with(info, "block",
-                            json_pack("{sisi}", "elements", (int)type->block_elements, "bytes",
-                                      (int)type->block_bytes));
-    if (tensor->flags & TD_TENSOR_HAS_PARAM_ID)
-        info = td_json_with(info, "param_id", json_sprintf("%" PRIu64, tensor->extra->param_id));
-    return info;
 }
 
 static json_t *number_if_known(uint64_t size)
@@ -108,14 +73,20 @@ json_t *td_describe_model(const td_snapshot *snapshot, const td_model *model)
     return td_json_with(detail, "alignment", number_if_known(model->alignment));
 }
 
-void td_describe_catalog(td_listing *listing, const td_snapshot *snapshot, const char *kind)
+td_status td_describe_catalog(td_listing *listing, const td_snapshot *snapshot, const char *kind,
+                              td_request *request, td_error *err)
 {
     td_listing_begin(listing, "models");
-    for (size_t i = 0; i < snapshot->model_count; i++)
-        if ((!kind || td_kind_matches(&snapshot->models[i]->kind, kind)) &&
-            td_listing_admits(listing, td_text_of(snapshot->models[i]->id)))
-            td_json_append(&listing->text, summarise(snapshot, snapshot->models[i]));
+    for (size_t i = 0; i < snapshot->model_count; i++) {
+        const td_model *model = snapshot->models[i];
+        if ((!kind || td_kind_matches(&model->kind, kind)) &&
+            td_listing_includes(listing, td_text_of(model->id)))
+            td_json_append(&listing->text, summarise(snapshot, model));
+        if (request)
+            TD_TRY(td_request_admit_text(request, &listing->text, err));
+    }
     td_listing_end(listing);
+    return TD_OK;
 }
 
 static json_t *count(const td_fit *fit, size_t value)
@@ -127,12 +98,12 @@ json_t *td_describe_fit(const td_fit *fit)
 {
     json_t *verdict =
         fit->verdict == TD_UNSURE ? json_null() : json_boolean(fit->verdict == TD_FITS);
-    json_t *answer = td_json_with(json_object(), "compatible", verdict);
-    answer = td_json_with(answer, "why", td_json_text(td_text_in(&fit->why)));
-    answer = td_json_with(answer, "matched", count(fit, td_fit_matched(fit)));
-    answer = td_json_with(answer, "targets", count(fit, td_fit_targets(fit)));
-    answer = td_json_with(answer, "wrong_shape",
-                          count(fit, fit->counts[TD_WRONG_SHAPE] + fit->counts[TD_WIDENS_INPUT]));
-    answer = td_json_with(answer, "absent", count(fit, fit->counts[TD_ABSENT]));
-    return td_json_with(answer, "skipped", count(fit, fit->counts[TD_SKIPPED]));
+    json_t *json = td_json_with(json_object(), "compatible", verdict);
+    json = td_json_with(json, "why", td_json_text(td_text_in(&fit->why)));
+    json = td_json_with(json, "matched", count(fit, td_fit_matched(fit)));
+    json = td_json_with(json, "targets", count(fit, td_fit_targets(fit)));
+    json = td_json_with(json, "wrong_shape",
+                        count(fit, fit->counts[TD_WRONG_SHAPE] + fit->counts[TD_WIDENS_INPUT]));
+    json = td_json_with(json, "absent", count(fit, fit->counts[TD_ABSENT]));
+    return td_json_with(json, "skipped", count(fit, fit->counts[TD_SKIPPED]));
 }

@@ -2,25 +2,47 @@
 #include "core/stats/diff.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "core/json/json.h"
-#include "core/quant/decoded.h"
-#include "server/routes/entries.h"
 #include "server/routes/long_work.h"
 #include "server/routes/query.h"
 #include "server/routes/routes.h"
 
-typedef struct comparison {
-    td_model *models[2];
-    json_t *only[2], *shape_differs;
-    td_diff batch[TD_BATCH_TENSORS];
-    size_t count;
-} comparison;
+/* What two sets have under one name. */
+typedef enum pairing { COMPARABLE, ONLY_HERE, ONLY_THERE, SHAPE_DIFFERS } pairing;
+
+/* Goes through the names of two sets in order. */
+typedef struct pairs {
+    const td_request *request;
+    const td_tensor_set *sets[2];
+    size_t next[2];
+} pairs;
+
+/* Finds the next name that match= wants and that is paired so. A missing side is left unset. */
+static bool next_pair(td_subject sides[2], pairs *p, pairing wanted)
+{
+    while (p->next[0] < p->sets[0]->count || p->next[1] < p->sets[1]->count) {
+        bool has[2];
+        for (size_t i = 0; i < 2; i++)
+            if ((has[i] = p->next[i] < p->sets[i]->count))
+                sides[i] = (td_subject){.entry = td_set_at(p->sets[i], p->next[i])};
+        const td_entry *here = &sides[0].entry, *there = &sides[1].entry;
+        int order = has[0] && has[1] ? td_text_compare(here->name, there->name) : has[1] - has[0];
+        p->next[0] += order <= 0;
+        p->next[1] += order >= 0;
+        pairing found = order < 0                    ? ONLY_HERE
+                        : order > 0                  ? ONLY_THERE
+                        : td_same_shape(here, there) ? COMPARABLE
+                                                     : SHAPE_DIFFERS;
+        if (found == wanted && td_request_matches(p->request, order > 0 ? there->name : here->name))
+            return true;
+    }
+    return false;
+}
 
 static void append_diff(td_buffer *text, const td_diff *item)
 {
-    td_begin_entry(text, item->subjects[0].tensor);
+    td_begin_item(text, item->subjects[0].entry.name);
     if (item->error.code == TD_OK) {
         td_append_figure(text, "max_abs", item->distance.max_abs);
         td_append_figure(text, "rmse", item->distance.rmse);
@@ -33,89 +55,65 @@ static void append_diff(td_buffer *text, const td_diff *item)
     td_buffer_puts(text, "}");
 }
 
-static td_status flush(td_buffer *text, comparison *c, const td_work *work, td_error *err)
+static td_status append_diffs(td_long_work *w, pairs p, td_error *err)
 {
-    TD_TRY(td_diff_compute(c->batch, c->count, work, err));
-    for (size_t i = 0; i < c->count; i++)
-        append_diff(text, &c->batch[i]);
-    c->count = 0;
+    size_t room = td_min(p.sets[0]->count + 1, TD_BATCH_TENSORS), count;
+    td_diff *batch = td_arena_alloc(&w->request->plans, room * sizeof *batch);
+    if (!batch)
+        return td_fail_memory(err);
+    do {
+        td_diff item = {0};
+        for (count = 0; count < room && next_pair(item.subjects, &p, COMPARABLE); count++) {
+            TD_TRY(td_admit_subjects(w, item.subjects, 2, err));
+            batch[count] = item;
+        }
+        TD_TRY(td_diff_compute(batch, count, &w->work, err));
+        for (size_t i = 0; i < count; i++)
+            append_diff(&w->text, &batch[i]);
+    } while (count == room);
     return TD_OK;
 }
 
-static void note(json_t **names, const td_tensor *tensor)
+static td_status append_names(td_long_work *w, pairs p, pairing wanted, const char *key,
+                              td_error *err)
 {
-    *names = td_json_push(*names, td_json_text(td_tensor_name(tensor)));
+    td_subject sides[2];
+    td_buffer_printf(&w->text, "\"%s\":[", key);
+    for (size_t count = 0; next_pair(sides, &p, wanted); count++) {
+        td_buffer_puts(&w->text, count ? "," : "");
+        td_json_append(&w->text, td_json_text(sides[wanted == ONLY_THERE].entry.name));
+        TD_TRY(td_request_admit_text(w->request, &w->text, err));
+    }
+    td_buffer_puts(&w->text, "],\n");
+    return TD_OK;
 }
 
-/* Either tensor may be NULL. */
-static void add_pair(comparison *c, const td_tensor *here, const td_tensor *there)
+static td_status compare(td_long_work *w, td_error *err)
 {
-    if (!here || !there)
-        note(&c->only[!here], here ? here : there);
-    else if (!td_same_shape(here, there))
-        note(&c->shape_differs, here);
-    else
-        c->batch[c->count++] = (td_diff){.subjects = {{.model = c->models[0], .tensor = here},
-                                                      {.model = c->models[1], .tensor = there}}};
-}
-
-static td_status compare(td_buffer *text, comparison *c, const td_request *request,
-                         const td_work *work, td_error *err)
-{
+    td_request *request = w->request;
     if (!td_request_param(request, "against").length)
         return td_fail(err, TD_INVALID_PARAMETER,
                        "name the model to compare with, as in diff?against=ID");
-    TD_TRY(td_find_other_model(&c->models[1], request, "against", err));
-    const td_model *other = c->models[1];
-    const td_tensor *a, *b;
-    size_t a_count, b_count;
-    TD_TRY(td_decoded_tensors(&a, &a_count, c->models[0], err));
-    TD_TRY(td_decoded_tensors(&b, &b_count, c->models[1], err));
-    td_buffer_puts(text, "{\"tensors\":[");
-    for (size_t i = 0, j = 0; i < a_count || j < b_count;) {
-        int order = i == a_count ? 1 : j == b_count ? -1 : td_tensor_order(&a[i], &b[j]);
-        const td_tensor *here = order <= 0 ? &a[i++] : NULL;
-        const td_tensor *there = order >= 0 ? &b[j++] : NULL;
-        if (td_request_matches(request, here ? here : there))
-            add_pair(c, here, there);
-        if (c->count == TD_BATCH_TENSORS)
-            TD_TRY(flush(text, c, work, err));
-    }
-    TD_TRY(flush(text, c, work, err));
+    td_model *other;
+    pairs p = {.request = request};
+    TD_TRY(td_find_other_model(&other, request, "against", err));
+    TD_TRY(td_request_set(&p.sets[0], request, true, err));
+    TD_TRY(td_set_dequantized(&p.sets[1], &request->context, other, err));
 
-    td_buffer_puts(text, "\n],\"only_here\":");
-    td_json_append(text, json_incref(c->only[0]));
-    td_buffer_puts(text, ",\n\"only_there\":");
-    td_json_append(text, json_incref(c->only[1]));
-    td_buffer_puts(text, ",\n\"shape_differs\":");
-    td_json_append(text, json_incref(c->shape_differs));
-    td_buffer_puts(text, ",\n\"against\":");
-    td_json_append(
-        text, json_pack("{soss}", "id", td_json_string(other->id), "revision", other->revision));
-    td_buffer_puts(text, "}");
-    return TD_OK;
-}
-
-static td_status answer_diff(td_buffer *text, const td_request *request, const td_work *work,
-                             td_error *err)
-{
-    comparison *c = malloc(sizeof *c);
-    if (!c)
-        return td_fail_memory(err);
-    c->models[0] = request->model;
-    c->only[0] = json_array();
-    c->only[1] = json_array();
-    c->shape_differs = json_array();
-    c->count = 0;
-    td_status status = compare(text, c, request, work, err);
-    json_decref(c->only[0]);
-    json_decref(c->only[1]);
-    json_decref(c->shape_differs);
-    free(c);
-    return status;
+    td_buffer_puts(&w->text, "{\"tensors\":[");
+    TD_TRY(append_diffs(w, p, err));
+    td_buffer_puts(&w->text, "\n],");
+    TD_TRY(append_names(w, p, ONLY_HERE, "only_here", err));
+    TD_TRY(append_names(w, p, ONLY_THERE, "only_there", err));
+    TD_TRY(append_names(w, p, SHAPE_DIFFERS, "shape_differs", err));
+    td_buffer_puts(&w->text, "\"against\":");
+    td_json_append(&w->text, json_pack("{soss}", "id", td_json_string(other->id), "revision",
+                                       other->revision));
+    td_buffer_puts(&w->text, "}");
+    return td_request_admit_text(request, &w->text, err);
 }
 
 td_status td_route_diff(td_request *request, td_error *err)
 {
-    return td_respond_after_work(request, answer_diff, err);
+    return td_respond_after_work(request, compare, err);
 }

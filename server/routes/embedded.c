@@ -26,8 +26,7 @@ static const char *content_type_of(const char *path)
     return "application/octet-stream";
 }
 
-static td_status reply_embedded(td_request *request, const char *folder, td_text name,
-                                td_error *err)
+static td_status send_embedded(td_request *request, const char *folder, td_text name, td_error *err)
 {
     const td_embedded *file = td_embedded_files;
     while (file->path &&
@@ -52,15 +51,15 @@ static td_status reply_embedded(td_request *request, const char *folder, td_text
 
 td_status td_route_home(td_request *request, td_error *err)
 {
-    return reply_embedded(request, "web/", td_text_of("index.html"), err);
+    return send_embedded(request, "web/", td_text_of("index.html"), err);
 }
 
 td_status td_route_web_file(td_request *request, td_error *err)
 {
-    return reply_embedded(request, "web/", request->name, err);
+    return send_embedded(request, "web/", request->name, err);
 }
 
 td_status td_route_openapi(td_request *request, td_error *err)
 {
-    return reply_embedded(request, "", td_text_of("openapi.json"), err);
+    return send_embedded(request, "", td_text_of("openapi.json"), err);
 }

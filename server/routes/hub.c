@@ -4,9 +4,38 @@
 
 #include "core/base/nearest.h"
 #include "core/hub/check.h"
+#include "core/json/json.h"
 #include "server/http/response.h"
 #include "server/http/send.h"
 #include "server/routes/routes.h"
+
+/* ---- Errors ---- */
+
+/* Clients read a header as Latin-1, so whatever is not plain ASCII is percent-encoded. */
+static void add_message_header(td_request *request, const char *message)
+{
+    td_buffer text = {0};
+    for (const unsigned char *c = (const unsigned char *)message; *c; c++)
+        td_buffer_printf(&text, *c < ' ' || *c > '~' ? "%%%02X" : "%c", *c);
+    if (!text.failed)
+        td_set_header(request, "X-Error-Message", text.data);
+    td_buffer_free(&text);
+}
+
+/* Early versions of huggingface_hub crash on an error that is not a string, as the Hub's own are.
+ */
+static bool is_old_hub_client(const td_request *request)
+{
+    const char *agent = td_request_header(request, MHD_HTTP_HEADER_USER_AGENT);
+    return agent && strstr(agent, "hf_hub/0.");
+}
+
+json_t *td_hub_describe_error(td_request *request, const td_error *error)
+{
+    add_message_header(request, error->message);
+    return is_old_hub_client(request) ? td_json_string(error->message)
+                                      : td_error_json(error->code, error->message);
+}
 
 static td_status with_code(td_request *request, const char *code, td_status status)
 {
@@ -16,7 +45,7 @@ static td_status with_code(td_request *request, const char *code, td_status stat
 
 /* ---- The repo ---- */
 
-static td_text take_part(td_text *rest)
+static td_text next_part(td_text *rest)
 {
     td_text part;
     return td_text_next(&part, rest, '/') ? part : td_text_of("");
@@ -25,28 +54,21 @@ static td_text take_part(td_text *rest)
 static td_hub_path split(td_text text, unsigned repo_parts)
 {
     static const char full_ref[] = "refs/heads/";
-    td_text rest = text, last = take_part(&rest);
+    td_text rest = text, last = next_part(&rest);
     if (repo_parts == 2)
-        last = take_part(&rest);
-    td_hub_path path = {.repo = text, .word = take_part(&rest)};
+        last = next_part(&rest);
+    td_hub_path path = {.repo = text, .word = next_part(&rest)};
     if (last.length)
         path.repo.length = (size_t)(last.data - text.data) + last.length;
     if (rest.data && td_starts_with(rest.data, full_ref))
         rest = (td_text){rest.data + strlen(full_ref), rest.length - strlen(full_ref)};
-    path.revision = take_part(&rest);
+    path.revision = next_part(&rest);
     if (td_text_is(path.word, "resolve")) {
         path.tag = path.revision;
         td_text_next(&path.revision, &path.tag, '@');
     }
     path.path = rest.data ? rest : td_text_of("");
     return path;
-}
-
-static bool is_listed(td_text word, const char *const *words)
-{
-    while (*words && !td_text_is(word, *words))
-        words++;
-    return *words != NULL;
 }
 
 /* The directory stays NULL if there is none. */
@@ -72,7 +94,7 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
     td_text missing = {0};
     for (unsigned parts = 2; parts > 0; parts--) {
         *path = split(request->name, parts);
-        if (!is_listed(path->word, words))
+        if (!td_text_is_listed(path->word, words))
             continue;
         TD_TRY(look_up(path, request, err));
         if (path->directory)
@@ -95,37 +117,33 @@ static bool names_snapshot(const td_hub_path *path)
     return path->directory->commit && td_text_is(path->revision, path->directory->commit);
 }
 
-td_status td_hub_read_branch(td_revision *revision, const td_hub_path *path,
-                             const td_branch *branch, const td_request *request, td_error *err)
+td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path,
+                            const td_branch *branch, const td_request *request, td_error *err)
 {
-    *revision = (td_revision){.directory = path->directory,
-                              .is_asked_by_commit = names_snapshot(path),
-                              .branch = branch,
-                              .portable = request->snapshot->portable_revisions,
-                              .engine = &request->service->engine};
-    return td_revision_read(revision, err);
+    td_revision_query query = {path->directory, branch, request->snapshot->portable_revisions,
+                               names_snapshot(path)};
+    return td_revision_get(revision, &request->context, &query, err);
 }
 
-static td_status read_named(td_revision *revision, const td_hub_path *path,
-                            const td_request *request, td_error *err)
+static td_status get_named(const td_revision **revision, const td_hub_path *path,
+                           const td_request *request, td_error *err)
 {
     td_text name = path->revision;
     bool is_main = !name.length || names_snapshot(path);
     const td_branch *branch = is_main ? td_branches : td_branch_find(name);
     if (!branch)
         return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");
-    TD_TRY(td_hub_read_branch(revision, path, branch, request, err));
-    if (name.length == TD_COMMIT_DIGITS && !td_text_is(name, revision->commit))
+    TD_TRY(td_hub_get_branch(revision, path, branch, request, err));
+    if (name.length == TD_COMMIT_DIGITS && !td_text_is(name, (*revision)->commit))
         return td_fail(err, TD_MODEL_NOT_FOUND, "its files have changed; ask for %s again",
                        branch->name);
     return TD_OK;
 }
 
-td_status td_hub_read_revision(td_revision *revision, const td_hub_path *path, td_request *request,
-                               td_error *err)
+td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
+                              td_request *request, td_error *err)
 {
-    *revision = (td_revision){0};
-    td_status status = read_named(revision, path, request, err);
+    td_status status = get_named(revision, path, request, err);
     if (status != TD_MODEL_NOT_FOUND)
         return status;
     return with_code(request, "RevisionNotFound",
@@ -135,16 +153,25 @@ td_status td_hub_read_revision(td_revision *revision, const td_hub_path *path, t
 
 /* ---- The file ---- */
 
+typedef struct suggestions {
+    const td_revision *revision;
+    td_text wanted; /* which may be a folder where a file was asked for, or the reverse */
+} suggestions;
+
+static bool path_at(td_text *path, const void *array, size_t index)
+{
+    const suggestions *s = array;
+    *path = td_text_of(s->revision->entries[index].path);
+    return td_text_compare(*path, s->wanted) != 0;
+}
+
 td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
                             const td_revision *revision, const char *what, td_error *err)
 {
     td_nearest nearest = {.wanted = path->path, .most = TD_MAX_NEAREST};
-    for (size_t i = 0; i < TD_ITEM_COUNT(&revision->entries, td_repo_entry); i++) {
-        const char *other = TD_ITEMS(&revision->entries, td_repo_entry)[i].path;
-        if (!td_text_is(path->path, other))
-            td_nearest_offer(&nearest, td_text_of(other));
-    }
-    /* Given a commit, the client remembers for good. The Hub's own may have files that we lack. */
+    td_nearest_search(&nearest, path_at, &(suggestions){revision, path->path}, revision->count);
+    /* With a commit, the client remembers for good that the file is missing. That would be wrong
+     * for a commit of the real Hub's, which may have files that the cache lacks. */
     if (!revision->is_snapshot)
         td_set_error_header(request, "X-Repo-Commit", revision->commit);
     return with_code(request, "EntryNotFound",
@@ -210,27 +237,22 @@ static td_status send_file(td_request *request, const td_hub_path *path,
         return td_hub_fail_entry(request, path, revision, "file", err);
     if (needs_pin(request, path, revision))
         return redirect_to_pin(request, path, revision, entry, err);
-    td_view *view;
-    request->model = td_model_ref(entry->model);
-    TD_TRY(td_view_new(&view, entry->model, &request->service->engine, err));
-    td_status status = td_repo_entry_plan(view, entry, err);
-    if (status != TD_OK) {
-        td_view_free(view);
-        return status;
-    }
+    const td_model *model = entry->model;
+    request->model = td_model_ref((td_model *)model);
+    if (model->code != TD_OK)
+        return td_fail(err, TD_MODEL_CHANGED, "%s", model->message);
     td_set_header(request, "X-Repo-Commit", revision->commit);
-    return td_send_tagged(request, view, entry->tag,
-                          td_ends_with(entry->path, ".json") ? "application/json" : NULL, err);
+    if (entry->file)
+        return td_send_file(request, entry->file, entry->tag, err);
+    return td_send(request,
+                   (td_body){entry->converted, entry->tag, td_content_type_of(entry->path)}, err);
 }
 
 td_status td_route_hub_file(td_request *request, td_error *err)
 {
     td_hub_path path;
-    td_revision revision;
+    const td_revision *revision;
     TD_TRY(td_hub_find_repo(&path, request, (const char *const[]){"resolve", NULL}, err));
-    td_status status = td_hub_read_revision(&revision, &path, request, err);
-    if (status == TD_OK)
-        status = send_file(request, &path, &revision, err);
-    td_revision_free(&revision);
-    return status;
+    TD_TRY(td_hub_get_revision(&revision, &path, request, err));
+    return send_file(request, &path, revision, err);
 }

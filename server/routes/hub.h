@@ -16,12 +16,11 @@ typedef struct td_hub_path {
 td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *const *words,
                            td_error *err);
 
-/* Both leave a revision that is to be freed, even after a failure. The second reads the one that
- * the path names, or main. */
-td_status td_hub_read_branch(td_revision *revision, const td_hub_path *path,
-                             const td_branch *branch, const td_request *request, td_error *err);
-td_status td_hub_read_revision(td_revision *revision, const td_hub_path *path, td_request *request,
-                               td_error *err);
+td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path,
+                            const td_branch *branch, const td_request *request, td_error *err);
+/* The one that the path names, or main. */
+td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
+                              td_request *request, td_error *err);
 
 /* EntryNotFound, for the path's file or folder. */
 td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,

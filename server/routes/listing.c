@@ -41,7 +41,7 @@ void td_listing_begin(td_listing *listing, const char *key)
     td_buffer_printf(&listing->text, "{\"%s\":[", key);
 }
 
-bool td_listing_admits(td_listing *listing, td_text name)
+bool td_listing_includes(td_listing *listing, td_text name)
 {
     if (listing->glob && fnmatch(listing->glob, name.data, 0) != 0)
         return false;

@@ -20,6 +20,6 @@ td_status td_listing_read_params(td_listing *listing, td_request *request, td_er
 void td_listing_begin(td_listing *listing, const char *key);
 /* Counts a name, given in order and terminated. If true, the caller appends its item to the text.
  */
-bool td_listing_admits(td_listing *listing, td_text name);
+bool td_listing_includes(td_listing *listing, td_text name);
 /* Ends the text with "total" and "next". */
 void td_listing_end(td_listing *listing);

@@ -156,7 +156,7 @@ static void add_limits(listing *p, td_service *s)
     add_number(p, "tensord_buffer_limit_bytes", "--buffer-memory.",
                (double)s->config->buffer_memory);
     add_number(p, "tensord_staging_bytes", "Memory that staged tensors hold.",
-               (double)td_staging_usage_of(s->engine.staging).bytes);
+               (double)td_cache_bytes(s->engine.staging));
 }
 
 static void add_devices(listing *p, const td_service *s)

@@ -15,23 +15,26 @@ td_dtype td_compute_dtype(const td_service *service, const td_model *model)
     return td_pool_accelerator(service->engine.pool) ? TD_F16 : TD_F32;
 }
 
-static td_status read_dtype(td_query *query, const td_request *request, const td_tensor *tensor,
-                            td_error *err)
+td_status td_request_set(const td_tensor_set **set, td_request *request, bool dequantized,
+                         td_error *err)
 {
-    td_text text = td_request_param(request, "dtype");
-    if (!text.data)
-        return TD_OK;
-    query->reals_only = strcasecmp(text.data, "compute") == 0;
-    query->dtype = query->reals_only ? td_compute_dtype(request->service, request->model)
-                                     : td_dtype_by_name_any_case(text.data);
-    if (td_target_of(query->dtype) != TD_TARGET_COUNT)
-        return TD_OK;
-    query->dtype = TD_DTYPE_UNKNOWN;
-    if (strcasecmp(text.data, td_tensor_dtype_name(tensor)) == 0)
-        return TD_OK;
-    return td_fail(err, TD_INVALID_PARAMETER,
-                   "dtype: '%.*s' is not one of f32, f16, bf16, f64, i64 and compute",
-                   TD_SHOW(text));
+    const td_tensor_set **kept = &request->sets[dequantized];
+    if (!*kept)
+        TD_TRY((dequantized ? td_set_dequantized : td_set_stored)(kept, &request->context,
+                                                                  request->model, err));
+    *set = *kept;
+    return TD_OK;
+}
+
+td_status td_find_entry(td_entry *entry, td_request *request, td_text name, bool wants_values,
+                        td_error *err)
+{
+    const td_tensor_set *set;
+    TD_TRY(td_request_set(&set, request, false, err));
+    if (!wants_values && td_model_tensor(set->model, name))
+        return td_set_find(entry, set, name, err);
+    TD_TRY(td_request_set(&set, request, td_may_need_dequantizing(set->model, name), err));
+    return td_set_find(entry, set, name, err);
 }
 
 td_status td_read_device(td_device *device, const td_request *request, td_error *err)
@@ -44,25 +47,32 @@ td_status td_read_device(td_device *device, const td_request *request, td_error 
                    TD_SHOW(text));
 }
 
-td_status td_read_ask(td_query *query, const td_request *request, const td_tensor *tensor,
-                      td_error *err)
+td_status td_read_selection(td_selection *selection, td_request *request, const td_params *params,
+                            td_error *err)
 {
-    *query = (td_query){.selector = {.slice = td_request_param(request, "slice"),
-                                     .rows = td_request_param(request, "rows"),
-                                     .shard = td_request_param(request, "shard"),
-                                     .axis = td_request_param(request, "axis")}};
-    TD_TRY(read_dtype(query, request, tensor, err));
-    return td_read_device(&query->device, request, err);
+    td_text slice = td_params_get(params, "slice"), rows = td_params_get(params, "rows");
+    td_text shard = td_params_get(params, "shard"), axis = td_params_get(params, "axis");
+    if ((selection->kind != TD_SELECT_ALL) + !!slice.data + !!rows.data + !!shard.data > 1)
+        return td_fail(err, TD_INVALID_PARAMETER, "give at most one of slice, rows and shard");
+    if (axis.data && !shard.data)
+        return td_fail(err, TD_INVALID_PARAMETER, "axis needs shard, as in shard=3/8&axis=1");
+    if (slice.data)
+        return td_parse_slice(selection, slice, &request->plans, err);
+    if (rows.data)
+        return td_parse_rows(selection, rows, &request->plans, err);
+    return shard.data ? td_parse_shard(selection, shard, axis, err) : TD_OK;
 }
 
-td_status td_read_format(const td_writer **writer, const td_request *request, td_error *err)
+td_tensor td_tensor_as_named(const td_entry *entry, td_text name)
 {
-    td_text text = td_request_param(request, "format");
-    for (*writer = td_writers; (*writer)->name; ++*writer)
-        if (!text.data || strcasecmp(text.data, (*writer)->name) == 0)
-            return TD_OK;
-    return td_fail(err, TD_INVALID_PARAMETER,
-                   "format: '%.*s' is not one of raw, npy, safetensors and json", TD_SHOW(text));
+    td_tensor named = *entry->stored;
+    if (td_text_compare(name, td_tensor_name(&named)) != 0) {
+        named.name = name.data;
+        named.name_length = (uint16_t)name.length;
+        named.shape = entry->shape;
+        named.ndim = (uint8_t)entry->ndim;
+    }
+    return named;
 }
 
 static td_status check_shape(td_text expected, const td_tensor *tensor, td_error *err)
@@ -117,11 +127,11 @@ static td_status check_dtype(td_text expected, const td_tensor *tensor, td_error
                    expected.data);
 }
 
-td_status td_check_expectations(const td_request *request, const td_tensor *tensor, td_error *err)
+td_status td_check_expectations(const td_params *params, const td_tensor *tensor, td_error *err)
 {
-    td_text shape = td_request_param(request, "expect_shape");
-    td_text elements = td_request_param(request, "expect_elements");
-    td_text dtype = td_request_param(request, "expect_dtype");
+    td_text shape = td_params_get(params, "expect_shape");
+    td_text elements = td_params_get(params, "expect_elements");
+    td_text dtype = td_params_get(params, "expect_dtype");
     if (shape.data)
         TD_TRY(check_shape(shape, tensor, err));
     if (elements.data)
@@ -129,18 +139,31 @@ td_status td_check_expectations(const td_request *request, const td_tensor *tens
     return dtype.data ? check_dtype(dtype, tensor, err) : TD_OK;
 }
 
-td_status td_find_asked_tensor(const td_tensor **tensor, td_query *query, td_request *request,
-                               td_error *err)
+td_status td_read_query(td_entry *entry, td_query *query, td_request *request, td_text name,
+                        const td_params *params, td_error *err)
 {
-    td_tensor named;
-    TD_TRY(td_find_named(&named, tensor, request->model, request->name, err));
-    TD_TRY(td_read_ask(query, request, *tensor, err));
-    if (query->dtype == TD_DTYPE_UNKNOWN && td_tensor_order(&named, *tensor) != 0)
+    td_text dtype = td_params_get(params, "dtype");
+    *query = (td_query){.reals_only = dtype.data && strcasecmp(dtype.data, "compute") == 0};
+    if (dtype.data)
+        query->dtype = query->reals_only ? td_compute_dtype(request->service, request->model)
+                                         : td_dtype_by_name_any_case(dtype.data);
+    bool converts = td_target_of(query->dtype) != TD_TARGET_COUNT;
+    query->dtype = converts ? query->dtype : TD_DTYPE_UNKNOWN;
+    TD_TRY(td_find_entry(entry, request, name, converts, err));
+
+    const td_tensor *stored = entry->stored;
+    if (dtype.data && !converts && strcasecmp(dtype.data, td_tensor_dtype_name(stored)) != 0)
+        return td_fail(err, TD_INVALID_PARAMETER,
+                       "dtype: '%.*s' is not one of f32, f16, bf16, f64, i64 and compute",
+                       TD_SHOW(dtype));
+    TD_TRY(td_read_device(&query->device, request, err));
+    if (!converts && td_text_compare(name, td_tensor_name(stored)) != 0)
         return td_fail(err, TD_DTYPE_REQUIRED,
                        "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
                        "values, or ask for that name",
-                       (*tensor)->name);
-    return td_check_expectations(request, &named, err);
+                       stored->name);
+    td_tensor named = td_tensor_as_named(entry, name);
+    return td_check_expectations(params, &named, err);
 }
 
 td_status td_find_other_model(td_model **other, const td_request *request, const char *key,

@@ -27,3 +27,5 @@ td_status td_route_model_stats(td_request *request, td_error *err);
 td_status td_route_diff(td_request *request, td_error *err);
 td_status td_route_hub_api(td_request *request, td_error *err);
 td_status td_route_hub_file(td_request *request, td_error *err);
+
+struct json_t *td_hub_describe_error(td_request *request, const td_error *error);

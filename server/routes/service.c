@@ -1,7 +1,6 @@
 /* The routes about the daemon itself. */
 #include "core/formats/plugins.h"
 #include "core/json/json.h"
-#include "core/pool/describe.h"
 #include "server/http/response.h"
 #include "server/routes/query.h"
 #include "server/routes/routes.h"
@@ -29,6 +28,35 @@ td_status td_route_rescan(td_request *request, td_error *err)
                            err);
 }
 
+static json_t *describe_cpu(const td_pool *pool)
+{
+    return json_pack("{ss ss si}", "device", td_device_names[TD_DEVICE_CPU], "isa",
+                     td_isa_names[td_pool_kernels(pool)->isa], "workers",
+                     (int)td_pool_workers(pool));
+}
+
+static json_t *describe_gpu(td_accelerator_usage gpu)
+{
+    // clang-format off
+    return json_pack("{ss si so sb s{sIsI} sI sI sI}",
+        "device", td_device_names[TD_DEVICE_CUDA],
+        "ordinal", gpu.ordinal,
+        "name", td_json_string(gpu.name),
+        "lost", gpu.lost,
+        "memory", "bytes", (json_int_t)gpu.bytes, "capacity", (json_int_t)gpu.capacity,
+        "conversions", (json_int_t)gpu.conversions,
+        "fallbacks", (json_int_t)gpu.fallbacks,
+        "errors", (json_int_t)gpu.errors);
+    // clang-format on
+}
+
+static json_t *describe_devices(const td_pool *pool)
+{
+    td_accelerator *gpu = td_pool_accelerator(pool);
+    return gpu ? json_pack("[oo]", describe_cpu(pool), describe_gpu(gpu->usage(gpu)))
+               : json_pack("[o]", describe_cpu(pool));
+}
+
 static json_t *describe_plugins(void)
 {
     json_t *list = json_array();
@@ -44,16 +72,16 @@ static json_t *describe_plugins(void)
 td_status td_route_info(td_request *request, td_error *err)
 {
     const td_service *service = request->service;
-    td_staging_usage staging = td_staging_usage_of(service->engine.staging);
     // clang-format off
     json_t *info = json_pack("{ss ss ss ss so so s{sIsI}}",
         "name", "tensord",
         "version", TD_VERSION,
         "isa", td_isa_names[td_pool_kernels(service->engine.pool)->isa],
         "compute_dtype", td_dtypes[td_compute_dtype(service, NULL)].name,
-        "devices", td_pool_describe(service->engine.pool),
+        "devices", describe_devices(service->engine.pool),
         "plugins", describe_plugins(),
-        "staging", "bytes", (json_int_t)staging.bytes, "capacity", (json_int_t)staging.capacity);
+        "staging", "bytes", (json_int_t)td_cache_bytes(service->engine.staging),
+                   "capacity", (json_int_t)service->config->staging_cache);
     // clang-format on
     return td_respond_json(request, info, err);
 }

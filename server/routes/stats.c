@@ -3,11 +3,8 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "core/json/json.h"
-#include "core/quant/decoded.h"
-#include "server/routes/entries.h"
 #include "server/routes/long_work.h"
 #include "server/routes/query.h"
 #include "server/routes/routes.h"
@@ -54,7 +51,7 @@ static void append_stats(td_buffer *text, const td_stats *item)
                          "\"count\":%" PRIu64 ",\"nan\":null,\"inf\":null,\"zeros\":null,"
                          "\"first_nonfinite\":null,\"min\":null,\"max\":null,\"mean\":null,"
                          "\"std\":null,\"histogram\":null",
-                         td_tensor_elements(item->subject.tensor));
+                         td_entry_elements(&item->subject.entry));
         td_append_error(text, &item->error);
     }
     char digits[2 * TD_HASH_BYTES + 1];
@@ -64,69 +61,62 @@ static void append_stats(td_buffer *text, const td_stats *item)
     td_buffer_puts(text, "}");
 }
 
-static td_status take_selection(td_stats *item, const td_request *request, const td_work *work,
-                                td_error *err)
+static td_status compute_selection(td_stats *item, td_long_work *w, td_error *err)
 {
-    td_query query;
-    TD_TRY(td_read_ask(&query, request, item->subject.tensor, err));
-    item->subject.selector = query.selector;
+    TD_TRY(td_read_selection(&item->subject.selection, w->request, &w->request->params, err));
     /* What cannot be decoded is refused before anything is hashed. */
-    TD_TRY(td_outline_of(&item->outline, work, &item->subject, false, err));
-    TD_TRY(td_stats_compute(item, 1, work, err));
+    TD_TRY(td_outline_of(&item->outline, &w->work, &item->subject, false, err));
+    TD_TRY(td_admit_subjects(w, &item->subject, 1, err));
+    TD_TRY(td_stats_compute(item, 1, &w->work, err));
     return item->error.code == TD_OK ? TD_OK : (*err = item->error).code;
 }
 
-static td_status answer_tensor(td_buffer *text, const td_request *request, const td_work *work,
-                               td_error *err)
+static td_status run_on_tensor(td_long_work *w, td_error *err)
 {
-    td_stats item = {.subject.model = request->model};
-    TD_TRY(td_find_decoded(&item.subject.tensor, request->model, request->name, err));
-    if (take_selection(&item, request, work, err) != TD_OK)
-        return td_error_context(err, "tensor '%.*s'", TD_SHOW(request->name));
-    td_buffer_puts(text, "{");
-    append_stats(text, &item);
+    td_stats item = {0};
+    TD_TRY(td_find_entry(&item.subject.entry, w->request, w->request->name, true, err));
+    if (compute_selection(&item, w, err) != TD_OK)
+        return td_error_context(err, "tensor '%.*s'", TD_SHOW(w->request->name));
+    td_buffer_puts(&w->text, "{");
+    append_stats(&w->text, &item);
     return TD_OK;
 }
 
 td_status td_route_tensor_stats(td_request *request, td_error *err)
 {
-    return td_respond_after_work(request, answer_tensor, err);
+    return td_respond_after_work(request, run_on_tensor, err);
 }
 
-static td_status list_stats(td_buffer *text, td_stats *batch, const td_request *request,
-                            const td_work *work, td_error *err)
+static td_status run_on_model(td_long_work *w, td_error *err)
 {
-    td_model *model = request->model;
-    const td_tensor *tensors;
-    size_t tensor_count;
-    TD_TRY(td_decoded_tensors(&tensors, &tensor_count, model, err));
-    td_buffer_puts(text, "{\"tensors\":[");
-    for (size_t next = 0; next < tensor_count;) {
+    const td_tensor_set *set;
+    TD_TRY(td_request_set(&set, w->request, true, err));
+    size_t room = td_min(set->count, TD_BATCH_TENSORS);
+    td_stats *batch = td_arena_alloc(&w->request->plans, room * sizeof *batch);
+    if (!batch)
+        return td_fail_memory(err);
+    td_buffer_puts(&w->text, "{\"tensors\":[");
+    for (size_t next = 0; next < set->count;) {
         size_t count = 0;
-        for (; next < tensor_count && count < TD_BATCH_TENSORS; next++)
-            if (td_request_matches(request, &tensors[next]))
-                batch[count++] = (td_stats){.subject = {.model = model, .tensor = &tensors[next]}};
-        TD_TRY(td_stats_compute(batch, count, work, err));
+        for (; next < set->count && count < room; next++) {
+            td_entry entry = td_set_at(set, next);
+            if (!td_request_matches(w->request, entry.name))
+                continue;
+            batch[count] = (td_stats){.subject.entry = entry};
+            TD_TRY(td_admit_subjects(w, &batch[count++].subject, 1, err));
+        }
+        TD_TRY(td_stats_compute(batch, count, &w->work, err));
         for (const td_stats *item = batch; item < batch + count; item++) {
-            td_begin_entry(text, item->subject.tensor);
-            td_buffer_puts(text, ",");
-            append_stats(text, item);
+            td_begin_item(&w->text, item->subject.entry.name);
+            td_buffer_puts(&w->text, ",");
+            append_stats(&w->text, item);
         }
     }
-    td_buffer_puts(text, "\n]}");
-    return TD_OK;
-}
-
-static td_status answer_model(td_buffer *text, const td_request *request, const td_work *work,
-                              td_error *err)
-{
-    td_stats *batch = malloc(TD_BATCH_TENSORS * sizeof *batch);
-    td_status status = batch ? list_stats(text, batch, request, work, err) : td_fail_memory(err);
-    free(batch);
-    return status;
+    td_buffer_puts(&w->text, "\n]}");
+    return td_request_admit_text(w->request, &w->text, err);
 }
 
 td_status td_route_model_stats(td_request *request, td_error *err)
 {
-    return td_respond_after_work(request, answer_model, err);
+    return td_respond_after_work(request, run_on_model, err);
 }

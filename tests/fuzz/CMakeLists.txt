@@ -31,5 +31,5 @@ add_fuzzer(query fuzz_route.c FUZZ_BATCH=0)
 add_fuzzer(batch fuzz_route.c FUZZ_BATCH=1)
 foreach(name query batch)
   target_link_options(fuzz_${name} PRIVATE
-    LINKER:--wrap=td_send_view,--wrap=MHD_get_connection_values)
+    LINKER:--wrap=td_send,--wrap=td_send_file,--wrap=MHD_get_connection_values)
 endforeach()

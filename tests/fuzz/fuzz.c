@@ -7,7 +7,7 @@
 
 #include "core/catalog/scan.h"
 
-enum { STAGING_BYTES = 64 * 1024 };
+enum { CACHE_BYTES = 64 * 1024 };
 
 void fuzz_fail(const char *file, int line, const char *condition)
 {
@@ -21,7 +21,8 @@ const td_engine *fuzz_engine(void)
     td_error err;
     if (!engine.pool)
         REQUIRE(td_pool_new(&engine.pool, 1, ~0u, NULL, &err) == TD_OK &&
-                td_staging_new(&engine.staging, STAGING_BYTES, &err) == TD_OK);
+                td_cache_new(&engine.staging, CACHE_BYTES, &err) == TD_OK &&
+                td_cache_new(&engine.plans, CACHE_BYTES, &err) == TD_OK);
     return &engine;
 }
 

@@ -6,6 +6,7 @@
 #include "core/formats/meta.h"
 #include "core/formats/registry.h"
 #include "core/json/json.h"
+#include "core/view/output.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_TENSORS = 8, READ_BYTES = 4096, MAX_STREAM_BYTES = 1 << 22 };
@@ -24,23 +25,28 @@ static void read_metadata(const td_table *table)
     td_meta_free(&meta);
 }
 
-static void read_ends(td_model *model, const td_tensor *tensor, td_dtype dtype)
+static void read_ends(const td_tensor_set *set, const td_tensor *tensor, td_dtype dtype)
 {
-    td_view *view;
-    const td_output *output;
+    td_arena arena = {0};
+    td_context context = {fuzz_engine(), .arena = &arena};
+    td_reader reader = td_reader_for(&context);
+    td_entry entry;
+    td_output output;
     td_error err = {0};
-    REQUIRE(td_view_new(&view, model, fuzz_engine(), &err) == TD_OK);
-    if (td_view_plan(&output, view, tensor, &(td_query){.dtype = dtype}, &err) == TD_OK &&
-        td_view_add_output(view, output, &err) == TD_OK) {
+    REQUIRE(td_set_find(&entry, set, td_tensor_name(tensor), &err) == TD_OK);
+    if (td_output_plan(&output, &context, &entry, &(td_query){.dtype = dtype}, &err) == TD_OK) {
+        const td_array *array = output.array;
         uint8_t bytes[READ_BYTES];
-        size_t length = td_min(output->bytes, sizeof bytes);
-        td_status status = td_view_read(view, bytes, 0, length, &err);
+        size_t length = td_min(array->bytes, sizeof bytes);
+        td_status status = td_reader_read(bytes, &reader, array, 0, length, length, &err);
         if (status == TD_OK)
-            status = td_view_read(view, bytes, output->bytes - length, length, &err);
+            status = td_reader_read(bytes, &reader, array, array->bytes - length, length,
+                                    array->bytes, &err);
         /* A validated tensor that lies in place is always readable. */
         REQUIRE(status == TD_OK || tensor->flags & (TD_TENSOR_STAGED | TD_TENSOR_PACKED));
     }
-    td_view_free(view);
+    td_reader_close(&reader);
+    td_arena_free(&arena);
 }
 
 static void read_tensors(td_table *table)
@@ -51,14 +57,22 @@ static void read_tensors(td_table *table)
     td_model_builder_init(&builder, "", table->file.name);
     td_model_builder_add_weights(&builder, &table->file, table);
     REQUIRE(td_model_builder_finish(&model, &builder, NULL, false, &err) == TD_OK);
+    td_arena arena = {0};
+    td_context context = {fuzz_engine(), .arena = &arena};
+    const td_tensor_set *stored, *dequantized;
+    REQUIRE(td_set_stored(&stored, &context, model, &err) == TD_OK);
+    bool has_values = td_set_dequantized(&dequantized, &context, model, &err) == TD_OK;
     for (size_t i = 0; i < td_min(model->tensor_count, MAX_TENSORS); i++) {
         const td_tensor *tensor = &model->tensors[i];
         if (tensor->file ||
             (tensor->flags & TD_TENSOR_STAGED && tensor->extra->storage_bytes > MAX_STREAM_BYTES))
             continue;
-        read_ends(model, tensor, TD_DTYPE_UNKNOWN);
-        read_ends(model, tensor, TD_F32);
+        read_ends(stored, tensor, TD_DTYPE_UNKNOWN);
+        if (has_values)
+            read_ends(dequantized, tensor, TD_F32);
     }
+    td_arena_free(&arena);
+    td_cache_expire(context.engine->plans, UINT64_MAX);
     td_model_unref(model);
 }
 

@@ -24,23 +24,25 @@ static void check_range(td_range range, uint64_t length)
 
 static void check_splice(const td_range *ranges, size_t count)
 {
-    static td_piece pieces[TD_MAX_RANGES];
+    td_arena arena = {0};
+    td_view *whole, *parts;
+    td_error err;
     td_buffer want = {0}, got = {0};
+    REQUIRE(td_view_new(&whole, &arena, &err) == TD_OK &&
+            td_view_new(&parts, &arena, &err) == TD_OK &&
+            td_view_add_text(whole, (td_text){content, FIRST_SEGMENT}, &err) == TD_OK &&
+            td_view_add_text(whole, td_text_of(content + FIRST_SEGMENT), &err) == TD_OK);
     for (size_t i = 0; i < count; i++) {
-        pieces[i] = (td_piece){td_text_of(i % 2 ? "--" : ""), ranges[i].first, ranges[i].length};
-        td_buffer_puts(&want, pieces[i].prefix.data);
+        const char *prefix = i % 2 ? "--" : "";
+        REQUIRE(td_view_add_text(parts, td_text_of(prefix), &err) == TD_OK &&
+                td_view_add_range(parts, whole, ranges[i].first, ranges[i].length, &err) == TD_OK);
+        td_buffer_puts(&want, prefix);
         td_buffer_append(&want, content + ranges[i].first, ranges[i].length);
     }
-    td_view *view;
-    td_error err;
-    REQUIRE(td_view_new(&view, fuzz_catalog()->models[0], fuzz_engine(), &err) == TD_OK &&
-            td_view_add_constant(view, (td_text){content, FIRST_SEGMENT}, &err) == TD_OK &&
-            td_view_add_constant(view, td_text_of(content + FIRST_SEGMENT), &err) == TD_OK &&
-            td_view_splice(view, pieces, count, &err) == TD_OK);
-    REQUIRE(td_view_length(view) == want.length && td_buffer_extend(&got, want.length));
-    REQUIRE(td_view_read(view, got.data, 0, got.length, &err) == TD_OK);
+    REQUIRE(parts->length == want.length && td_buffer_extend(&got, want.length));
+    REQUIRE(td_view_read(got.data, parts, &(td_reader){0}, 0, got.length, &err) == TD_OK);
     REQUIRE(!td_text_compare(td_text_in(&got), td_text_in(&want)));
-    td_view_free(view);
+    td_arena_free(&arena);
     td_buffer_free(&want);
     td_buffer_free(&got);
 }

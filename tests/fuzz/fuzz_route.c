@@ -1,5 +1,5 @@
 /* Runs a route's own handler on one model, without a connection. The input is "word[/name][?query]"
- * or, with FUZZ_BATCH, the body of a batch. The linker's --wrap gives this file the two calls that
+ * or, with FUZZ_BATCH, the body of a batch. The linker's --wrap gives this file the calls that
  * would need a connection: reading the query, and sending the planned view. */
 #include "core/base/util.h"
 #include "core/formats/import.h"
@@ -18,7 +18,9 @@ static td_buffer query; /* td_param, still encoded */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*): the linker's names. */
 int __wrap_MHD_get_connection_values(struct MHD_Connection *mhd, enum MHD_ValueKind kind,
                                      MHD_KeyValueIterator visit, void *context);
-td_status __wrap_td_send_view(td_request *request, td_plan_fn *plan, td_error *err);
+td_status __wrap_td_send(td_request *request, td_body body, td_error *err);
+td_status __wrap_td_send_file(td_request *request, const td_file *file, const char *tag,
+                              td_error *err);
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl*) */
 
 int __wrap_MHD_get_connection_values(struct MHD_Connection *mhd, enum MHD_ValueKind kind,
@@ -64,37 +66,37 @@ static void check_container(const td_buffer *bytes, const td_request *request)
 }
 
 /* What was planned can be read, and is the same whole as in parts taken backwards. */
-static void check_view(td_view *view, const td_request *request)
+static void check_view(const td_view *view, td_request *request)
 {
     td_buffer whole = {0}, parts = {0};
     td_error err;
-    size_t length = td_min(td_view_length(view), MAX_READ_BYTES);
+    size_t length = td_min(view->length, MAX_READ_BYTES);
     REQUIRE(td_buffer_extend(&whole, length) && td_buffer_extend(&parts, length));
-    REQUIRE(td_view_read(view, whole.data, 0, length, &err) == TD_OK);
+    REQUIRE(td_view_read(whole.data, view, &request->reader, 0, length, &err) == TD_OK);
     for (size_t part = PARTS; part-- > 0;) {
         size_t at = length * part / PARTS, end = length * (part + 1) / PARTS;
-        REQUIRE(td_view_read(view, parts.data + at, at, end - at, &err) == TD_OK);
+        REQUIRE(td_view_read(parts.data + at, view, &request->reader, at, end - at, &err) == TD_OK);
     }
     REQUIRE(memcmp(whole.data, parts.data, length) == 0);
-    if (!request->name.data && length == td_view_length(view))
+    if (!request->name.data && length == view->length)
         check_container(&whole, request);
     td_buffer_free(&whole);
     td_buffer_free(&parts);
 }
 
-td_status __wrap_td_send_view(td_request *request, td_plan_fn *plan, td_error *err)
+td_status __wrap_td_send(td_request *request, td_body body, td_error *err)
 {
-    td_view *view;
-    const char *content_type;
-    uint8_t digest[TD_HASH_BYTES];
-    td_hash identity = td_hash_begin();
-    REQUIRE(td_view_new(&view, request->model, fuzz_engine(), err) == TD_OK);
-    td_status status = plan(view, &identity, &content_type, request, err);
-    if (status == TD_OK)
-        check_view(view, request);
-    REQUIRE(td_hash_end(digest, &identity, err) == TD_OK);
-    td_view_free(view);
-    return status;
+    char tag[TD_TAG_DIGITS + 1];
+    REQUIRE(td_view_tag(tag, body.view, request->model->revision, err) == TD_OK);
+    check_view(body.view, request);
+    return TD_OK;
+}
+
+td_status __wrap_td_send_file(td_request *request, const td_file *file, const char *tag,
+                              td_error *err)
+{
+    (void)request, (void)tag;
+    return td_file_verify(file, err);
 }
 
 static const td_route *route_at(const char *tail)
@@ -129,20 +131,21 @@ static void run(td_request *request)
         fuzz_require_refusal(status, &err);
     for (size_t i = 0; i < request->headers.length; i++)
         REQUIRE(request->headers.data[i] != '\r' && request->headers.data[i] != '\n');
-    if (request->response)
-        MHD_destroy_response(request->response);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const td_config config = {.compute_dtype = TD_BF16};
+    static const td_config config = {.compute_dtype = TD_BF16, .buffer_memory = 1 << 30};
     td_service service = {.config = &config, .engine = *fuzz_engine()};
-    td_connection connection = {0};
+    td_admission_init(&service.admission, &config);
+    td_connection connection = {.socket = -1};
     td_request request = {
         .service = &service, .connection = &connection, .method = FUZZ_BATCH ? "POST" : "GET"};
     td_error err;
     REQUIRE(td_snapshot_resolve(&request.model, fuzz_catalog(), td_text_of("llama"), &err) ==
             TD_OK);
+    td_model_ref(request.model);
+    td_request_init(&request);
     if (FUZZ_BATCH) {
         request.route = route_at("batch");
         split_query(td_arena_printf(&request.arena, "format=%s", size % 2 ? "bpk" : "safetensors"));
@@ -152,9 +155,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     if (request.route)
         run(&request);
-    td_buffer_free(&request.body);
-    td_buffer_free(&request.headers);
-    td_buffer_free(&request.error_headers);
-    td_arena_free(&request.arena);
+    td_request_free(&request);
     return 0;
 }

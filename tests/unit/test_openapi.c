@@ -141,8 +141,7 @@ static void each_route_and_parameter_is_documented(void **state)
 /* The Hub's row takes expand= without listing it, since a listed parameter cannot be repeated. */
 static bool takes_param(const td_route *route, const char *param)
 {
-    return lists(route->params, param) ||
-           (route->flags & TD_ROUTE_HUB && strcmp(param, "expand") == 0);
+    return lists(route->params, param) || lists(route->repeats, param);
 }
 
 static void check_against_route(const operation *op, const td_route *route)

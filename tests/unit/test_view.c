@@ -49,17 +49,17 @@ static size_t check_gather(const td_walk *walk, const td_walk *model, size_t siz
     counting array = {.item_bytes = size};
     for (size_t i = 0; i < count; i++)
         array.end = td_max(array.end, locate(model, first + i) + 1);
-    td_scratch window = {0};
+    td_scratch span = {0};
     td_error err;
     uint8_t *got = test_malloc(count * size + 1);
     got[count * size] = GUARD;
-    td_items items = {read_indices, &array, size, &window};
+    td_items items = {read_indices, &array, size, &span};
     assert_int_equal(td_walk_gather(got, walk, &items, first, count, &err), TD_OK);
     for (size_t i = 0; i < count; i++)
         assert_memory_equal(got + i * size, &(uint64_t){locate(model, first + i)}, size);
     assert_int_equal(got[count * size], GUARD);
     test_free(got);
-    free(window.data);
+    free(span.data);
     return array.reads;
 }
 
@@ -120,13 +120,15 @@ static void a_slice_is_in_blocks_exactly_when_it_cuts_none(void **state)
         {":,1:33", false, false, 0, 0}, {":,:33", false, false, 0, 0},
         {":,::2", false, false, 0, 0},  {"0,0", false, false, 0, 0},
     };
-    td_tensor tensor = {.shape = (const uint64_t[]){6, 128}, .ndim = 2, .dtype = TD_Q8_0};
+    td_array array = {.shape = (const uint64_t[]){6, 128}, .ndim = 2, .dtype = TD_Q8_0};
     td_arena arena = {0};
     for (size_t i = 0; i < TD_COUNT(cases); i++) {
-        td_selection s;
+        td_selection selection;
+        td_region s;
         td_error err;
-        td_selector selector = {.slice = td_text_of(cases[i].slice)};
-        assert_int_equal(td_select(&s, &tensor, &selector, &arena, &err), TD_OK);
+        assert_int_equal(td_parse_slice(&selection, td_text_of(cases[i].slice), &arena, &err),
+                         TD_OK);
+        assert_int_equal(td_select(&s, &array, &selection, &arena, &err), TD_OK);
         assert_int_equal(td_walk_in_blocks(&s.walk, 32), cases[i].whole);
         if (!cases[i].whole)
             continue;

@@ -412,6 +412,9 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
     if (status == TD_OK)
         status = report_tensors(table, &checkpoint, err);
     table->model_end = checkpoint.legacy_end;
+    /* Twice its objects, for the unpickler's memo and stack and for the metadata's text. */
+    table->table->header_memory = 2 * (checkpoint.pickles.arena.bytes + checkpoint.zip.arena.bytes +
+                                       checkpoint.zip.members.length);
     td_checkpoint_free(&checkpoint);
     return status;
 }

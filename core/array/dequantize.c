@@ -1,10 +1,9 @@
-#include "core/quant/decoder.h"
-
-#include <inttypes.h>
-#include <stdlib.h>
-
+/* A quantized weight's real values. Its inputs are the bytes of its planes. The reading thread
+ * loads a window of each, and the pool decodes from those, so the memory is a few MiB for any
+ * weight. */
+#include "core/array/nodes.h"
 #include "core/base/util.h"
-#include "kernels/number.h"
+#include "kernels/quant/decode.h"
 
 enum {
     JOB_VALUES = 128 * 1024,
@@ -14,78 +13,40 @@ enum {
     FREE_GAP = 256,           /* reading through a gap this short costs less than a system call */
     CHEAP_GAP = 4096,         /* and through this one, if the lines around it are long */
     CACHE_LINE = 64,
-    INDEX_BATCH = 4096, /* entries of a group index that are checked at a time */
 };
 
-/* Every byte of every plane is read here. */
-static td_status read_plane(uint8_t *dst, const td_decoder *d, td_plane_id id, uint64_t offset,
+/* After a buffer for the window of each plane comes one for lines that are to be transposed. */
+enum { FILE_LINES_BUFFER = TD_PLANE_COUNT, BUFFER_COUNT };
+
+typedef struct dequantize {
+    td_array array;
+    const td_weight *weight;
+    uint8_t input_of[TD_PLANE_COUNT]; /* for each plane that exists */
+} dequantize;
+
+typedef struct decoder {
+    td_node *node;
+    const dequantize *of;
+    td_pool *pool;
+    /* The area that later reads will want. A transposed plane costs a system call for each line of
+     * the file, so as much of this area as fits is read at once. */
+    td_area ahead;
+    td_quant_input input;
+} decoder;
+
+static td_status read_plane(uint8_t *dst, const decoder *d, td_plane_id id, uint64_t offset,
                             size_t length, td_error *err)
 {
-    const td_tensor *tensor = d->weight->tensors[id];
-    const td_file *file = td_model_file_of(d->model, tensor);
-    TD_TRY(td_source_open_file(d->source, file, err));
-    return td_file_read(dst, file, d->source->fd, tensor->offset + offset, length, err);
-}
-
-/* ---- The group index ---- */
-
-typedef struct index_summary {
-    bool is_shuffled, has_nonzero;
-} index_summary;
-
-static td_status check_groups(index_summary *summary, const td_weight *weight, const uint8_t *index,
-                              uint64_t first, size_t count, td_error *err)
-{
-    uint64_t groups = td_groups_in_row(&weight->layout), span = weight->layout.scales.column_span;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t group = td_load_u32(index + 4 * i);
-        if (group >= groups)
-            return td_fail(err, TD_NEEDS_SCALES,
-                           "entry %" PRIu64 " of '%.200s' is %" PRId32 ", but there are %" PRIu64
-                           " groups, so the file is corrupt",
-                           first + i, weight->tensors[TD_PLANE_GROUP_INDEX]->name, (int32_t)group,
-                           groups);
-        summary->is_shuffled |= first + i - group * span >= span;
-        summary->has_nonzero |= group > 0;
-    }
-    return TD_OK;
-}
-
-td_status td_check_group_index(const td_weight *weight, const td_model *model, td_error *err)
-{
-    const td_tensor *index = weight->tensors[TD_PLANE_GROUP_INDEX];
-    if (!index || weight->index_state != TD_INDEX_UNREAD)
-        return TD_OK;
-    td_source source = {0};
-    const td_decoder d = {.weight = weight, .model = model, .source = &source};
-    td_status status = TD_OK;
-    index_summary summary = {0};
-    uint8_t entries[4 * INDEX_BATCH];
-    for (uint64_t at = 0; at < weight->layout.columns && status == TD_OK; at += INDEX_BATCH) {
-        size_t count = td_min(weight->layout.columns - at, INDEX_BATCH);
-        status = read_plane(entries, &d, TD_PLANE_GROUP_INDEX, 4 * at, 4 * count, err);
-        if (status == TD_OK)
-            status = check_groups(&summary, weight, entries, at, count, err);
-    }
-    if (status == TD_OK && summary.is_shuffled && !summary.has_nonzero)
-        status = td_fail(err, TD_NEEDS_SCALES,
-                         "'%.200s' is all zeros, which some readers obey and others ignore",
-                         index->name);
-    if (td_source_check(&source, err) != TD_OK)
-        status = err->code;
-    td_source_close(&source);
-    if (status == TD_OK) /* threads may race here, but they all store the same value */
-        ((td_weight *)weight)->index_state =
-            summary.is_shuffled ? TD_INDEX_SHUFFLED : TD_INDEX_IN_ORDER;
-    return status;
+    return td_node_read(dst, &d->node->inputs[d->of->input_of[id]], offset, length, (td_reach){0},
+                        err);
 }
 
 /* ---- Filling the windows ---- */
 
 /* Reads a box of the file's lines. `pitch` is the box's width, which skips the gaps between the
  * lines, or the length of a line, which reads through them. */
-static td_status read_box(uint8_t *dst, size_t pitch, const td_decoder *d, td_plane_id id,
-                          td_box box, td_error *err)
+static td_status read_box(uint8_t *dst, size_t pitch, const decoder *d, td_plane_id id, td_box box,
+                          td_error *err)
 {
     const td_plane *plane = &d->input.layout.planes[id];
     uint64_t line_bytes = plane->line_bytes * (plane->packing == TD_PACK_TILES ? TD_TILE_LINES : 1);
@@ -106,25 +67,26 @@ static size_t reading_pitch(uint64_t width, uint64_t line_bytes)
 
 /* Fills a window of a words_transposed plane, from a batch of the file's lines at a time so that
  * they are transposed while they are in the cache. */
-static td_status read_transposed(uint8_t *dst, size_t dst_pitch, td_decoder *d, td_plane_id id,
+static td_status read_transposed(uint8_t *dst, size_t dst_pitch, decoder *d, td_plane_id id,
                                  td_box wanted, td_error *err)
 {
     td_box stored = {wanted.byte / 4, wanted.width / 4, wanted.line * 4, wanted.height * 4};
+    td_scratch *lines = &d->node->buffers[FILE_LINES_BUFFER];
     size_t pitch = reading_pitch(stored.width, d->input.layout.planes[id].line_bytes);
     uint64_t batch = td_min(td_max(BATCH_BYTES / pitch / 16, 1) * 16, stored.height);
-    TD_TRY(td_scratch_reserve(&d->file_lines, batch * pitch, err));
+    TD_TRY(td_scratch_reserve(lines, batch * pitch, err));
     for (uint64_t done = 0; done < stored.height; done += batch) {
         td_box part = {stored.line + done, td_min(batch, stored.height - done), stored.byte,
                        stored.width};
-        TD_TRY(read_box(d->file_lines.data, pitch, d, id, part, err));
-        td_pool_kernels(d->pool)->quant.transpose(dst + 4 * done, dst_pitch, d->file_lines.data,
-                                                  pitch, part.height, wanted.height);
+        TD_TRY(read_box(lines->data, pitch, d, id, part, err));
+        td_pool_kernels(d->pool)->quant.transpose(dst + 4 * done, dst_pitch, lines->data, pitch,
+                                                  part.height, wanted.height);
     }
     return TD_OK;
 }
 
 /* The area, extended by as much of d->ahead as fits in AHEAD_BYTES. */
-static td_area with_ahead(const td_decoder *d, td_area area)
+static td_area with_ahead(const decoder *d, td_area area)
 {
     const td_quant_layout *layout = &d->input.layout;
     td_area wide = {area.top, 0, td_min(area.left, d->ahead.left),
@@ -139,7 +101,7 @@ static td_area with_ahead(const td_decoder *d, td_area area)
     return wide.bottom > area.bottom ? wide : area;
 }
 
-static td_status load_window(td_decoder *d, td_plane_id id, td_area area, td_error *err)
+static td_status load_window(decoder *d, td_plane_id id, td_area area, td_error *err)
 {
     const td_plane *plane = &d->input.layout.planes[id];
     if (plane->words_transposed || plane->transposed)
@@ -149,7 +111,7 @@ static td_status load_window(td_decoder *d, td_plane_id id, td_area area, td_err
     if (plane->words_transposed && window.pitch % (8 * CACHE_LINE) == 0)
         window.pitch += CACHE_LINE;
 
-    td_scratch *memory = &d->memory[id];
+    td_scratch *memory = &d->node->buffers[id];
     d->input.windows[id] = (td_window){0}; /* which it stays if anything fails */
     TD_TRY(td_scratch_reserve(memory, window.box.height * window.pitch + TD_WINDOW_PADDING, err));
     if (plane->words_transposed)
@@ -158,8 +120,8 @@ static td_status load_window(td_decoder *d, td_plane_id id, td_area area, td_err
         TD_TRY(read_box(memory->data, window.pitch, d, id, window.box, err));
     /* The index was checked once already, but the file may have been written to since. */
     if (id == TD_PLANE_GROUP_INDEX)
-        TD_TRY(check_groups(&(index_summary){0}, d->weight, memory->data, window.box.byte / 4,
-                            window.box.width / 4, err));
+        TD_TRY(td_check_groups(&(bool){0}, d->of->weight, memory->data, window.box.byte / 4,
+                               window.box.width / 4, err));
     window.data = memory->data;
     d->input.windows[id] = window;
     return TD_OK;
@@ -171,7 +133,7 @@ static bool contains(const td_area *outer, td_area inner)
            inner.right <= outer->right;
 }
 
-static td_status load_windows(td_decoder *d, td_area area, td_error *err)
+static td_status load_windows(decoder *d, td_area area, td_error *err)
 {
     for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
         if (td_plane_exists(&d->input.layout.planes[id]) &&
@@ -180,40 +142,10 @@ static td_status load_windows(td_decoder *d, td_area area, td_error *err)
     return TD_OK;
 }
 
-/* ---- The decoder ---- */
-
-td_status td_decoder_open(td_decoder *d, const td_weight *weight, const td_model *model,
-                          td_source *source, td_pool *pool, td_error *err)
-{
-    (void)err;
-    if (d->weight == weight)
-        return TD_OK;
-    d->weight = weight;
-    d->model = model;
-    d->source = source;
-    d->pool = pool;
-    d->input = (td_quant_input){.layout = weight->layout};
-    if (weight->index_state != TD_INDEX_SHUFFLED) /* the same values, and faster */
-        d->input.layout.group_index = (td_plane){0};
-    return TD_OK;
-}
-
-uint64_t td_decoder_memory(const td_weight *weight)
-{
-    const td_quant_layout *layout = &weight->layout;
-    uint64_t codes = layout->codes.transposed ? AHEAD_BYTES : AREA_VALUES;
-    return td_min(codes, layout->rows * layout->columns) + AREA_VALUES;
-}
-
-void td_decoder_free(td_decoder *d)
-{
-    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
-        free(d->memory[id].data);
-    free(d->file_lines.data);
-}
+/* ---- Decoding ---- */
 
 typedef struct area_jobs {
-    const td_decoder *decoder;
+    const decoder *d;
     uint8_t *dst;
     td_target to;
     td_area area;
@@ -223,21 +155,26 @@ typedef struct area_jobs {
 static void decode_job(void *context, size_t index)
 {
     const area_jobs *jobs = context;
-    const td_kernels *kernels = td_pool_kernels(jobs->decoder->pool);
+    const td_kernels *kernels = td_pool_kernels(jobs->d->pool);
     uint64_t width = jobs->area.right - jobs->area.left;
     size_t end = td_min((index + 1) * JOB_VALUES, jobs->count);
     for (size_t at = index * JOB_VALUES, count; at < end; at += count) {
         count = td_min(end - at, width - at % width);
-        td_quant_decode(jobs->dst + at * TD_TARGET_BYTES(jobs->to), kernels, &jobs->decoder->input,
+        td_quant_decode(jobs->dst + at * TD_TARGET_BYTES(jobs->to), kernels, &jobs->d->input,
                         jobs->to, jobs->area.top + at / width, jobs->area.left + at % width, count);
     }
 }
 
 /* The run is cut into areas: the end of one row, some whole rows, and the start of another. */
-td_status td_decoder_read(uint8_t *dst, td_decoder *d, td_target to, uint64_t first, size_t count,
-                          td_error *err)
+static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t count,
+                             td_reach reach, td_error *err)
 {
+    decoder *d = node->state;
+    td_target to = td_target_of(node->array->dtype);
     uint64_t columns = d->input.layout.columns;
+    bool is_narrow = reach.right && columns == node->array->shape[node->array->ndim - 1];
+    d->ahead = (td_area){0, td_ceil_div(reach.end, columns), is_narrow ? reach.left : 0,
+                         is_narrow ? reach.right : columns};
     while (count) {
         uint64_t row = first / columns, column = first % columns, most = td_min(count, AREA_VALUES);
         td_area area = {row, row + 1, column, td_min(columns, column + most)};
@@ -252,4 +189,75 @@ td_status td_decoder_read(uint8_t *dst, td_decoder *d, td_target to, uint64_t fi
         count -= jobs.count;
     }
     return TD_OK;
+}
+
+/* ---- The array ---- */
+
+static td_status open_decoder(td_node *node, td_error *err)
+{
+    (void)err;
+    const dequantize *of = (const dequantize *)node->array;
+    decoder *d = node->state;
+    *d = (decoder){node, of, node->reader->engine->pool, .input.layout = of->weight->layout};
+    if (of->weight->state == TD_WEIGHT_IN_ORDER) /* the same values, and faster */
+        d->input.layout.group_index = (td_plane){0};
+    return TD_OK;
+}
+
+/* Field by field, since the structs have padding. */
+static void hash_layout(td_hash *hash, const td_array *array)
+{
+    const td_quant_layout *l = &((const dequantize *)array)->weight->layout;
+    uint64_t whole[] = {TD_CONVERTER_VERSION, l->rows, l->columns, l->matrix_rows, l->last_step};
+    td_hash_bytes(hash, whole, sizeof whole);
+    td_hash_bytes(hash, (float[]){l->zero_offset, l->constant}, 2 * sizeof(float));
+    for (const td_plane *p = l->planes; p < l->planes + TD_PLANE_COUNT; p++) {
+        uint64_t fields[] = {p->bits,  p->row_span, p->column_span, p->line_bytes,
+                             p->dtype, p->packing,  p->transposed,  p->words_transposed};
+        td_hash_bytes(hash, fields, td_plane_exists(p) ? sizeof fields : sizeof *fields);
+    }
+}
+
+static void add_cost(td_cost *cost, const td_array *array)
+{
+    const td_quant_layout *layout = &((const dequantize *)array)->weight->layout;
+    uint64_t codes = layout->codes.words_transposed ? AHEAD_BYTES : AREA_VALUES;
+    cost->memory += td_min(codes, layout->rows * layout->columns) + AREA_VALUES;
+    cost->device = TD_DEVICE_CPU;
+}
+
+/* Each run of values is converted while it is in the L1 cache. */
+static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dtype dtype)
+{
+    dequantize *copy = td_arena_copy(arena, array, sizeof *copy);
+    if (!copy)
+        return NULL;
+    copy->array.dtype = dtype;
+    copy->array.bytes = td_array_elements(array) * td_dtypes[dtype].block_bytes;
+    return &copy->array;
+}
+
+static const td_array_ops ops = {
+    "dequantize", sizeof(decoder), BUFFER_COUNT, read_values,
+    hash_layout,  add_cost,        open_decoder, .with_dtype = with_dtype};
+
+const td_array *td_dequantize(td_arena *arena, const td_model *model, const td_weight *weight)
+{
+    const td_array *inputs[TD_PLANE_COUNT];
+    dequantize fields = {{&ops, TD_F32, (uint16_t)weight->ndim, 0, weight->shape, inputs, 0},
+                         .weight = weight};
+    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++) {
+        const td_tensor *tensor = weight->tensors[id];
+        if (!tensor)
+            continue;
+        fields.input_of[id] = (uint8_t)fields.array.input_count;
+        inputs[fields.array.input_count++] =
+            td_stored_bytes(arena, model, td_model_extent_of(model, tensor), tensor->bytes);
+    }
+    dequantize *made = td_array_new(arena, sizeof *made, fields.array);
+    if (!made)
+        return NULL;
+    fields.array = made->array;
+    *made = fields;
+    return &made->array;
 }

@@ -1,0 +1,126 @@
+/* An array is a shaped run of blocks in row-major order, any part of which can be read. It is
+ * either a stored tensor or is computed from other arrays, its inputs. Making one reads nothing,
+ * and it is immutable, so threads can share it. To read it, a td_reader opens a node for each array
+ * in it.
+ *
+ * A kind of array is one file, with a constructor and a td_array_ops; convert.c is a short one.
+ * Constructors allocate from an arena. They return NULL when out of memory or given NULL, so a
+ * chain of them is checked once. */
+#pragma once
+
+#include "core/array/context.h"
+#include "core/base/open_files.h"
+#include "core/base/scratch.h"
+
+typedef struct td_array {
+    const struct td_array_ops *ops;
+    td_dtype dtype;
+    uint16_t ndim, input_count;
+    const uint64_t *shape;
+    const struct td_array *const *inputs;
+    uint64_t bytes;
+} td_array;
+
+/* An array while one reader has it open. */
+typedef struct td_node {
+    const td_array *array;
+    struct td_reader *reader;
+    struct td_node *inputs;
+    void *state;         /* ops->state_size bytes, zeroed at first */
+    td_scratch *buffers; /* ops->buffer_count of them, which the reader frees */
+    bool is_sequential;  /* reading backwards is slow, here or in an input */
+} td_node;
+
+/* A hint of what the reads after this one will want. */
+typedef struct td_reach {
+    uint64_t end;         /* they go on up to this block */
+    uint64_t left, right; /* and stay within these elements of the last axis; or both 0 */
+} td_reach;
+
+/* What reading an array takes, which is known before anything is read. */
+typedef struct td_cost {
+    bool computes;    /* it is more than an extent of a file */
+    bool stages;      /* even one byte may take inflating a whole tensor */
+    td_device device; /* that converts for it, the GPU if both do; TD_DEVICE_AUTO for neither */
+    uint64_t memory;  /* about the most that its nodes hold, whatever the size of a read, */
+    double per_byte;  /* and as much more for each byte of a read */
+} td_cost;
+
+/* Only `name` and `read` are required. */
+typedef struct td_array_ops {
+    const char *name;
+    size_t state_size, buffer_count;
+
+    /* Writes blocks [first, first + count) to dst, which may have any alignment. */
+    td_status (*read)(uint8_t *dst, td_node *node, uint64_t first, size_t count, td_reach reach,
+                      td_error *err);
+    /* Hashes all that decides its bytes, other than its name, dtype, shape and inputs. ETags and
+     * cached statistics rest on this. */
+    void (*hash)(td_hash *hash, const td_array *array);
+    /* Given the sum of its inputs' costs, adds its own. */
+    void (*cost)(td_cost *cost, const td_array *array);
+
+    td_status (*open)(td_node *node, td_error *err);
+    /* After the last read that is wanted: finds damage that the reads so far could not show. */
+    td_status (*verify)(td_node *node, td_error *err);
+    /* Also called when `open` failed or never ran. */
+    void (*close)(td_node *node);
+
+    /* Whether a file holds its bytes as they are. */
+    bool (*find_extent)(td_extent *extent, const td_array *array);
+    /* The same values as another float type, if it makes those faster than converting would. */
+    const td_array *(*with_dtype)(td_arena *arena, const td_array *array, td_dtype dtype);
+} td_array_ops;
+
+/* ---- Making and describing ---- */
+
+/* Allocates a zeroed struct of `size` bytes that begins with a td_array, and fills that in from
+ * `fields`. It copies the list of inputs, borrows the shape, and works out `bytes`. */
+void *td_array_new(td_arena *arena, size_t size, td_array fields);
+
+uint64_t td_array_elements(const td_array *array);
+void td_array_hash(td_hash *hash, const td_array *array);
+td_cost td_array_cost(const td_array *array);
+bool td_array_find_extent(td_extent *extent, const td_array *array);
+
+/* Makes `cost` cover reading another array as well, before or after. */
+void td_cost_include(td_cost *cost, td_cost other);
+
+static inline uint64_t td_cost_memory(const td_cost *cost, size_t read_bytes)
+{
+    return cost->memory + (uint64_t)(cost->per_byte * (double)read_bytes);
+}
+
+/* ---- Reading, for a node and its inputs ---- */
+
+td_status td_node_read(uint8_t *dst, td_node *node, uint64_t first, size_t count, td_reach reach,
+                       td_error *err);
+/* Bytes that may begin and end inside a block. */
+td_status td_node_read_bytes(uint8_t *dst, td_node *node, uint64_t at, size_t length,
+                             td_reach reach, td_error *err);
+
+/* ---- Reading, for everyone else ---- */
+
+/* Reads one array at a time, on one thread, in memory that does not grow with the array. */
+typedef struct td_reader {
+    const td_engine *engine;
+    td_cancel cancel;
+    td_open_files files;
+    td_node root;      /* its array is NULL while none is open */
+    td_arena arena;    /* of the nodes */
+    td_buffer buffers; /* td_scratch; kept from one array to the next, to spare page faults */
+} td_reader;
+
+static inline td_reader td_reader_for(const td_context *context)
+{
+    return (td_reader){.engine = context->engine, .cancel = context->cancel};
+}
+
+/* Opens the array's nodes, which stages what must be staged. Reading does that too. */
+td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err);
+/* Bytes [at, at + length) of the array, for a caller that will go on up to byte `end`. They count
+ * only once td_open_files_check has passed for reader->files. */
+td_status td_reader_read(uint8_t *dst, td_reader *reader, const td_array *array, uint64_t at,
+                         size_t length, uint64_t end, td_error *err);
+/* Must come before the last array that it read is freed. The reader can be used again. */
+void td_reader_close(td_reader *reader);

@@ -1,0 +1,46 @@
+/* The constructors of the kinds of array. Each is in the file of its name. */
+#pragma once
+
+#include "core/array/array.h"
+#include "core/array/walk.h"
+#include "core/model/model.h"
+#include "core/quant/weight.h"
+
+/* ---- stored.c. The model must outlive the array; see td_model_hold. ---- */
+
+/* The tensor in its own dtype, little-endian and in row-major order however it is stored. If only
+ * its importer knows the dtype, these are the file's bytes, as TD_DTYPE_UNKNOWN. */
+const td_array *td_stored(td_arena *arena, const td_model *model, const td_tensor *tensor);
+/* The values of a TD_TENSOR_PACKED tensor as F32, from its importer. */
+const td_array *td_stored_values(td_arena *arena, const td_model *model, const td_tensor *tensor);
+/* A run of one of the model's files, as U8. */
+const td_array *td_stored_bytes(td_arena *arena, const td_model *model, td_extent extent,
+                                uint64_t length);
+
+/* Opens each file that the array reads, and so checks it, but reads nothing. */
+td_status td_stored_open_files(td_open_files *files, const td_array *array, td_error *err);
+
+/* ---- gather.c ---- */
+
+/* The input's blocks in the order of a simplified walk, with a new shape. It borrows the walk's
+ * lists and the shape. */
+const td_array *td_gather(td_arena *arena, const td_array *input, const td_walk *walk,
+                          const uint64_t *shape, size_t ndim);
+/* The input's elements as NumPy's as_strided gives them, with strides in elements. The input's
+ * blocks must be single elements. */
+const td_array *td_gather_strided(td_arena *arena, const td_array *input, const uint64_t *strides,
+                                  const uint64_t *shape, size_t ndim);
+/* The strides that td_gather_strided made this array with; or NULL. */
+const uint64_t *td_gather_strides(const td_array *array);
+
+/* ---- convert.c ---- */
+
+/* The input as another dtype, for which td_can_convert must hold. TD_DEVICE_AUTO is settled now,
+ * for a caller that will read this many elements. */
+const td_array *td_convert(const td_context *context, const td_array *input, td_dtype dtype,
+                           td_device device, uint64_t elements);
+
+/* ---- dequantize.c ---- */
+
+/* A quantized weight's values as F32. It must pass td_weight_check before it is read. */
+const td_array *td_dequantize(td_arena *arena, const td_model *model, const td_weight *weight);
