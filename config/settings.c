@@ -88,7 +88,7 @@ const td_setting td_settings[] = {
      .min = 1, .max = 1000000,
      .help = "Large answers computed at a time, leaving out those whose client has stalled."},
     {"max-queue", "N", td_set_count, FIELD(max_queue), "1024", TD_SERVE, .max = 1000000,
-     .help = "Requests that may wait for a turn or for memory; further ones get 503."},
+     .help = "Requests that may wait for a conversion slot or for memory; further ones get 503."},
     {"queue-timeout", "SECONDS", td_set_count, FIELD(queue_timeout), "8", TD_SERVE,
      .min = 1, .max = DAY, .help = "A request that has waited this long gets 503."},
     {"buffer-memory", "SIZE", td_set_size, FIELD(buffer_memory), "1G", TD_SERVE, .min = 1 << 20,

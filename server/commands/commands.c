@@ -4,12 +4,10 @@
 #include <stdio.h>
 
 #include "core/base/log.h"
-#include "core/base/util.h"
 #include "core/catalog/scan.h"
 #include "core/formats/plugins.h"
 #include "server/daemon/setup.h"
-
-enum { MIN_PLAN_CACHE_BYTES = 16 << 20 };
+#include "server/http/admission.h"
 
 int td_exit_status(td_status status, const td_error *err)
 {
@@ -38,8 +36,7 @@ td_status td_engine_start(td_engine *engine, const td_config *config, td_acceler
 {
     TD_TRY(td_pool_new(&engine->pool, (unsigned)config->workers, config->isa_mask, gpu, err));
     TD_TRY(td_cache_new(&engine->staging, config->staging_cache, err));
-    TD_TRY(
-        td_cache_new(&engine->plans, td_max(config->buffer_memory / 4, MIN_PLAN_CACHE_BYTES), err));
+    TD_TRY(td_cache_new(&engine->plans, td_plan_cache_capacity(config), err));
     return td_cache_new(&engine->results, config->stats_cache, err);
 }
 

@@ -70,12 +70,12 @@ static td_status start_service(td_service *service, const td_roots *roots, td_er
     while (service->routes[route_count].method)
         route_count++;
     td_connections_init(&service->connections, config);
-    td_admission_init(&service->admission, config);
     TD_TRY(td_counters_new(&service->counters, route_count, err));
     if (td_access_log_open(&service->access_log, config->access_log, config->json_access_log,
                            err) != TD_OK)
         return td_config_blame(config, config->access_log, err);
     TD_TRY(start_engine(&service->engine, config, err));
+    td_admission_init(&service->admission, config, service->engine.plans);
     if (config->sendfile)
         TD_TRY(td_sendfile_monitor_new(&service->monitor, err));
     td_catalog_options options = {.roots = roots,

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 
 #include "core/base/clock.h"
-#include "core/base/util.h"
 
 enum { STALLED_AFTER_MS = 1000, EVICTED_AFTER_MS = 5000, CANCEL_CHECK_MS = 250, LIGHT_SHARE = 8 };
 
@@ -16,9 +15,9 @@ typedef struct td_waiter {
     TAILQ_ENTRY(td_waiter) link;
 } td_waiter;
 
-void td_admission_init(td_admission *a, const td_config *config)
+void td_admission_init(td_admission *a, const td_config *config, td_cache *plans)
 {
-    *a = (td_admission){.config = config, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *a = (td_admission){config, plans, .lock = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&a->queue);
 }
 
@@ -45,7 +44,8 @@ static void set_ticket(td_admission *a, td_ticket *ticket, bool slot, uint64_t b
 
 static uint64_t memory_limit(const td_admission *a, bool is_light)
 {
-    uint64_t all = a->config->buffer_memory;
+    uint64_t plans = td_min(td_cache_bytes(a->plans), td_plan_cache_capacity(a->config));
+    uint64_t all = a->config->buffer_memory - (plans - td_min(plans, TD_FREE_PLAN_BYTES));
     return is_light ? all : all - all / LIGHT_SHARE;
 }
 

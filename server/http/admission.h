@@ -7,7 +7,16 @@
  * after five seconds its response is cut short if another request needs that memory. */
 #pragma once
 
+#include "core/base/cache.h"
+#include "core/base/util.h"
 #include "server/http/connections.h"
+
+enum { TD_FREE_PLAN_BYTES = 16 << 20 };
+
+static inline uint64_t td_plan_cache_capacity(const td_config *config)
+{
+    return td_max(config->buffer_memory / 4, TD_FREE_PLAN_BYTES);
+}
 
 /* What one request holds. It begins with nothing but its connection. */
 typedef struct td_ticket {
@@ -23,6 +32,7 @@ typedef struct td_admission_usage {
 
 typedef struct td_admission {
     const td_config *config;
+    td_cache *plans; /* which count as buffer memory too, beyond TD_FREE_PLAN_BYTES */
     pthread_mutex_t lock;
     td_admission_usage usage;
     uint64_t waiting_bytes; /* held by the requests in the queue */
@@ -39,7 +49,7 @@ typedef struct td_need {
     bool is_light;
 } td_need;
 
-void td_admission_init(td_admission *admission, const td_config *config);
+void td_admission_init(td_admission *admission, const td_config *config, td_cache *plans);
 
 /* Makes the ticket hold what it needs, or fails with TD_OVERLOADED. It waits in the queue unless
  * `cancel` is NULL. */

@@ -149,7 +149,7 @@ static void add_limits(listing *p, td_service *s)
                "Stalled answers that were cut for their memory.", (double)admission.evicted);
     add_number(p, "tensord_conversions_limit", "--max-conversions.",
                (double)s->config->max_conversions);
-    add_number(p, "tensord_queue_length", "Requests that wait for a turn or for memory.",
+    add_number(p, "tensord_queue_length", "Requests that wait for a slot or for memory.",
                (double)admission.queued);
     add_number(p, "tensord_buffer_bytes", "Buffer memory that requests hold.",
                (double)admission.bytes);

@@ -137,7 +137,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const td_config config = {.compute_dtype = TD_BF16, .buffer_memory = 1 << 30};
     td_service service = {.config = &config, .engine = *fuzz_engine()};
-    td_admission_init(&service.admission, &config);
+    td_admission_init(&service.admission, &config, service.engine.plans);
     td_connection connection = {.socket = -1};
     td_request request = {
         .service = &service, .connection = &connection, .method = FUZZ_BATCH ? "POST" : "GET"};
