@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from bench.report import Row, seconds, take_turns
 from support import files
-from support.daemon import Daemon, tensord, wait_until
+from support.daemon import BINARY, Daemon, tensord, wait_until
 from support.files import Raw, write_gguf, write_safetensors
 
 TOKENS = 150_000
@@ -62,10 +62,10 @@ def write_models(root: Path, count: int) -> list[Path]:
     return list(root.glob("*/*"))
 
 
-def index(root: Path, count: int) -> tuple[float, int]:
+def index(root: Path, count: int, binary: Path = BINARY) -> tuple[float, int]:
     """The seconds from launch until the models can be asked for, and the peak memory."""
     start = time.perf_counter()
-    with Daemon(root) as daemon:
+    with Daemon(root, binary=binary) as daemon:
         total = daemon.get("/models", limit=1).json()["total"]
         elapsed = time.perf_counter() - start
         assert total == count
