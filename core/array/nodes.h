@@ -17,7 +17,7 @@ const td_array *td_stored_values(td_arena *arena, const td_model *model, const t
 const td_array *td_stored_bytes(td_arena *arena, const td_model *model, td_extent extent,
                                 uint64_t length);
 
-/* Opens each file that the array reads, and so checks it, but reads nothing. */
+/* Opens each file that the array reads, so that td_open_files_check covers it. */
 td_status td_stored_open_files(td_open_files *files, const td_array *array, td_error *err);
 
 /* ---- gather.c ---- */

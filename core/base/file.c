@@ -102,14 +102,23 @@ void td_file_close(const td_file *file, int fd)
         drop_kept(NULL);
 }
 
+bool td_file_reuse(int *fd, const td_file *file)
+{
+    if (!kept.held || !td_stamp_equal(&kept.stamp, &file->stamp))
+        return false;
+    kept.held = false;
+    *fd = kept.fd;
+    return true;
+}
+
+td_status td_file_check_reused(const td_file *file, td_error *err)
+{
+    has_read_events = false;
+    return td_file_verify(file, err);
+}
+
 td_status td_file_open(int *fd, const td_file *file, td_error *err)
 {
-    if (kept.held && td_stamp_equal(&kept.stamp, &file->stamp)) {
-        TD_TRY(td_file_verify(file, err));
-        kept.held = false;
-        *fd = kept.fd;
-        return TD_OK;
-    }
     /* Without O_NONBLOCK, a FIFO put in the file's place would hang the open. */
     *fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (*fd < 0)

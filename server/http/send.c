@@ -253,6 +253,7 @@ static td_status send_bytes(const sending *s, td_error *err)
         request->service->counters->conversions[cost->device]++;
     if (is_small)
         return send_buffered(s, err);
+    TD_TRY(td_open_files_check(&request->reader.files, err));
     return fd >= 0 ? send_by_sendfile(s, extent, fd, err) : send_streamed(s, buffer_bytes, err);
 }
 
@@ -271,8 +272,10 @@ td_status td_send(td_request *request, td_body body, td_error *err)
     td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, s.content_type);
     td_set_header(request, MHD_HTTP_HEADER_ETAG, s.etag);
     td_set_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
-    return is_head || s.status == MHD_HTTP_NOT_MODIFIED ? send_streamed(&s, 0, err)
-                                                        : send_bytes(&s, err);
+    if (!is_head && s.status != MHD_HTTP_NOT_MODIFIED)
+        return send_bytes(&s, err);
+    TD_TRY(td_open_files_check(&request->reader.files, err));
+    return send_streamed(&s, 0, err);
 }
 
 td_status td_send_file(td_request *request, const td_file *file, const char *tag, td_error *err)

@@ -85,13 +85,7 @@ def command_rows(programs: list[Path], scratch: Path) -> Iterator[Row]:
 
     def convert(i: int) -> float:
         out.unlink(missing_ok=True)
-        command = [
-            programs[i],
-            "convert",
-            scratch / "models/layers.safetensors",
-            out,
-            "--dtype=f32",
-        ]
+        command = [programs[i], "convert", source, out, "--dtype=f32"]
         return 1 / seconds(lambda: subprocess.run(list(map(str, command)), check=True))
 
     def index(i: int) -> float:
