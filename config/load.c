@@ -63,7 +63,7 @@ static td_status apply(loader *l, const td_setting *setting, td_text value, prec
 
 static const td_setting *find(const loader *l, td_text name, precedence by, td_error *err)
 {
-    td_nearest nearest = {.wanted = name, .most = 1};
+    td_nearest nearest = {.wanted = name, .max_count = 1};
     for (const td_setting *setting = td_settings; setting->name; setting++) {
         if (by == BY_FILE ? !td_setting_has_key(setting) : !(setting->commands & l->command))
             continue;

@@ -28,7 +28,8 @@ static int dispatch(td_command command, const td_config *config)
 
 static int run(const td_command_info *command, int argc, char **argv)
 {
-    /* `serve` reads only a file that it is told of, so that a user's daemon is not the system's. */
+    /* `serve` reads a config file only if it is given one, so that a user's daemon does not pick up
+     * the system's settings. */
     static const char system_file[] = "/etc/tensord/tensord.ini";
     bool checks_system = command->id == TD_CHECK_CONFIG && access(system_file, F_OK) == 0;
 
@@ -63,7 +64,7 @@ int main(int argc, char **argv)
     }
     json_object_seed(0); /* before there are threads to race for it */
 
-    td_nearest nearest = {.wanted = td_text_of(name), .most = 1};
+    td_nearest nearest = {.wanted = td_text_of(name), .max_count = 1};
     for (const td_command_info *command = td_commands; command->name; command++) {
         if (strcmp(name, command->name) == 0)
             return run(command, argc - 2, argv + 2);

@@ -40,10 +40,10 @@ typedef struct td_reach {
 /* What reading an array takes, which is known before anything is read. */
 typedef struct td_cost {
     bool computes;    /* it is more than an extent of a file */
-    bool stages;      /* even one byte may take inflating a whole tensor */
-    td_device device; /* that converts for it, the GPU if both do; TD_DEVICE_AUTO for neither */
-    uint64_t memory;  /* about the most that its nodes hold, whatever the size of a read, */
-    double per_byte;  /* and as much more for each byte of a read */
+    bool stages;      /* reading even one byte may inflate a whole tensor */
+    td_device device; /* where it is converted: the GPU if on both, TD_DEVICE_AUTO if on neither */
+    uint64_t memory;  /* an estimate of what its nodes hold, whatever the size of a read */
+    double per_byte;  /* further memory for each byte of a read */
 } td_cost;
 
 /* Only `name` and `read` are required. */
@@ -118,8 +118,8 @@ static inline td_reader td_reader_for(const td_context *context)
 
 /* Opens the array's nodes, which stages what must be staged. Reading does that too. */
 td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err);
-/* Bytes [at, at + length) of the array, for a caller that will go on up to byte `end`. They count
- * only once td_open_files_check has passed for reader->files. */
+/* Reads bytes [at, at + length) of the array, for a caller that will go on up to byte `end`. Do not
+ * use them until td_open_files_check has passed for reader->files. */
 td_status td_reader_read(uint8_t *dst, td_reader *reader, const td_array *array, uint64_t at,
                          size_t length, uint64_t end, td_error *err);
 /* Must come before the last array that it read is freed. The reader can be used again. */

@@ -112,7 +112,7 @@ static td_status load_window(decoder *d, td_plane_id id, td_area area, td_error 
         window.pitch += CACHE_LINE;
 
     td_scratch *memory = &d->node->buffers[id];
-    d->input.windows[id] = (td_window){0}; /* which it stays if anything fails */
+    d->input.windows[id] = (td_window){0}; /* it stays empty if anything fails */
     TD_TRY(td_scratch_reserve(memory, window.box.height * window.pitch + TD_WINDOW_PADDING, err));
     if (plane->words_transposed)
         TD_TRY(read_transposed(memory->data, window.pitch, d, id, window.box, err));
@@ -176,10 +176,11 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
     d->ahead = (td_area){0, td_ceil_div(reach.end, columns), is_narrow ? reach.left : 0,
                          is_narrow ? reach.right : columns};
     while (count) {
-        uint64_t row = first / columns, column = first % columns, most = td_min(count, AREA_VALUES);
-        td_area area = {row, row + 1, column, td_min(columns, column + most)};
-        if (!column && most >= columns)
-            area.bottom = row + most / columns;
+        uint64_t row = first / columns, column = first % columns,
+                 max_values = td_min(count, AREA_VALUES);
+        td_area area = {row, row + 1, column, td_min(columns, column + max_values)};
+        if (!column && max_values >= columns)
+            area.bottom = row + max_values / columns;
         TD_TRY(load_windows(d, area, err));
 
         area_jobs jobs = {d, dst, to, area, (area.bottom - area.top) * (area.right - area.left)};

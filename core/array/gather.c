@@ -66,7 +66,7 @@ static td_status gather_now(uint8_t *dst, td_node *node, uint64_t first, size_t 
     return td_walk_gather(dst, &g->walk, &blocks, first, count, err);
 }
 
-/* Whether each gathering may take a pass over the whole input, so that few and large are best. */
+/* Whether each read may cost a pass over the whole input, so that a few large reads are best. */
 static bool gathers_ahead(const gather *g, bool input_is_sequential)
 {
     return g->is_crosswise || (input_is_sequential && !td_walk_is_run(&g->walk));

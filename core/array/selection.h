@@ -37,7 +37,7 @@ bool td_parse_fraction(td_shard *shard, td_text text);
 
 /* The result of a selection, as the arguments of a td_gather that is still to be made. */
 typedef struct td_region {
-    const td_array *input; /* the array, or what lies behind it if that saves a gathering */
+    const td_array *input; /* the array, or its own input if two gathers can be merged */
     td_walk walk;          /* simplified, and in elements */
     uint64_t *shape;
     size_t ndim;

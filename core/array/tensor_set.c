@@ -58,7 +58,7 @@ td_status td_set_find(td_entry *entry, const td_tensor_set *set, td_text name, t
 
     td_tensor_set own = {model, model->tensor_count, NULL, NULL};
     const td_tensor_set *suggested = set->aliases ? &own : set;
-    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, name_at, suggested, suggested->count);
     return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
                    td_nearest_hint(&nearest));

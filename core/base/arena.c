@@ -12,7 +12,7 @@ enum { SMALLEST_CHUNK = 512, ALIGNMENT = 8 };
 #ifdef __SANITIZE_ADDRESS__
 enum {
     MAX_CHUNK_BYTES = 0
-}; /* a chunk for each piece, so that any can be seen to overrun or fail */
+}; /* one chunk for each allocation, so that any overrun or failure can be detected */
 #else
 enum { MAX_CHUNK_BYTES = 8192 };
 #endif

@@ -19,7 +19,7 @@ TD_PRINTF(2, 3) char *td_arena_printf(td_arena *arena, const char *format, ...);
 
 /* Has td_arena_free call cleanup(object), latest first. If this fails, it has been called. */
 td_status td_arena_defer(td_arena *arena, void cleanup(void *object), void *object, td_error *err);
-/* Moves the buffer's bytes into the arena's care without copying them, or frees them and fails.
+/* Gives the arena ownership of the buffer's bytes without copying them, or frees them and fails.
  * The buffer can still be read, but must not be changed or freed. */
 td_status td_arena_adopt(td_arena *arena, td_buffer *buffer, td_error *err);
 

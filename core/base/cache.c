@@ -42,7 +42,7 @@ static item *find(const td_cache *cache, const td_cache_key *key)
     return node ? *node : NULL;
 }
 
-/* Only beside a small value does the cache's own record count. */
+/* The size of the cache's own record is counted only for small values. */
 static uint64_t bytes_for(size_t size)
 {
     return size < SMALL_VALUE_BYTES ? size + sizeof(item) + TREE_NODE_BYTES : size;

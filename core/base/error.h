@@ -55,7 +55,7 @@ static inline td_status td_fail_memory(td_error *err)
     return TD_NO_MEMORY;
 }
 
-/* Long work asks this now and then whether to go on, and stops when it fails. Zeroed never does. */
+/* Long work calls this now and then, and stops if it fails. A zeroed one never fails. */
 typedef struct td_cancel {
     td_status (*check)(void *caller, td_error *err);
     void *caller;

@@ -27,8 +27,8 @@ td_status td_file_verify(const td_file *file, td_error *err);
 td_status td_file_open(int *fd, const td_file *file, td_error *err);
 /* Closes the file, or keeps it for this thread to reuse; see td_file_begin_request. */
 void td_file_close(const td_file *file, int fd);
-/* Gives the descriptor that this thread has kept, if it is this file's. Nothing is checked, so that
- * one td_file_check_reused after reading can do for both td_file_verify and
+/* Gives the descriptor that this thread has kept, if it is this file's. It checks nothing: call
+ * td_file_check_reused after reading, which replaces both td_file_verify and
  * td_file_check_unwritten. */
 bool td_file_reuse(int *fd, const td_file *file);
 td_status td_file_check_reused(const td_file *file, td_error *err);

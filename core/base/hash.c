@@ -4,8 +4,9 @@
 
 #include "core/base/text.h"
 
-/* Fetched once: OpenSSL would otherwise look the algorithm up, under a lock, for every ETag. And at
- * the start, since OpenSSL never recovers from a shortage of memory during its first fetch. */
+/* Fetched once, since OpenSSL would otherwise look the algorithm up, under a lock, for every ETag.
+ * Fetched at startup, since OpenSSL never recovers if it runs out of memory during its first
+ * fetch. */
 static EVP_MD *sha256;
 
 __attribute__((constructor)) static void fetch_sha256(void)

@@ -42,7 +42,7 @@ static bool contains(td_text whole, td_text part)
 
 void td_nearest_offer(td_nearest *nearest, td_text name)
 {
-    bool full = nearest->count == nearest->most;
+    bool full = nearest->count == nearest->max_count;
     size_t bound = full ? nearest->distances[nearest->count - 1] : SIZE_MAX;
     size_t distance = edit_distance(tail_of(nearest->wanted), tail_of(name), bound);
     /* A missing or extra prefix, such as "model.", is a small mistake however long it is. */

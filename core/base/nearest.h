@@ -7,7 +7,7 @@ enum { TD_MAX_NEAREST = 3, TD_FEW_NAMES = 1024 };
 
 typedef struct td_nearest {
     td_text wanted;
-    size_t most, count; /* most: how many to keep, up to TD_MAX_NEAREST */
+    size_t max_count, count; /* max_count is at most TD_MAX_NEAREST */
     td_text names[TD_MAX_NEAREST];
     size_t distances[TD_MAX_NEAREST];
     char sentence[512];

@@ -1,4 +1,4 @@
-/* The few files that one reader has open. Bytes that it has read count only once
+/* The few files that one reader has open. Do not use the bytes that were read until
  * td_open_files_check has passed. Zeroed means empty. */
 #pragma once
 

@@ -180,7 +180,7 @@ static td_text read_bare(td_text text, size_t start)
     return is_string ? value : (td_text){0};
 }
 
-/* What lies between a bracket and its partner. */
+/* The text between a bracket and the one that closes it. */
 static td_text read_bracketed(td_text text, size_t open)
 {
     size_t end = open + 1;

@@ -129,7 +129,7 @@ td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_
         return TD_OK;
     }
 
-    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, model_id, snapshot->models, snapshot->model_count);
     td_nearest_search(&nearest, alias_name, snapshot->aliases, snapshot->alias_count);
     return td_fail(err, TD_MODEL_NOT_FOUND, "no model is named '%.*s'%s GET /models lists them all",
@@ -167,7 +167,7 @@ td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_err
     /* Of names that are equally near, those of the first served directory are suggested. */
     if (count <= TD_FEW_NAMES)
         repos = TD_ITEMS(&snapshot->repos, td_repo);
-    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, repo_name, repos, count);
     return td_fail(err, TD_MODEL_NOT_FOUND,
                    "no repo is named '%.*s'%s a repo is a directory, name or org/name, that holds "

@@ -92,7 +92,7 @@ static td_status add_output(planner *p, td_entry entry, td_error *err)
         TD_TRY(find_values(&entry, p, err));
     td_output output;
     td_status status = td_output_plan(&output, p->context, &entry, &query, err);
-    if (status == TD_UNEVEN_SHARD) /* its own cure is slice=, which an export does not take */
+    if (status == TD_UNEVEN_SHARD) /* its message suggests slice=, which exports lack */
         return td_fail(err, status,
                        "%.*s; take another number of ranks, or keep it whole with "
                        "split=GLOB:none",
@@ -139,7 +139,7 @@ static td_status add_outputs(planner *p, td_error *err)
         p->llama =
             (td_llama_plan){p->set, &export->rank, .dequantizes = td_export_dequantizes(export)};
         TD_TRY(td_llama_plan_init(&p->llama, p->context, err));
-        /* First, or the plan would blame the companions that a refused weight leaves behind. */
+        /* Checked first. Otherwise the error would name a companion of the refused weight. */
         TD_TRY(for_each_wanted(p, check_entry, err));
     }
     TD_TRY(for_each_wanted(p, add_output, err));

@@ -50,16 +50,17 @@ static const layer_kind kinds[] = {
 /* The head counts are those of the language model, and not of these. */
 static const char *const other_towers[] = {"vision", "visual", "audio"};
 
-/* What else a block may hold, by what follows its prefix. These are the same for every rank, */
+/* The other tensors that a block may hold, by what follows its prefix. Every rank gets these
+ * whole. */
 static const char outside_the_cut[] =
     "input_layernorm.* post_attention_layernorm.* rotary_emb.*inv_freq inner_attention.rope.freqs "
     "bias masked_bias *_ids ids mask causal_mask attention_mask";
 static const char outside_in_gguf[] =
     "attn_norm.* attn_norm_2.* attn_post_norm.* attn_output_norm.* attn_rot_embd* ffn_norm.* "
     "ffn_post_norm.* ffn_pre_norm.* ffn_gate_inp*";
-/* as is a router, unless it is as wide as the block and so is the gate of its activation, */
+/* A router is kept whole too, unless it is as wide as the block. Then it gates the activation. */
 static const char routers[] = "gate.* router.* shared_expert_gate.*";
-/* and so are these if they are as wide as one head. */
+/* These are kept whole if they are as wide as one head. */
 static const char head_norms[] =
     "[qkv]_norm.weight [qkv]_norm.bias [qk]_layernorm.weight [qk]_layernorm.bias "
     "query_layernorm.weight key_layernorm.weight attn_[qk]_norm.weight attn_[qk]_norm.bias";
@@ -250,7 +251,7 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
     const char *rest = other->name.data + l->prefix.length;
     layer its = layer_of(other);
     if (its.kind && (its.prefix.length != l->prefix.length || its.kind->role == VOCABULARY))
-        return true; /* another block's, which answers for itself */
+        return true; /* it is in another block, which is checked separately */
     if (its.kind && its.kind->role != FUSED &&
         is_attention(its.kind->role) == is_attention(l->kind->role)) {
         note_projection(b, &its, other);
@@ -279,7 +280,7 @@ static bool account_for(block *b, const td_llama_plan *plan, const layer *l, con
 static td_status check_surroundings(const td_llama_plan *plan, const layer *l, td_error *err)
 {
     td_text parent = td_parent_module(l->prefix);
-    /* Above a numbered module lie only its peers. */
+    /* The level above a numbered module holds only other numbered modules. */
     bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
     td_entry other;
     for (run r = run_of(plan, is_numbered ? l->prefix : parent); next_in_run(&other, &r);)

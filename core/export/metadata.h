@@ -1,4 +1,5 @@
-/* The metadata of an export: the model's own as strings, less what would be false of the result. */
+/* The metadata of an export: the model's own as strings, without the keys that are no longer
+ * true. */
 #pragma once
 
 #include "core/formats/meta.h"

@@ -4,7 +4,8 @@
 #include "core/base/util.h"
 #include "core/catalog/watch.h"
 
-/* A larger repo is walked after any event, and otherwise for at most 1/20 of the time. */
+/* A larger repo is checked against the disk after any event. Otherwise checks use at most 1/20 of
+ * the time. */
 enum { MAX_FILES_ALWAYS_WALKED = 128, WALK_HOLDS_MS = 1000, WALK_SHARE = 20 };
 
 static td_status verify_folder(const td_directory *directory, td_error *err)

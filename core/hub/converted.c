@@ -69,7 +69,8 @@ static td_status read_metadata(planner *p, const td_tensor_set *set, td_error *e
     return p->metadata ? TD_OK : td_fail_memory(err);
 }
 
-/* Under any other name, nothing says that the tensors' names are those of the config's model. */
+/* If the weights have any other file name, their tensors may not be named as the config's model
+ * expects. */
 static td_status check_file_name(const planner *p, td_error *err)
 {
     const td_converted *converted = p->converted;
@@ -103,7 +104,8 @@ static td_status add_outputs(planner *p, td_loader_facts *facts, const td_tensor
     facts->is_mlx |= strcmp(td_quant_text(p->metadata, "format", ""), "mlx") == 0;
     p->converted->is_quantized = facts->is_quantized;
 
-    /* These come first, or the companions that a refused weight leaves would be blamed. */
+    /* Refused weights are reported first. Otherwise the error would name one of their
+     * companions. */
     for (size_t i = 0; i < set->count; i++) {
         td_entry entry = td_set_at(set, i);
         if (td_entry_check(&entry, err) != TD_OK)
@@ -236,7 +238,7 @@ static void write_index(td_buffer *out, const planner *p)
     td_buffer_puts(out, "\n  }\n}\n");
 }
 
-/* transformers read the second before version 4.56. */
+/* Before version 4.56, transformers read the second of these keys. */
 static const char *const dtype_keys[] = {"dtype", "torch_dtype"};
 
 static const char *torch_name(td_dtype dtype)
@@ -284,7 +286,7 @@ static td_status add_files(planner *p, td_error *err)
                                                         stem, i + 1, count);
         TD_TRY(add_file(&file, p, name, err));
     }
-    /* The index goes by name, and writing a shard puts its outputs in another order. */
+    /* The index is sorted by name, but writing a shard reorders its outputs. */
     if (count > 1)
         TD_TRY(add_text(p, td_arena_printf(arena, "%s.safetensors.index.json", stem), write_index,
                         err));

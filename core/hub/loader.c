@@ -48,7 +48,8 @@ static const char keeps_too_many[] =
 /* Their Conv1D layers hold [in, out]. Quantizers replace them by linear ones. */
 static const char with_conv1d[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*";
 
-/* These read a matrix for each expert. Others read one stack, which quantizers take apart. */
+/* These architectures load one matrix for each expert. Others load one stacked tensor, which
+ * quantizers split up. */
 static const char with_separate_experts[] =
     "afmoe axk[12] bailing_hybrid beam cohere2_moe deepseek_v[234] deepseek_v32 dots1 dots3_note* "
     "ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe "
@@ -90,7 +91,7 @@ static bool has_type(const json_t *config, const char *types)
     return false;
 }
 
-/* In a checkpoint that was saved in 16 bits or fewer, someone chose each F32 tensor. */
+/* If a checkpoint was saved in 16 bits or fewer, its F32 tensors are F32 on purpose. */
 static bool has_f32_on_purpose(const json_t *config, const td_tensor_set *set)
 {
     const char *stated = td_quant_text(config, "dtype", td_quant_text(config, "torch_dtype", ""));
@@ -114,7 +115,7 @@ td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_
     facts->has_conv1d = has_type(config, with_conv1d);
     facts->transposes_stacked_experts = has_type(config, "llama4* gpt_oss");
     facts->is_same_in_mlx = !type_of(config) || td_matches_any(type_of(config), same_in_mlx);
-    /* Remote code has the very modules that the quantizer found. */
+    /* A model with remote code is loaded into the same modules that the quantizer saw. */
     facts->reads_separate_experts = !type_of(config) || json_object_get(config, "auto_map") ||
                                     has_type(config, with_separate_experts);
     facts->has_f32_on_purpose = has_f32_on_purpose(config, set);

@@ -1,4 +1,5 @@
-/* What transformers and diffusers make of a checkpoint, as far as a converted copy must agree. */
+/* How transformers and diffusers load a checkpoint. A converted copy must load to the same
+ * values. */
 #pragma once
 
 #include <jansson.h>
@@ -20,8 +21,8 @@ td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_
                                const td_tensor_set *set, td_error *err);
 void td_loader_facts_free(td_loader_facts *facts);
 
-/* The type that gives the loader the values that it would take from the source. TD_DTYPE_UNKNOWN:
- * as stored. */
+/* The dtype in which to serve a tensor, so that the loader gets the values that it would get from
+ * the source. TD_DTYPE_UNKNOWN: as stored. */
 td_dtype td_loader_dtype(const td_loader_facts *facts, const td_entry *tensor);
 /* TD_UNSUPPORTED_CONVERSION unless a plain model has a place for the tensor as it is decoded. */
 td_status td_loader_check(const td_loader_facts *facts, const td_entry *tensor, td_error *err);

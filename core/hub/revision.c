@@ -10,7 +10,8 @@
 const td_branch td_branches[TD_BRANCH_COUNT] = {
     {"main", TD_DTYPE_UNKNOWN}, {"f32", TD_F32}, {"f16", TD_F16}, {"bf16", TD_BF16}};
 
-/* A commit is a tag and then its branch's number, so that finding it plans no other branch. */
+/* A commit is a tag followed by its branch's number, so that it can be found without planning the
+ * other branches. */
 static void end_commit(char ending[TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1], const td_branch *branch)
 {
     snprintf(ending, TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1, "%08x",
@@ -66,7 +67,7 @@ static td_status add_stored(lister *l, const char *folder, const td_model *model
                             const td_member *member, td_error *err)
 {
     const td_file *file = &member->file;
-    if (file->name[0] == '.') /* a model, since the user named it, but no part of a repo */
+    if (file->name[0] == '.') /* served because the user named it, but not in a repo */
         return TD_OK;
     td_repo_entry entry = {.bytes = file->stamp.size, .model = model, .file = file};
     td_hash hash = td_hash_begin();
@@ -84,7 +85,7 @@ typedef struct stand_in {
     const td_model *source;
 } stand_in;
 
-/* Whether they replace this file of a model beside them, or make it false. */
+/* Whether the converted weights replace this file of a model beside them, or contradict it. */
 static bool is_superseded(const td_member *member, const td_model *model, stand_in by)
 {
     const char *name = member->file.name;
@@ -159,7 +160,8 @@ static td_status check_convertible(const td_directory *directory, td_error *err)
                                                              : (err->code = TD_MODEL_NOT_FOUND);
 }
 
-/* Its weights stay listed and fail to download, so that no copy of the repo just lacks them. */
+/* A broken model's weights stay listed, and downloading them fails. Otherwise a client would get an
+ * incomplete repo without noticing. */
 static bool is_being_replaced(const td_model *model)
 {
     bool is_changing = model->code == TD_MODEL_CHANGED;
@@ -223,7 +225,7 @@ static const td_repo_entry *entry_at(const lister *l, size_t at)
     return &TD_ITEMS(&l->entries, td_repo_entry)[at];
 }
 
-/* Of the files from `first` on whose paths start as its own does for `length` bytes. */
+/* Covers the files from `first` on whose paths share the first `length` bytes of its path. */
 static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const lister *l, size_t first, size_t end,
                            size_t length, td_error *err)
 {
@@ -238,7 +240,7 @@ static td_status tag_files(char tag[TD_TAG_DIGITS + 1], const lister *l, size_t 
     return td_hash_end_tag(tag, &hash, err);
 }
 
-/* Appends a folder for each start of a path that the file before it does not share. */
+/* Appends an entry for each folder in a file's path that the previous file is not in. */
 static td_status add_folders(lister *l, size_t files, td_error *err)
 {
     for (size_t i = 0; i < files; i++) {

@@ -24,7 +24,7 @@ typedef struct td_repo_entry {
     uint64_t bytes;
     char tag[TD_BLOB_DIGITS + 1]; /* its ETag, under which clients keep it */
     const td_model *model;        /* that lists the file; NULL for a folder */
-    const td_file *file;          /* as stored; or NULL, and then it is: */
+    const td_file *file;          /* if it is served as stored; else NULL, and see below */
     const td_view *converted;
 } td_repo_entry;
 

@@ -21,7 +21,7 @@ void td_member_hash(td_hash *hash, const td_member *member, bool portable)
     td_hash_u64(hash, (uint64_t)stamp->mtime.tv_nsec);
     td_hash_u64(hash, (uint64_t)stamp->changed.tv_sec);
     td_hash_u64(hash, (uint64_t)stamp->changed.tv_nsec);
-    td_hash_u64(hash, stamp->inode); /* a link may turn to a twin made in the same tick */
+    td_hash_u64(hash, stamp->inode); /* a link may be retargeted to a file with equal times */
 }
 
 td_model *td_model_ref(td_model *model)
@@ -81,7 +81,7 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
     *file = td_model_file(model, name);
     if (*file)
         return TD_OK;
-    td_nearest nearest = {.wanted = name, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     /* Only shards can be many, and numbered shards are in the order of their names. */
     td_nearest_search(&nearest, member_name_at, model->members, model->weight_count);
     for (size_t i = model->weight_count; i < model->member_count; i++)

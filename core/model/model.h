@@ -18,7 +18,7 @@ typedef struct td_dtype_count {
     size_t tensors;
 } td_dtype_count;
 
-/* What the next scan needs in order to tell that shards are being replaced one by one. */
+/* What the next scan needs to detect that shards are being replaced one by one. */
 typedef struct td_history {
     uint64_t directory;      /* its inode */
     struct td_model *served; /* in a broken model, a reference to its last sound version; or NULL */
@@ -69,7 +69,7 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
 
 /* td_meta_read for all its shards; the first that has a key gives its value. */
 td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err);
-/* About the most memory that this takes. */
+/* An estimate of the peak memory of reading the metadata. */
 uint64_t td_model_meta_memory(const td_model *model);
 
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */

@@ -14,14 +14,14 @@ typedef struct td_check {
 /* It fails only when out of memory. */
 td_status td_check_run(td_check *items, size_t count, const td_work *work, td_error *err);
 
-/* Whether its bytes were all read, and only their meaning is unknown. That is not a fault of the
- * file. */
+/* Whether its bytes were all read, but cannot be decoded. That does not mean that the file is
+ * damaged. */
 static inline bool td_check_is_undecoded(const td_check *item)
 {
     return item->error.code == TD_UNSUPPORTED_DTYPE || item->error.code == TD_NEEDS_SCALES;
 }
 
-static inline bool td_check_is_fault(const td_check *item)
+static inline bool td_check_is_faulty(const td_check *item)
 {
     if (item->error.code != TD_OK)
         return !td_check_is_undecoded(item);

@@ -42,7 +42,7 @@ static void compare_tile(void *result, const td_values *tile, const void *scales
         for (size_t i = 0; i < tile->count; i++) {
             if (isfinite(a[i]) && isfinite(b[i]))
                 continue;
-            a[i] = b[i] = 0; /* which adds to nothing */
+            a[i] = b[i] = 0; /* zeros change none of the sums */
             nonfinite++;
         }
         part = sum_finite(tile, scales);
@@ -74,7 +74,7 @@ static td_status measure(td_diff *item, const td_work *work, uint64_t elements, 
         distance->max_abs = total.max_gap;
         distance->rmse = sqrt(mean_square) / scales.gap / scales.before_gap;
     }
-    if (total.aa > 0 && total.bb > 0) /* one root, so that equal tensors give exactly 1 */
+    if (total.aa > 0 && total.bb > 0) /* one sqrt, so that equal tensors give exactly 1 */
         distance->cosine = td_greater(-1, td_lesser(1, total.ab / sqrt(total.aa * total.bb)));
     return TD_OK;
 }

@@ -19,7 +19,7 @@ typedef struct td_work {
     const td_engine *engine;
     td_cancel cancel;
     uint64_t began_ms;
-    /* Told about how many stored bytes each chunk was, with cancel.caller; or NULL. */
+    /* Called with cancel.caller and the approximate stored size of each chunk; or NULL. */
     void (*progress)(void *caller, uint64_t bytes);
 } td_work;
 
@@ -74,7 +74,7 @@ typedef struct td_pass {
     const void *context;
 } td_pass;
 
-/* `result` comes in as the result for no values. */
+/* On entry, `result` must hold the result for an empty selection. */
 td_status td_pass_run(void *result, const td_work *work, const td_pass *pass, td_error *err);
 
 /* Reads the stored bytes in order, into the hash unless that is NULL. */

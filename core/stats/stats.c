@@ -11,7 +11,7 @@ typedef struct spread {
 } spread;
 
 typedef struct binning {
-    td_ruler ruler;       /* whose places are never beyond a value's bin */
+    td_ruler ruler;       /* estimates a value's bin, and never too high */
     double ends[TD_BINS]; /* the last is infinite */
     bool all_finite;
 } binning;
@@ -48,15 +48,15 @@ static void plan_bins(binning *bins, const td_summary *summary)
     if (summary->min == summary->max)
         return;
 
-    /* Places rise with values. So once every edge falls short of its number, every value's place
-     * is at or before its bin, whatever was rounded. */
+    /* The ruler's estimate rises with the value. So if the estimate for each edge is below that
+     * edge's index, no value's estimate is past its true bin, despite rounding. */
     td_ruler *ruler = &bins->ruler;
     ruler->slope = TD_BINS / (summary->max * ruler->scale - summary->min * ruler->scale);
     double offset = INFINITY;
     for (size_t i = 0; i <= TD_BINS; i++)
         offset = td_lesser(offset, (double)i - td_deviation(ruler, edges[i]) * ruler->slope);
     ruler->offset = offset - 1e-9;
-    /* In a range of a few representable values, the first places would be negative. */
+    /* If the range holds only a few representable values, the first estimates would be negative. */
     if (td_place_of(ruler, td_deviation(ruler, summary->min)) <= -1)
         ruler->slope = ruler->offset = 0;
 }
@@ -117,8 +117,8 @@ static td_status compute_spread(td_figures *figures, const td_work *work, const 
     TD_TRY(td_pass_run(&total, work, &pass, err));
     memcpy(figures->counts, total.counts[0], sizeof figures->counts);
 
-    /* The deviations' own mean is the rounding error of the first pass. It is known better than
-     * that only where the values lie close to the centre. */
+    /* The mean of the deviations is the rounding error of the first pass's mean. It improves that
+     * mean only if the values lie close to it. */
     double count = (double)figures->finite, error = total.sum / count, mean = bins->ruler.centre;
     double std = sqrt(td_greater(total.squares / count - error * error, 0));
     if (fabs(mean) > std)

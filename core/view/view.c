@@ -8,7 +8,7 @@
 enum {
     /* Bytes that are only copied have no workers to feed, and gain nothing from longer chunks. */
     STORED_CHUNK_BYTES = 512 * 1024,
-    /* A range over more segments than this is taken to cost what its whole view does. */
+    /* A range over more segments than this is assumed to cost as much as its whole view. */
     MAX_COSTED_SEGMENTS = 64,
 };
 
@@ -169,7 +169,7 @@ size_t td_view_chunk_bytes(const td_view *view, const td_pool *pool)
     return td_max(STORED_CHUNK_BYTES, computed);
 }
 
-/* The first in bytes [at, end); or NULL. */
+/* The first array in bytes [at, end); or NULL. */
 static const td_array *first_array(const td_view *view, uint64_t at, uint64_t end)
 {
     const td_array *array = NULL;

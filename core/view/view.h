@@ -19,7 +19,7 @@ td_status td_view_new(td_view **view, td_arena *arena, td_error *err);
 td_status td_view_add_text(td_view *view, td_text text, td_error *err);
 /* Takes over the buffer's bytes, even if it fails. */
 td_status td_view_add_buffer(td_view *view, td_buffer *buffer, td_error *err);
-/* A NULL array is out of memory. */
+/* A NULL array means that its constructor ran out of memory, and fails. */
 td_status td_view_add_array(td_view *view, const td_array *array, td_error *err);
 td_status td_view_add_range(td_view *view, const td_view *other, uint64_t first, uint64_t length,
                             td_error *err);
@@ -33,7 +33,7 @@ td_status td_view_tag(char tag[TD_TAG_DIGITS + 1], const td_view *view, const ch
 td_text td_view_header(const td_view *view);
 /* Whether the whole view is one run of a file, which sendfile could send. */
 bool td_view_find_extent(td_extent *extent, const td_view *view);
-/* The most that is worth reading at a time. */
+/* The largest chunk that is worth reading at a time. */
 size_t td_view_chunk_bytes(const td_view *view, const td_pool *pool);
 
 /* Opens the first array, and stages it if it needs that, so that an error shows before any byte is

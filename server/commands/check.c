@@ -119,7 +119,7 @@ static void append_tensor_json(td_buffer *text, const td_check *item)
 {
     const td_summary *summary = &item->summary;
     td_begin_item(text, item->subject.entry.name);
-    td_buffer_printf(text, ",\"fault\":%s", td_check_is_fault(item) ? "true" : "false");
+    td_buffer_printf(text, ",\"fault\":%s", td_check_is_faulty(item) ? "true" : "false");
     if (item->error.code != TD_OK) {
         td_append_error(text, &item->error);
     } else {
@@ -181,9 +181,9 @@ static td_status check_tensors(totals *t, checker *c, td_model *model, td_error 
             c->batch[i] = (td_check){.subject.entry = td_set_at(set, t->read++)};
         TD_TRY(td_check_run(c->batch, count, &work, err));
         for (const td_check *item = c->batch; item < c->batch + count; item++) {
-            t->faulty += td_check_is_fault(item);
+            t->faulty += td_check_is_faulty(item);
             t->undecoded += td_check_is_undecoded(item);
-            if (td_check_is_fault(item) || td_check_is_undecoded(item))
+            if (td_check_is_faulty(item) || td_check_is_undecoded(item))
                 (c->json ? append_tensor_json : append_tensor_line)(&c->text, item);
         }
     }

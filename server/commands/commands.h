@@ -21,14 +21,15 @@ int td_exit_status(td_status status, const td_error *err);
 td_status td_print(const td_buffer *text, td_error *err);
 void td_log_warnings(const td_model *model);
 
-/* Takes `gpu`, which may be NULL. The engine begins zeroed, and is stopped even after a failure. */
+/* Takes ownership of `gpu`, which may be NULL. The engine must begin zeroed, and must be stopped
+ * even after a failure. */
 td_status td_engine_start(td_engine *engine, const td_config *config, td_accelerator *gpu,
                           td_error *err);
 void td_engine_stop(td_engine *engine);
 
-/* Takes in what the config says of finding models: directories, link targets and plugins. */
+/* Applies the settings for finding models: directories, link targets and plugins. */
 td_status td_prepare_scan(td_roots *roots, const td_config *config, td_error *err);
-/* For commands that take models one at a time: the plugins first, and then for each path a new
+/* For commands that open models one at a time. Load the plugins first. Each path then gives a new
  * reference to its only model, or else to its main weights. That model may be broken. */
 td_status td_load_plugins(const td_config *config, td_error *err);
 td_status td_open_model(td_model **model, const td_config *config, const char *path, td_error *err);

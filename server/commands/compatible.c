@@ -1,4 +1,4 @@
-/* tensord compatible: the route's answer, for paths. */
+/* tensord compatible: the response of the route of that name, for models given as paths. */
 #include "core/json/json.h"
 #include "server/commands/commands.h"
 #include "server/routes/describe.h"

@@ -23,7 +23,7 @@ static const struct {
     {"layers.0.mlp.weight", 1024, TD_Q4_0},
 };
 
-/* Ripples: small like real weights, and with a pattern that a person can recognise. */
+/* A ripple pattern: the values are as small as real weights, and easy to recognise in a plot. */
 static float weight(size_t tensor, size_t element)
 {
     size_t row = element / WIDTH, column = element % WIDTH;

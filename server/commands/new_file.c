@@ -72,7 +72,7 @@ td_status td_new_file_write(td_new_file *file, const void *bytes, size_t length,
     return TD_OK;
 }
 
-static int rename_unless_taken(const char *from, const char *to)
+static int rename_unless_exists(const char *from, const char *to)
 {
     int result = renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE);
     if (result == 0 || (errno != EINVAL && errno != ENOSYS))
@@ -87,7 +87,7 @@ td_status td_new_file_commit(td_new_file *file, bool may_replace, td_error *err)
 {
     int fd = file->fd;
     file->fd = -1;
-    if (close(fd) != 0 || (may_replace ? rename : rename_unless_taken)(hidden_path, file->path))
+    if (close(fd) != 0 || (may_replace ? rename : rename_unless_exists)(hidden_path, file->path))
         return fail_write(file, errno, err);
     return TD_OK;
 }

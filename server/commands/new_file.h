@@ -11,8 +11,8 @@ typedef struct td_new_file {
     int fd;
 } td_new_file;
 
-/* The file begins as its owner's alone. Fails at once if the disk has no room for `size` bytes.
- * After a success, discard must follow. */
+/* At first only its owner can read the file. Fails at once if the disk has no room for `size`
+ * bytes. After a success, the caller must call discard, even if it commits. */
 td_status td_new_file_open(td_new_file *file, const char *path, uint64_t size, td_error *err);
 td_status td_new_file_write(td_new_file *file, const void *bytes, size_t length, td_error *err);
 /* Gives the file its name. */

@@ -22,7 +22,8 @@ static mode_t classes_with(mode_t access, const char *path, gid_t group)
     return (its_group ? S_IRWXG : 0) | (others ? S_IRWXO : 0);
 }
 
-/* Which of them can pass every directory above a canonical path. It is cut short on the way. */
+/* Which of S_IRWXG and S_IRWXO can enter every directory above a canonical path. This overwrites
+ * `path`. */
 static mode_t classes_reaching(char *path, gid_t group)
 {
     mode_t classes = S_IRWXG | S_IRWXO;

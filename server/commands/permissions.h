@@ -3,6 +3,7 @@
 
 #include "core/model/model.h"
 
-/* Gives a file that is its owner's alone the mode that a new file at `path` would get, or that the
- * file there has, less any reader who cannot read the model. On any failure it stays private. */
+/* Sets the mode of a file that is still private. It gets the mode of the file at `path`, or that of
+ * a new file there, without access for anyone who cannot read the model. On any failure it stays
+ * private. */
 void td_limit_readers(int fd, const char *path, const td_model *model);

@@ -29,7 +29,8 @@ typedef struct process {
 
 static void prepare_process(sigset_t *stop_signals)
 {
-    /* Blocked before any thread starts, so that only those that wait for them take them. */
+    /* Blocked before any thread starts, so that only the threads that wait for them receive
+     * them. */
     sigemptyset(stop_signals);
     sigaddset(stop_signals, SIGINT);
     sigaddset(stop_signals, SIGTERM);
@@ -48,7 +49,8 @@ static void prepare_process(sigset_t *stop_signals)
      * costs several times what converting into them does. */
     mallopt(M_MMAP_THRESHOLD, 2 << 20);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
-    /* Fast bins would be filled by each response's headers, and emptied by its body. */
+    /* No fast bins: each response's headers would fill them, and allocating its body would make
+     * malloc consolidate them again. */
     mallopt(M_MXFAST, 0);
     /* Each arena keeps its own high-water mark, and by default there are eight for a core. */
     mallopt(M_ARENA_MAX, get_nprocs());
@@ -90,7 +92,7 @@ static td_status start(process *p, const td_config *config, td_error *err)
     td_daemon *d = &p->daemon;
     td_service *service = &d->service;
     int socket;
-    TD_TRY(td_systemd_take_socket(&socket, err));
+    TD_TRY(td_systemd_socket(&socket, err));
     p->is_activated = socket >= 0;
     if (p->is_activated)
         TD_TRY(td_address_of_socket(&d->address, socket, err));
@@ -110,7 +112,7 @@ static td_status start(process *p, const td_config *config, td_error *err)
         TD_TRY(td_listen(&socket, &d->address, err));
     TD_TRY(td_server_start(&p->server, service, socket, err));
     td_address_url(d->url, &d->address, config->tls_cert != NULL);
-    TD_TRY(td_reloader_start(d, err)); /* so that every thread is there once the log says so */
+    TD_TRY(td_reloader_start(d, err)); /* so that all threads exist when this is logged */
     td_log("listening on %s (%u workers, %s)", d->url, td_pool_workers(service->engine.pool),
            td_isa_names[td_pool_kernels(service->engine.pool)->isa]);
     if (config->demo)

@@ -14,7 +14,7 @@ static td_status check_change(const td_daemon *d, const td_config *config, td_er
                        "--demo`");
     if (!config->tls_cert != !d->service.config->tls_cert)
         return td_fail(err, TD_BAD_SETTING, "turning TLS on or off takes a restart");
-    /* Even on loopback, since a proxy may stand in front. */
+    /* This applies on loopback too, since a proxy may be in front. */
     if (d->service.access.needs_token && !config->token_file && !config->allow_anonymous)
         return td_fail(err, TD_BAD_SETTING,
                        "there is no token file any more; to let everyone in, set allow-anonymous");
@@ -34,7 +34,8 @@ td_status td_daemon_apply(td_daemon *d, const td_config *config, td_error *err)
         td_tls_use(setup->certificate);
     setup->certificate = NULL;
 
-    /* Until the new directories are served, neither set of tokens opens the other's. */
+    /* Until the new directories are served, only tokens that are in both the old and the new list
+     * work. Otherwise an old token could read new models, or the reverse. */
     td_catalog *catalog = d->service.catalog;
     td_access_narrow(&d->service.access, &setup->token_digests);
     if (catalog)
@@ -68,7 +69,7 @@ static void reload(td_daemon *d)
     if (td_access_log_reopen(&d->service.access_log, &err) != TD_OK)
         td_log_error("the access log stays in its old file: %s", err.message);
     td_status status = apply_anew(d, &err);
-    if (status == TD_BAD_SETTING) /* SIGHUP rescans all the same */
+    if (status == TD_BAD_SETTING) /* SIGHUP rescans even then */
         td_catalog_rescan(d->service.catalog, &unused);
     if (d->service.draining)
         return;

@@ -14,7 +14,7 @@ typedef struct td_daemon {
     bool has_reloader;
 } td_daemon;
 
-/* Reads what the config names and, if all is well, puts it in force. */
+/* Reads the files that the config names, and applies them if all are valid. */
 td_status td_daemon_apply(td_daemon *daemon, const td_config *config, td_error *err);
 
 /* The thread that says when the first scan is done, and then reloads on each SIGHUP, which must be

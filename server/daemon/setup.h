@@ -1,5 +1,5 @@
-/* What a config names on disk, read and checked: the part of the daemon that a reload replaces. It
- * is made whole before any of it is used, so a fault leaves the last one in force. */
+/* The files that a config names, read and checked: the part of the daemon that a reload replaces.
+ * All of it is loaded before any is used, so after an error the previous setup still applies. */
 #pragma once
 
 #include "config/settings.h"
@@ -18,6 +18,6 @@ td_status td_setup_read(td_setup **setup, const td_config *config, const td_addr
                         td_error *err);
 void td_setup_free(td_setup *setup);
 
-/* Adds these paths, which are texts of the config, and its link targets. */
+/* Adds these paths, which must be strings of the config, and the config's link targets. */
 td_status td_gather_roots(td_roots *roots, const td_config *config, const char *const *paths,
                           size_t count, td_error *err);

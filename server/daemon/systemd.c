@@ -11,7 +11,7 @@
 
 enum { GRACE_SECONDS = 10 };
 
-td_status td_systemd_take_socket(int *fd, td_error *err)
+td_status td_systemd_socket(int *fd, td_error *err)
 {
     int count = sd_listen_fds(0);
     *fd = count > 0 ? SD_LISTEN_FDS_START : -1;

@@ -6,7 +6,7 @@
 #include "core/base/error.h"
 
 /* The listening socket of socket activation, or -1. */
-td_status td_systemd_take_socket(int *fd, td_error *err);
+td_status td_systemd_socket(int *fd, td_error *err);
 
 /* Asks for more time to start, since a first scan takes as long as the disks need. */
 void td_systemd_starting(void);

@@ -1,6 +1,7 @@
-/* The thread that keeps time: it cuts late clients, frees the turns of stalled ones, and feeds
- * systemd's watchdog. It takes the locks that every request needs, so a deadlock starves the dog. A
- * hung disk does not, since a restart would not cure it. */
+/* The timer thread. It closes connections that are past a deadline, frees the slots of stalled
+ * responses, and pings systemd's watchdog. It locks what every request needs, so a deadlock stops
+ * the pings and systemd restarts us. A hung disk does not stop them, since a restart would not cure
+ * it. */
 #pragma once
 
 #include "server/http/request.h"

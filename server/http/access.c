@@ -38,7 +38,7 @@ static td_status add_tokens(td_buffer *digests, td_text lines, const char *path,
         line = td_text_trim(line);
         if (!line.length || line.data[0] == '#')
             continue;
-        if (!is_token(line)) /* it is not shown, since it may be most of one */
+        if (!is_token(line)) /* not shown, since it may be a mistyped token */
             return td_fail(err, TD_BAD_SETTING,
                            "%.400s:%u: this line is not a token, a # comment or blank. A token has "
                            "%d or more letters, digits and -._~+/, and may end in =; make one with "

@@ -1,4 +1,4 @@
-/* Who may ask: the holders of a token or, without one, programs on this machine. */
+/* Who may send requests: the holders of a token or, if none is set, programs on this machine. */
 #pragma once
 
 #include <pthread.h>
@@ -20,12 +20,13 @@ typedef struct td_access {
 td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err);
 
 void td_access_init(td_access *access, const td_address *address);
-/* Takes the digests in place of those that it had. With none, it needs no token. */
+/* Takes ownership of the digests, which replace the previous ones. With none, no token is
+ * needed. */
 void td_access_set_tokens(td_access *access, td_buffer *digests);
-/* Lets in only those whom both it and these digests would. */
+/* Keeps only the access that both the current digests and these would allow. */
 void td_access_narrow(td_access *access, const td_buffer *digests);
 void td_access_free(td_access *access);
 
-/* These take a header's value, or NULL. */
+/* The argument of these is a header's value, or NULL if the header is absent. */
 td_status td_access_check_host(const td_access *access, const char *host, td_error *err);
 td_status td_access_check_token(td_access *access, const char *authorization, td_error *err);

@@ -15,7 +15,7 @@
 #include "core/json/json.h"
 #include "server/http/access.h"
 
-enum { PATIENCE_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
+enum { MAX_WAIT_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
 
 static bool is_file(const td_access_log *log)
 {
@@ -61,7 +61,7 @@ static bool may_show(td_text name, td_text value, const char *const *known)
     return value.length <= MAX_UNKNOWN_VALUE && td_secrecy_of(name) == TD_NOT_SECRET;
 }
 
-/* No route takes a credential in its URL, but a client may try one under any name. */
+/* No route accepts a credential in its URL, but a client may send one under any name. */
 static void append_url(td_buffer *out, const char *url, const char *const *known)
 {
     size_t path_length = strcspn(url, "?#");
@@ -146,13 +146,14 @@ static void format_json(td_buffer *line, const td_request_record *o, const char 
     json_decref(entry);
 }
 
-/* A reader that has stopped is waited for once, and after that loses lines and not the daemon. */
+/* If the log's reader has stopped, we wait for it once. After that, lines are dropped so that
+ * requests do not block. */
 static size_t write_some(const td_access_log *log, const char *text, size_t length)
 {
     size_t done = 0;
     struct pollfd out = {.fd = log->fd, .events = POLLOUT};
     for (ssize_t written; done < length; done += (size_t)written)
-        if (poll(&out, 1, log->failing ? 0 : PATIENCE_MS) <= 0 ||
+        if (poll(&out, 1, log->failing ? 0 : MAX_WAIT_MS) <= 0 ||
             (written = write(log->fd, text + done, td_min(length - done, PIPE_BUF))) <= 0)
             break;
     return done;

@@ -21,7 +21,7 @@ void td_admission_init(td_admission *a, const td_config *config, td_cache *plans
     TAILQ_INIT(&a->queue);
 }
 
-/* Adds the ticket to the usage with +1, and takes it out with -1. */
+/* Adds the ticket to the usage if `sign` is +1, and subtracts it if -1. */
 static void count(td_admission *a, const td_ticket *ticket, int sign)
 {
     a->usage.conversions += (uint64_t)(sign * (ticket->has_slot && !ticket->is_stalled));
@@ -129,7 +129,7 @@ td_status td_admit(td_admission *a, td_ticket *ticket, td_need need, const td_ca
     set_ticket(a, ticket, ticket->has_slot && need.slot, td_min(ticket->bytes, need.bytes));
     start_waiting(a, &w);
     admit_if_it_fits(a, &w);
-    if (held_any) /* it has given some back, or is the last holder to start waiting */
+    if (held_any) /* it may have freed some, or be the last holder to start waiting */
         admit_waiters(a);
 
     td_status status = TD_OK;
@@ -158,11 +158,11 @@ void td_admission_release(td_admission *a, td_ticket *ticket, uint64_t kept_byte
 static td_ticket *find_victim(const td_admission *a)
 {
     td_ticket *ticket, *victim = NULL;
-    uint64_t longest = EVICTED_AFTER_MS;
+    uint64_t max_stalled_ms = EVICTED_AFTER_MS;
     LIST_FOREACH (ticket, &a->tickets, link)
-        if (!ticket->connection->is_cut && ticket->connection->stalled_ms > longest) {
+        if (!ticket->connection->is_cut && ticket->connection->stalled_ms > max_stalled_ms) {
             victim = ticket;
-            longest = ticket->connection->stalled_ms;
+            max_stalled_ms = ticket->connection->stalled_ms;
         }
     return victim;
 }

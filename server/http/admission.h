@@ -40,10 +40,10 @@ typedef struct td_admission {
     TAILQ_HEAD(, td_waiter) queue; /* oldest first */
 } td_admission;
 
-/* All that a ticket is to hold. */
+/* The total that a ticket should hold, including what it holds already. */
 typedef struct td_need {
     uint64_t bytes;
-    bool slot; /* which never comes without bytes */
+    bool slot; /* if set, `bytes` must not be 0 */
     /* It is for a plan, a listing or a request's body. An eighth of the memory is kept for those,
      * so that they get through while downloads fill the rest. */
     bool is_light;
@@ -58,6 +58,7 @@ td_status td_admit(td_admission *admission, td_ticket *ticket, td_need need,
 /* Gives up the slot, and all memory beyond `kept_bytes`. */
 void td_admission_release(td_admission *admission, td_ticket *ticket, uint64_t kept_bytes);
 
-/* After td_connections_sweep: acts on the clients that have stalled or gone on. */
+/* Call it after td_connections_sweep. Frees the slots of stalled responses, counts those that have
+ * resumed, and evicts stalled ones if the queue needs their memory. */
 void td_admission_sweep(td_admission *admission);
 td_admission_usage td_admission_usage_of(td_admission *admission);

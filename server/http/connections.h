@@ -62,7 +62,7 @@ void td_connection_cut(td_connection *connection);
 /* The bytes that the client's machine has acknowledged, headers and TLS included. */
 uint64_t td_connection_delivered(const td_connection *connection);
 
-/* Notes which have stalled, and cuts those that are late. */
+/* Updates each connection's stalled_ms, and cuts those that are past a deadline. */
 void td_connections_sweep(td_connections *connections);
 /* How many have a request under way, or are about to: all but the idle ones. */
 uint64_t td_connections_busy(td_connections *connections);

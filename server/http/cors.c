@@ -32,7 +32,7 @@ void td_add_cors_headers(td_request *request)
         return;
     }
     td_set_header(request, "Access-Control-Allow-Methods", "GET, HEAD, POST");
-    /* The star does not cover Authorization. */
+    /* "*" does not cover Authorization, so that is named too. */
     td_set_header(request, "Access-Control-Allow-Headers", "Authorization, *");
     td_set_header(request, "Access-Control-Max-Age", "600");
 }

@@ -3,7 +3,7 @@
 
 #include "server/http/request.h"
 
-/* Whether a browser asks, on behalf of such an origin, if it may send a request. */
+/* Whether this is a browser's preflight request from one of those origins. */
 bool td_is_preflight(const td_request *request);
-/* Adds what any answer to this request needs, if anything. */
+/* Adds the CORS headers, if any, that every response to this request needs. */
 void td_add_cors_headers(td_request *request);

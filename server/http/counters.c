@@ -42,7 +42,7 @@ static void add_record(td_counters *counters, const td_request_record *record)
         counters->errors[record->error]++;
 }
 
-/* As nginx has it: the client left, or was cut off, before there was a response. */
+/* nginx's status for a client that left, or was cut off, before there was a response. */
 enum { NO_RESPONSE = 499 };
 
 /* libmicrohttpd does not say how much of a response it sent, but the kernel knows what arrived. */

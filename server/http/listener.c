@@ -52,7 +52,7 @@ td_status td_address_parse(td_address *address, const char *text, td_error *err)
     if (code != 0)
         return td_fail(err, TD_BAD_SETTING, "cannot find the host '%s': %s", address->host,
                        gai_strerror(code));
-    /* Of a name's addresses, IPv4 is the one that every client tries. */
+    /* If a name has several addresses, prefer IPv4, which every client tries. */
     const struct addrinfo *chosen = found;
     for (const struct addrinfo *at = found; at && chosen->ai_family != AF_INET; at = at->ai_next)
         if (at->ai_family == AF_INET)
@@ -87,7 +87,7 @@ td_status td_listen(int *fd, td_address *address, td_error *err)
 {
     struct sockaddr *name = (struct sockaddr *)&address->socket;
     *fd = socket(name->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (*fd >= 0 && name->sa_family == AF_INET6) /* [::] takes IPv4 too, whatever the sysctl */
+    if (*fd >= 0 && name->sa_family == AF_INET6) /* [::] accepts IPv4 too, whatever the sysctl */
         setsockopt(*fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     if (*fd >= 0 && setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
         bind(*fd, name, address->length) == 0 && listen(*fd, SOMAXCONN) == 0 &&

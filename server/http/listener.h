@@ -14,7 +14,7 @@ typedef struct td_address {
     bool is_loopback;
 } td_address;
 
-/* Takes HOST:PORT, [IPv6]:PORT or :PORT. Fails with TD_BAD_SETTING. */
+/* Parses HOST:PORT, [IPv6]:PORT or :PORT. Fails with TD_BAD_SETTING. */
 td_status td_address_parse(td_address *address, const char *text, td_error *err);
 td_status td_address_of_socket(td_address *address, int fd, td_error *err);
 /* Whether the text is a numeric address on loopback. */

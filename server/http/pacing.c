@@ -7,7 +7,8 @@
 #include "core/base/util.h"
 
 enum {
-    /* A thread is one of many if, while it sent ROUND responses, all sent MANY times as many. */
+    /* A thread is one of many if, while it sent ROUND responses, all threads together sent at least
+     * MANY * ROUND. */
     ROUND = 32,
     MANY = 4,
     MIN_STEP_BYTES = 4 * 1024,

@@ -49,8 +49,9 @@ td_status td_split_model_path(td_model_path *split, const char *encoded,
     parts p;
     TD_TRY(find_parts(&p, encoded, arena, err));
 
-    /* The longest id, the longest alias and, for the error's sake, the first place a split could be
-     * and the longest name that something other than a route word follows. */
+    /* The candidates are the longest id and the longest alias. Two more serve only for the error
+     * message: the first place where the path could split, and the longest name that is followed by
+     * something other than a route word. */
     enum { ID, ALIAS, NO_WORD, GUESS, KINDS };
     size_t found[KINDS] = {p.count, p.count, p.count, p.count};
     for (size_t last = 0; last < p.count; last++) {
@@ -58,7 +59,7 @@ td_status td_split_model_path(td_model_path *split, const char *encoded,
         bool id = is_id(snapshot, name), alias = !id && td_snapshot_has_alias(snapshot, name);
         if (!id && !alias &&
             (found[ID] < p.count || found[ALIAS] < p.count || found[GUESS] < p.count))
-            continue; /* only the first guess counts, and only for want of a name */
+            continue; /* keep only the first guess, and only while no name matches */
         bool splits = name.length + 1 >= p.path.length ? !word.length : is_word(context, word);
         if (splits || id)
             found[id ? (splits ? ID : NO_WORD) : alias ? ALIAS : GUESS] = last;

@@ -33,7 +33,7 @@ static bool parse_spec(spec *s, td_text text)
            parse_position(&s->last, last) && (!s->has_first || s->first <= s->last);
 }
 
-/* The length is 0 when the spec takes nothing. */
+/* The length is 0 when the spec selects no bytes. */
 static td_range clamp(const spec *s, uint64_t length)
 {
     if (!s->has_first)
@@ -77,7 +77,7 @@ td_status td_parse_range_header(td_buffer *ranges, const char *header, uint64_t 
         if (!parse_spec(&s, text))
             return td_fail(err, TD_RANGE_NOT_SATISFIABLE,
                            "Range: '%.*s' is malformed; write it as bytes=0-1023", TD_SHOW(text));
-        if (!length && !s.has_first && s.last) /* satisfiable, but no 206 can say so */
+        if (!length && !s.has_first && s.last) /* satisfiable, but a 206 cannot be empty */
             return TD_OK;
         td_range range = clamp(&s, length);
         if (range.length)

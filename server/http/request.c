@@ -22,7 +22,8 @@ static td_status check_socket(const td_request *request, td_error *err)
                    "keep it open until the response comes");
 }
 
-/* Any thread may call this. After a failure no check is skipped, so that all of them stop. */
+/* Any thread may call this. Once it has failed, no later check is skipped, so that every thread
+ * stops. */
 static td_status check_cancelled(void *caller, td_error *err)
 {
     td_request *request = caller;
@@ -80,7 +81,7 @@ td_status td_request_admit_text(td_request *request, const td_buffer *text, td_e
     return TD_OK;
 }
 
-/* ---- Its life ---- */
+/* ---- Setting up and freeing ---- */
 
 void td_request_init(td_request *request)
 {
@@ -114,7 +115,7 @@ void td_request_free(td_request *request)
     td_arena_free(&request->arena);
 }
 
-/* ---- What was asked ---- */
+/* ---- Headers and parameters ---- */
 
 const char *td_request_header(const td_request *request, const char *name)
 {
@@ -149,14 +150,14 @@ static enum MHD_Result collect_param(void *context, enum MHD_ValueKind kind, con
 {
     (void)kind;
     td_params *params = context;
-    if (key[0] || value) /* not the nothing between two '&' */
+    if (key[0] || value) /* skips the empty field in "a&&b" */
         params->list[params->count++] = (td_param){td_text_of(key), td_text_of(value ? value : "")};
     return MHD_YES;
 }
 
 static td_status fail_unknown(td_text key, const char *const *known, td_error *err)
 {
-    td_nearest nearest = {.wanted = key, .most = 1};
+    td_nearest nearest = {.wanted = key, .max_count = 1};
     for (const char *const *name = known; name && *name; name++)
         td_nearest_offer(&nearest, td_text_of(*name));
     return td_fail(err, TD_UNKNOWN_PARAMETER, "this route has no parameter '%.*s'%s", TD_SHOW(key),

@@ -85,7 +85,7 @@ void td_request_drop_plans(td_request *request);
 /* Releases all that the request holds, but not the struct. */
 void td_request_free(td_request *request);
 
-/* ---- What was asked ---- */
+/* ---- Headers and parameters ---- */
 
 /* NULL when it is absent. */
 const char *td_request_header(const td_request *request, const char *name);
@@ -109,8 +109,8 @@ td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, 
 td_status td_request_check_connection(const td_request *request, td_error *err);
 /* Makes the ticket hold exactly this, and waits if it must. */
 td_status td_request_admit(td_request *request, td_need need, td_error *err);
-/* Call it as the text of a long JSON response grows. It admits the request for half as much again.
- */
+/* Call it as the text of a long JSON response grows. It admits the request for at least 1.5
+ * times the length of the text. */
 td_status td_request_admit_text(td_request *request, const td_buffer *text, td_error *err);
 /* For work that is not worth finishing in a shutdown: fails then, and once the client has left. */
 td_status td_request_check_wanted(void *request, td_error *err);

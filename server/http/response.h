@@ -8,15 +8,16 @@
 /* About the most memory that one small object of a JSON response takes, as a tree and as text. */
 enum { TD_JSON_ITEM_BYTES = 1024 };
 
-/* Takes the response, which may be NULL if memory ran out, and gives it the headers. */
+/* Takes ownership of the response, which is NULL if memory ran out, and adds the headers. */
 td_status td_respond(td_request *request, unsigned status, struct MHD_Response *response,
                      td_error *err);
 
-/* These take the text or the value. Long JSON counts as buffer memory; other text must be short. */
+/* These take ownership of the text or the value. Long JSON counts as buffer memory; other text must
+ * be short. */
 td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
                           td_error *err);
 td_status td_respond_json(td_request *request, json_t *value, td_error *err);
-/* Takes the text. Responds with it if `status` is TD_OK, and otherwise returns that. */
+/* Takes ownership of the text. Sends it if `status` is TD_OK, and otherwise returns `status`. */
 td_status td_respond_json_if(td_status status, td_request *request, td_buffer *text, td_error *err);
 /* Leaves no response if even this fails, and the connection is then closed. */
 void td_respond_error(td_request *request, const td_error *error);

@@ -96,7 +96,7 @@ static td_status check_token(const td_request *request, td_error *err)
                                  td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION), err);
 }
 
-static td_status take_snapshot(td_request *request, td_error *err)
+static td_status hold_snapshot(td_request *request, td_error *err)
 {
     td_snapshot_unref(request->snapshot);
     return td_catalog_snapshot(&request->snapshot, request->service->catalog, FIRST_SCAN_WAIT_MS,
@@ -115,7 +115,7 @@ static td_status try_fixed_route(td_request *request, td_error *err)
         TD_TRY(td_percent_decode(&request->name, &request->arena, td_text_of(tail), err));
     TD_TRY(td_request_read_params(request, err));
     if (route->flags & TD_ROUTE_CATALOG)
-        TD_TRY(take_snapshot(request, err));
+        TD_TRY(hold_snapshot(request, err));
     return route->handle(request, err);
 }
 
@@ -156,7 +156,7 @@ static td_status run_on_current_model(td_request *request, const td_route *route
 static td_status try_model_route(td_request *request, td_error *err)
 {
     TD_TRY(check_token(request, err));
-    TD_TRY(take_snapshot(request, err));
+    TD_TRY(hold_snapshot(request, err));
 
     td_model_path split;
     TD_TRY(td_split_model_path(&split, request->path + strlen(models_prefix), request->snapshot,

@@ -13,7 +13,7 @@ enum {
 };
 
 struct td_route {
-    const char *method; /* GET brings HEAD with it; NULL ends the table */
+    const char *method; /* a GET route also serves HEAD; NULL ends the table */
     const char *path;   /* fixed, "/prefix/{path}", or "/models/{id}[/word[/{name}]]" */
     /* Makes the request's response, or fails. TD_STALE_FILE has it run again after a rescan. */
     td_status (*handle)(td_request *request, td_error *err);
@@ -24,5 +24,5 @@ struct td_route {
     struct json_t *(*describe_error)(td_request *request, const td_error *error);
 };
 
-/* Leaves the request with a response, if at all possible. */
+/* Runs the request's handler. Afterwards the request has a response, unless memory ran out. */
 void td_route_request(td_request *request);

@@ -30,7 +30,8 @@ static td_status narrow(sending *s, td_range range, td_error *err)
     return td_view_add_range(part, whole, range.first, range.length, err);
 }
 
-/* range= names other content, with an ETag of its own. A Range header names a part of the same. */
+/* range= makes a new resource, with its own ETag. A Range header selects a part of the same
+ * resource. */
 static td_status apply_range_param(sending *s, const char *tag, td_error *err)
 {
     char range_tag[TD_TAG_DIGITS + 1];
@@ -44,7 +45,7 @@ static td_status apply_range_param(sending *s, const char *tag, td_error *err)
         TD_TRY(td_hash_end_tag(range_tag, &hash, err));
         TD_TRY(narrow(s, range, err));
         tag = range_tag;
-        s->content_type = NULL; /* a piece of JSON is not JSON, and no 206 says so */
+        s->content_type = NULL; /* a part of a JSON file is not JSON, and the status is 200 */
     }
     size_t length = td_min(strlen(tag), 2 * TD_HASH_BYTES);
     memcpy(s->etag + 1, tag, length);
@@ -157,7 +158,7 @@ static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
     size_t length = td_min(td_min(room, step), view->length - at);
     td_error err;
     if (td_view_read(dst, view, &request->reader, at, length, &err) != TD_OK) {
-        if (err.code != TD_BAD_REQUEST) /* a client that has left is no news */
+        if (err.code != TD_BAD_REQUEST) /* do not log that a client has left */
             td_log_warning("cut an answer short: %s", err.message);
         return MHD_CONTENT_READER_END_WITH_ERROR;
     }
@@ -221,7 +222,7 @@ static int fd_for_sendfile(td_extent *extent, const sending *s)
     return td_open_files_find(&s->request->reader.files, extent->file);
 }
 
-/* Once half of the buffer memory is taken, new responses make do with less. */
+/* Once half of the buffer memory is in use, new responses get smaller chunks. */
 static size_t choose_buffer(const sending *s)
 {
     td_service *service = s->request->service;

@@ -26,7 +26,7 @@ struct td_sendfile_monitor {
     const td_transfer *checking;
     pthread_cond_t checked;
     unsigned adding;   /* transfers that may have a watch, and are not yet listed */
-    td_buffer watches; /* int; kept until the next tick, since the same file is often asked again */
+    td_buffer watches; /* int; kept until the next tick, since a file is often requested again */
     bool ticking, stopping;
 };
 

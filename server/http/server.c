@@ -22,8 +22,8 @@ struct td_server {
     bool owns_socket; /* libmicrohttpd does, until it is quiesced */
 };
 
-/* Decoding is left to the router: once %2F is a slash, or %00 has ended the text, it is too late.
- */
+/* Turns off libmicrohttpd's percent-decoding. The router must be able to tell %2F from a slash, and
+ * %00 must not end the text. */
 static size_t keep_escapes(void *context, struct MHD_Connection *mhd, char *text)
 {
     (void)context, (void)mhd;
@@ -118,7 +118,7 @@ static enum MHD_Result begin_request(td_request *request)
     if (declared && td_parse_u64(&length, td_text_of(declared)) &&
         length > request->service->config->max_body + (waits_to_send ? 0 : DRAINED_BYTES))
         return refuse_body(request);
-    return MHD_YES; /* a response on this first call would cost the keep-alive */
+    return MHD_YES; /* responding on this first call would close the connection */
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *mhd, const char *path,

@@ -5,9 +5,9 @@
 
 typedef struct td_server td_server;
 
-/* Takes the listening socket. */
+/* Takes ownership of the listening socket. */
 td_status td_server_start(td_server **server, td_service *service, int socket, td_error *err);
-/* Takes no new clients, and has open connections close after their next response. New ones are
+/* Stops accepting, and has open connections close after their next response. New clients are
  * refused, unless systemd keeps the socket for the next daemon. */
 void td_server_drain(td_server *server, bool socket_lives_on);
 /* Cuts what is left, and waits for every connection's thread. */

@@ -15,7 +15,7 @@ td_status td_certificate_read(td_certificate **certificate, const char *chain_pa
                               const char *key_path, td_error *err);
 void td_certificate_free(td_certificate *certificate);
 
-/* Takes the certificate, for the handshakes to come. */
+/* Takes ownership of the certificate, and uses it for all later handshakes. */
 void td_tls_use(td_certificate *certificate);
 gnutls_certificate_retrieve_function2 td_tls_present;
 /* Frees every certificate that was used. No connection may be left. */

@@ -29,7 +29,7 @@ static td_status check_field(const char *key, td_error *err)
 {
     if (td_text_is_listed(td_text_of(key), fields))
         return TD_OK;
-    td_nearest nearest = {.wanted = td_text_of(key), .most = 1};
+    td_nearest nearest = {.wanted = td_text_of(key), .max_count = 1};
     for (const char *const *field = fields; *field; field++)
         td_nearest_offer(&nearest, td_text_of(*field));
     return td_fail(err, TD_UNKNOWN_PARAMETER, "an entry has no field '%.100s'%s", key,

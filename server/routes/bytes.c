@@ -41,7 +41,8 @@ static td_status send_tensor(td_request *request, td_error *err)
     TD_TRY(td_read_selection(&query.selection, request, &request->params, err));
     TD_TRY(td_output_plan(&output, &request->context, &entry, &query, err));
 
-    /* The router leaves it to this route to check the files, so that only these few are. */
+    /* The router does not check this route's files, so that only those that hold the tensor are
+     * checked. */
     TD_TRY(td_stored_open_files(&request->reader.files, output.array, err));
     if (entry.weight)
         TD_TRY(td_weight_verify(entry.weight, entry.model, &request->reader.files, err));

@@ -18,7 +18,7 @@ typedef struct pairs {
     size_t next[2];
 } pairs;
 
-/* Finds the next name that match= wants and that is paired so. A missing side is left unset. */
+/* Finds the next name that fits match= and has this pairing. A missing side is left unset. */
 static bool next_pair(td_subject sides[2], pairs *p, pairing wanted)
 {
     while (p->next[0] < p->sets[0]->count || p->next[1] < p->sets[1]->count) {

@@ -168,10 +168,10 @@ static bool path_at(td_text *path, const void *array, size_t index)
 td_status td_hub_fail_entry(td_request *request, const td_hub_path *path,
                             const td_revision *revision, const char *what, td_error *err)
 {
-    td_nearest nearest = {.wanted = path->path, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = path->path, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, path_at, &(suggestions){revision, path->path}, revision->count);
-    /* With a commit, the client remembers for good that the file is missing. That would be wrong
-     * for a commit of the real Hub's, which may have files that the cache lacks. */
+    /* If the error names a commit, the client caches for good that the file is missing. That would
+     * be wrong for a commit of the real Hub, which may have files that our copy lacks. */
     if (!revision->is_snapshot)
         td_set_error_header(request, "X-Repo-Commit", revision->commit);
     return with_code(request, "EntryNotFound",
@@ -202,7 +202,7 @@ static void append_encoded(td_buffer *url, td_text text)
     }
 }
 
-/* Most versions of the client take only the path of a Location, and only a whole one. */
+/* Most versions of the client use only the path of a Location, and need it to be absolute. */
 static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
                                  const td_revision *revision, const td_repo_entry *entry,
                                  td_error *err)

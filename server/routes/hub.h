@@ -18,7 +18,7 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
 
 td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path,
                             const td_branch *branch, const td_request *request, td_error *err);
-/* The one that the path names, or main. */
+/* The revision that the path names, or main. */
 td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
                               td_request *request, td_error *err);
 

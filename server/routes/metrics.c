@@ -12,12 +12,12 @@
 enum { LABELS_BYTES = 128 };
 
 /* The family that samples are being written for. */
-typedef struct listing {
+typedef struct metrics_writer {
     td_buffer text;
     const char *name;
-} listing;
+} metrics_writer;
 
-static void begin_family(listing *p, const char *name, const char *help)
+static void begin_family(metrics_writer *p, const char *name, const char *help)
 {
     const char *type = td_ends_with(name, "_total")              ? "counter"
                        : td_ends_with(name, "_duration_seconds") ? "histogram"
@@ -26,22 +26,22 @@ static void begin_family(listing *p, const char *name, const char *help)
     p->name = name;
 }
 
-static void add_sample(listing *p, const char *label, const char *text, uint64_t value)
+static void add_sample(metrics_writer *p, const char *label, const char *text, uint64_t value)
 {
     td_buffer_printf(&p->text, "%s{%s=\"%s\"} %" PRIu64 "\n", p->name, label, text, value);
 }
 
-static void add_number(listing *p, const char *name, const char *help, double value)
+static void add_number(metrics_writer *p, const char *name, const char *help, double value)
 {
     begin_family(p, name, help);
     td_buffer_printf(&p->text, "%s %.15g\n", name, value);
 }
 
 /* Calls `add` for each route that has had a request. */
-typedef void route_fn(listing *p, const char *labels, const td_route_counters *route);
+typedef void route_fn(metrics_writer *p, const char *labels, const td_route_counters *route);
 
-static void add_by_route(listing *p, const td_service *service, const char *name, const char *help,
-                         route_fn *add)
+static void add_by_route(metrics_writer *p, const td_service *service, const char *name,
+                         const char *help, route_fn *add)
 {
     begin_family(p, name, help);
     for (size_t i = 0; i <= service->counters->route_count; i++) {
@@ -55,7 +55,7 @@ static void add_by_route(listing *p, const td_service *service, const char *name
     }
 }
 
-static void add_statuses(listing *p, const char *labels, const td_route_counters *route)
+static void add_statuses(metrics_writer *p, const char *labels, const td_route_counters *route)
 {
     for (unsigned status = 0; status < TD_HTTP_STATUS_LIMIT; status++)
         if (route->by_status[status])
@@ -63,17 +63,17 @@ static void add_statuses(listing *p, const char *labels, const td_route_counters
                              status, (uint64_t)route->by_status[status]);
 }
 
-static void add_bytes(listing *p, const char *labels, const td_route_counters *route)
+static void add_bytes(metrics_writer *p, const char *labels, const td_route_counters *route)
 {
     td_buffer_printf(&p->text, "%s{%s} %" PRIu64 "\n", p->name, labels, (uint64_t)route->bytes);
 }
 
-static void add_cuts(listing *p, const char *labels, const td_route_counters *route)
+static void add_cuts(metrics_writer *p, const char *labels, const td_route_counters *route)
 {
     td_buffer_printf(&p->text, "%s{%s} %" PRIu64 "\n", p->name, labels, (uint64_t)route->cut_short);
 }
 
-static void add_histogram(listing *p, const char *labels, const td_histogram *histogram)
+static void add_histogram(metrics_writer *p, const char *labels, const td_histogram *histogram)
 {
     uint64_t count = 0;
     for (size_t i = 0; i < TD_BUCKETS; i++) {
@@ -88,18 +88,18 @@ static void add_histogram(listing *p, const char *labels, const td_histogram *hi
                      (double)histogram->sum_us / 1e6, p->name, labels, count);
 }
 
-static void add_first_byte(listing *p, const char *labels, const td_route_counters *route)
+static void add_first_byte(metrics_writer *p, const char *labels, const td_route_counters *route)
 {
     add_histogram(p, labels, &route->first_byte);
 }
 
-static void add_last_byte(listing *p, const char *labels, const td_route_counters *route)
+static void add_last_byte(metrics_writer *p, const char *labels, const td_route_counters *route)
 {
     add_histogram(p, labels, &route->last_byte);
 }
 
-/* Some codes are one to clients, and a series may appear only once. */
-static void add_errors(listing *p, const td_counters *counters)
+/* Several statuses can share one public error code, and a series may appear only once. */
+static void add_errors(metrics_writer *p, const td_counters *counters)
 {
     begin_family(p, "tensord_errors_total", "Requests that were answered with an error.");
     for (td_status code = TD_OK + 1; code < TD_STATUS_COUNT; code++) {
@@ -115,7 +115,7 @@ static void add_errors(listing *p, const td_counters *counters)
     }
 }
 
-static void add_requests(listing *p, const td_service *s)
+static void add_requests(metrics_writer *p, const td_service *s)
 {
     add_by_route(p, s, "tensord_requests_total", "Requests that have ended.", add_statuses);
     add_by_route(p, s, "tensord_sent_bytes_total", "Bytes of the answers that have ended.",
@@ -132,7 +132,7 @@ static void add_requests(listing *p, const td_service *s)
                (double)s->counters->under_way);
 }
 
-static void add_limits(listing *p, td_service *s)
+static void add_limits(metrics_writer *p, td_service *s)
 {
     td_admission_usage admission = td_admission_usage_of(&s->admission);
     add_number(p, "tensord_connections", "Open connections.", (double)s->connections.open);
@@ -159,7 +159,7 @@ static void add_limits(listing *p, td_service *s)
                (double)td_cache_bytes(s->engine.staging));
 }
 
-static void add_devices(listing *p, const td_service *s)
+static void add_devices(metrics_writer *p, const td_service *s)
 {
     begin_family(p, "tensord_conversions_total", "Answers that were converted, by device.");
     for (td_device device = TD_DEVICE_CPU; device < TD_DEVICE_COUNT; device++)
@@ -174,7 +174,7 @@ static void add_devices(listing *p, const td_service *s)
 }
 
 /* `snapshot` is NULL during the first scan. */
-static void add_catalog(listing *p, const td_catalog *catalog, const td_snapshot *snapshot)
+static void add_catalog(metrics_writer *p, const td_catalog *catalog, const td_snapshot *snapshot)
 {
     td_catalog_usage usage = td_catalog_usage_of(catalog);
     add_number(p, "tensord_ready", "Whether the first scan is done.", snapshot != NULL);
@@ -193,7 +193,7 @@ static void add_catalog(listing *p, const td_catalog *catalog, const td_snapshot
     add_number(p, "tensord_tensors", "Tensors in all models.", tensors);
 }
 
-static void add_process(listing *p)
+static void add_process(metrics_writer *p)
 {
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
@@ -224,7 +224,7 @@ td_status td_route_metrics(td_request *request, td_error *err)
     td_service *service = request->service;
     td_error not_ready;
     bool ready = td_catalog_snapshot(&request->snapshot, service->catalog, 0, &not_ready) == TD_OK;
-    listing p = {0};
+    metrics_writer p = {0};
     begin_family(&p, "tensord_build_info", "The program's version.");
     add_sample(&p, "version", TD_VERSION, 1);
     add_requests(&p, service);

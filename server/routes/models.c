@@ -28,7 +28,7 @@ static td_status fail_no_key(td_request *request, const td_tensor_set *set, td_t
 {
     const td_meta *all;
     TD_TRY(td_set_metadata(&all, &request->context, set, (td_text){0}, err));
-    td_nearest nearest = {.wanted = key, .most = TD_MAX_NEAREST};
+    td_nearest nearest = {.wanted = key, .max_count = TD_MAX_NEAREST};
     for (void *at = json_object_iter(all->values); at; at = json_object_iter_next(all->values, at))
         td_nearest_offer(&nearest, td_text_of(json_object_iter_key(at)));
     return td_fail(err, TD_KEY_NOT_FOUND, "its metadata has no key '%.*s'%s", TD_SHOW(key),

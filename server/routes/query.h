@@ -7,16 +7,16 @@
 /* The tensor set that the request is about. */
 td_status td_request_set(const td_tensor_set **set, td_request *request, bool dequantized,
                          td_error *err);
-/* The entry of this name, which is dequantized if it is a weight and `wants_values`. Without that,
- * only a packed weight's logical name leads to one, for want of a stored tensor of that name. */
+/* Finds the entry of this name. With `wants_values`, a quantized weight is dequantized. Without it,
+ * that happens only for a packed weight's logical name, which no stored tensor has. */
 td_status td_find_entry(td_entry *entry, td_request *request, td_text name, bool wants_values,
                         td_error *err);
-/* The tensor that a name means, and what `params` ask of it besides a selection. Checks expect_*.
- */
+/* Finds the tensor of this name, parses all of `params` except the selection, and checks
+ * expect_*. */
 td_status td_read_query(td_entry *entry, td_query *query, td_request *request, td_text name,
                         const td_params *params, td_error *err);
-/* slice=, rows=, shard= and axis=. A selection that is not TD_SELECT_ALL stays, and counts as one.
- */
+/* Parses slice=, rows=, shard= and axis=. If the selection is already set, it is kept, and
+ * conflicts with any of them. */
 td_status td_read_selection(td_selection *selection, td_request *request, const td_params *params,
                             td_error *err);
 td_status td_read_device(td_device *device, const td_request *request, td_error *err);
@@ -26,8 +26,8 @@ td_tensor td_tensor_as_named(const td_entry *entry, td_text name);
 /* expect_shape=, expect_elements= and expect_dtype=. */
 td_status td_check_expectations(const td_params *params, const td_tensor *named, td_error *err);
 
-/* The sound model that this parameter names, checked against the disk: the router checks only the
- * one in the path. */
+/* The readable model that this parameter names, checked against the disk. The router checks only
+ * the model in the path. */
 td_status td_find_other_model(td_model **other, const td_request *request, const char *key,
                               td_error *err);
 
