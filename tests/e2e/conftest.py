@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.clock import Clock
 from support.daemon import Daemon
 from support.ggml import Ggml, library_path
 from support.programs import lacking
@@ -17,6 +18,12 @@ def serve():
     """Starts daemons, and checks after the test that each exits with 0."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Daemon(*args, **options))
+
+
+@pytest.fixture
+def clock(tmp_path_factory):
+    """Start the daemon with env=clock.env."""
+    return Clock(tmp_path_factory.mktemp("clock") / "shared")
 
 
 @pytest.fixture(scope="session")

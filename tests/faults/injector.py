@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from support.daemon import BUILD, environment
+from support.daemon import preloading
 
 NONE, ALLOCATION, READ, OPEN, LOOKUP = range(5)
 KIND, PLAN = struct.Struct("I"), struct.Struct("4I")
@@ -34,11 +34,7 @@ class Injector:
         path.write_bytes(bytes(KIND.size + PLAN.size))
         with path.open("r+b") as file:
             self._plan = mmap.mmap(file.fileno(), 0)
-        self.env = {
-            "TD_FAULTS": str(path),
-            "LD_PRELOAD": str(BUILD / "tests/faults/libfaults.so"),
-            "ASAN_OPTIONS": environment()["ASAN_OPTIONS"] + ":verify_asan_link_order=0",
-        }
+        self.env = preloading("faults") | {"TD_FAULTS": str(path)}
 
     @contextlib.contextmanager
     def failing(self, fault: Fault, number: int) -> Iterator[None]:

@@ -36,6 +36,14 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     }
 
 
+def preloading(name: str) -> dict[str, str]:
+    """The environment that loads the library of tests/<name> into the program."""
+    return {
+        "LD_PRELOAD": str(BUILD / f"tests/{name}/lib{name}.so"),
+        "ASAN_OPTIONS": environment()["ASAN_OPTIONS"] + ":verify_asan_link_order=0",
+    }
+
+
 def tensord(
     *args: object, env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:

@@ -1,5 +1,6 @@
 """TLS and CORS."""
 
+import functools
 import http.client
 import os
 import shutil
@@ -78,9 +79,11 @@ def test_a_reload_takes_a_renewed_certificate_but_not_half_of_one(serve, root, t
     daemon.get("/healthz").ok()
 
 
-def test_a_handshake_that_trickles_is_cut(serve, root, tmp_path):
+def test_a_handshake_that_trickles_is_cut(serve, root, tmp_path, clock):
+    serve = functools.partial(serve, env=clock.env)
     daemon = serve_tls(serve, root, *make_certificate(tmp_path, "a"), "--idle-timeout", 1)
-    with socket.create_connection((daemon.host, daemon.port), 0.2) as client:
+    with socket.create_connection((daemon.host, daemon.port)) as client:
+        client.settimeout(0.01)
         client.sendall(b"\x16\x03\x01\x10\x00")
         for _ in range(100):
             try:
@@ -88,7 +91,7 @@ def test_a_handshake_that_trickles_is_cut(serve, root, tmp_path):
                 if not client.recv(100):
                     return
             except TimeoutError:
-                continue
+                clock.advance(0.2)
             except ConnectionError:
                 return
     pytest.fail("it was never cut")

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import resource
+import select
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,6 +49,15 @@ def fetch(daemon, target):
         return Answer(response.status, response.headers, response.read())
 
 
+def fetch_while_time_passes(daemon, clock, target):
+    """For a request that has to wait in the queue. The clock moves only while it does."""
+    with ThreadPoolExecutor() as pool:
+        response = pool.submit(fetch, daemon, target)
+        wait_until(lambda: response.done() or daemon.metric("tensord_queue_length"))
+        clock.advance_until(lambda: not daemon.metric("tensord_queue_length"))
+        return response.result()
+
+
 def assert_overloaded(answer, limit):
     assert limit in answer.error(503, "overloaded")
     assert int(answer.headers["Retry-After"]) >= 1
@@ -61,21 +70,21 @@ def assert_light_routes_answer(daemon):
 
 @contextlib.contextmanager
 def busy(daemon):
-    """Holds a turn, with work that would take minutes."""
+    """Holds a slot, with work that would take minutes."""
     with connect(daemon, b"GET /models/m/stats/zeros HTTP/1.1\r\nHost: localhost\r\n\r\n"):
         wait_until(lambda: daemon.metric("tensord_conversions_active") == 1)
         yield
 
 
-def test_idle_connections_and_stalled_downloads_starve_nobody(serve, root, held):
+def test_idle_connections_and_stalled_downloads_starve_nobody(serve, root, held, clock):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    daemon = serve(root, "--idle-timeout", 600)
+    daemon = serve(root, "--idle-timeout", 600, env=clock.env)
     for _ in range(2000):
         held(connect(daemon))
     for i in range(200):
         assert held(daemon.begin(ENDLESS if i % 4 else "/models/m/tensors/zeros")).status == 200
-    wait_until(lambda: daemon.metric("tensord_answers_stalled") == 200, 60)
+    clock.advance_until(lambda: daemon.metric("tensord_answers_stalled") == 200, 500)
     assert daemon.metric("tensord_connections") == 2201
     assert daemon.metric("tensord_conversions_active") == 0
 
@@ -86,8 +95,8 @@ def test_idle_connections_and_stalled_downloads_starve_nobody(serve, root, held)
     assert daemon.metric('tensord_errors_total{code="overloaded"}') == 0
 
 
-def test_past_the_last_connection(serve, root, held):
-    daemon = serve(root, "--max-connections", 3)
+def test_past_the_last_connection(serve, root, held, clock):
+    daemon = serve(root, "--max-connections", 3, env=clock.env)
     daemon.get("/healthz").ok()
     first, _ = held(connect(daemon)), held(connect(daemon))
     wait_until(lambda: daemon.metric("tensord_connections") == 3)
@@ -97,7 +106,9 @@ def test_past_the_last_connection(serve, root, held):
         assert answer.headers["Connection"] == "close"
     assert_light_routes_answer(daemon)
     assert daemon.get(CONVERTED).ok() == HALVES
-    assert held(connect(daemon)).recv(1) == b"", "a spare connection that asks nothing is closed"
+    spare = held(connect(daemon))
+    clock.advance_until(lambda: select.select([spare], [], [], 0)[0], 10)
+    assert spare.recv(1) == b"", "a spare connection that asks nothing is closed"
 
     first.close()
     wait_until(lambda: daemon.metric("tensord_connections") == 2)
@@ -123,18 +134,19 @@ def test_the_queue(serve, root):
     assert daemon.metric("tensord_conversions_active") == 0
 
 
-def test_a_wait_ends(serve, root, tmp_path):
+def test_a_wait_ends(serve, root, tmp_path, clock):
     np.savez_compressed(tmp_path / "deflated.npz", w=VALUES)
-    daemon = serve(root, f"more={tmp_path}", "--max-conversions", 1, "--queue-timeout", 1)
+    limits = ["--max-conversions", 1, "--queue-timeout", 5]
+    daemon = serve(root, f"more={tmp_path}", *limits, env=clock.env)
     with busy(daemon):
         for target in [CONVERTED, "/models/more/deflated/tensors/w?range=0-0"]:
-            assert_overloaded(fetch(daemon, target), "--max-conversions")
+            assert_overloaded(fetch_while_time_passes(daemon, clock, target), "--max-conversions")
 
 
-def test_a_stalled_client_lends_its_turn_and_takes_it_back(serve, root):
-    daemon = serve(root, "--max-conversions", 1, "--queue-timeout", 60)
+def test_a_stalled_client_lends_its_slot_and_gets_it_back(serve, root, clock):
+    daemon = serve(root, "--max-conversions", 1, "--queue-timeout", 60, env=clock.env)
     with daemon.begin(ENDLESS) as stalled:
-        assert fetch(daemon, CONVERTED).ok() == HALVES
+        assert fetch_while_time_passes(daemon, clock, CONVERTED).ok() == HALVES
         with busy(daemon):
             assert stalled.read(32 << 20) == bytes(32 << 20)
 
@@ -150,12 +162,12 @@ def test_buffer_memory_is_a_limit(serve, root, held):
     assert_light_routes_answer(daemon)
 
 
-def test_a_stalled_client_loses_memory_that_another_needs(serve, root, held):
-    daemon = serve(root, "--buffer-memory", "1M", "--queue-timeout", 60)
+def test_a_stalled_client_loses_memory_that_another_needs(serve, root, held, clock):
+    daemon = serve(root, "--buffer-memory", "1M", "--queue-timeout", 60, env=clock.env)
     held(daemon.begin(ENDLESS))
-    wait_until(lambda: daemon.metric("tensord_answers_stalled") == 1)
+    clock.advance_until(lambda: daemon.metric("tensord_answers_stalled") == 1)
     held(daemon.begin(ENDLESS))
-    assert fetch(daemon, CONVERTED).ok() == HALVES
+    assert fetch_while_time_passes(daemon, clock, CONVERTED).ok() == HALVES
     assert daemon.metric("tensord_answers_evicted_total") == 1
 
 
@@ -183,42 +195,42 @@ def test_bodies_count_as_buffer_memory(serve, root, held):
         ("--request-timeout", b"POST /rescan HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"),
     ],
 )
-def test_a_client_that_trickles_is_cut(serve, root, flag, start):
-    daemon = serve(root, flag, 1)
+def test_a_client_that_trickles_is_cut(serve, root, clock, flag, start):
+    daemon = serve(root, flag, 1, env=clock.env)
     with connect(daemon, start) as client, pytest.raises(ConnectionError):
-        for _ in range(400):
+        for _ in range(80):
             client.sendall(b"x")
-            threading.Event().wait(0.05)
+            clock.advance(0.25)
     assert daemon.metric("tensord_connections_timed_out_total") == 1
 
 
-def test_deadlines_spare_a_slow_download_and_end_a_stalled_one(serve, root):
-    daemon = serve(root, "--request-timeout", 1, "--idle-timeout", 2)
+def test_deadlines_spare_a_slow_download_and_end_a_stalled_one(serve, root, clock):
+    daemon = serve(root, "--request-timeout", 1, "--idle-timeout", 2, env=clock.env)
     with daemon.begin(ENDLESS) as slow, daemon.begin(ENDLESS):
         cuts = 'tensord_answers_cut_short_total{method="GET",route="/models/{id}/tensors/{name}"}'
-        wait_until(lambda: slow.read(1 << 20) and daemon.metric(cuts))
+        clock.advance_until(lambda: slow.read(1 << 20) and daemon.metric(cuts))
         assert slow.read(32 << 20) == bytes(32 << 20)
         assert daemon.metric(cuts) == 1
 
 
-def test_a_client_that_reads_slowly_has_not_stalled(serve, root):
-    daemon = serve(root, "--idle-timeout", 2)
+def test_a_client_that_reads_slowly_has_not_stalled(serve, root, clock):
+    daemon = serve(root, "--idle-timeout", 2, env=clock.env)
     with daemon.begin(ENDLESS) as slow:
         for _ in range(60):
             slow.read(16 << 10)
-            threading.Event().wait(0.05)
+            clock.advance(0.05)
         assert slow.read(32 << 20) == bytes(32 << 20)
 
 
-def test_a_client_that_stalls_on_json_gives_way_too(serve, root, tmp_path, held):
+def test_a_client_that_stalls_on_json_gives_way_too(serve, root, tmp_path, held, clock):
     many = {f"{i:0200}": Raw("U8", (1,), b"x") for i in range(20000)}
     write_safetensors(tmp_path / "many.safetensors", many)
     limits = ["--max-conversions", "1", "--buffer-memory", "4M", "--queue-timeout", "60"]
-    daemon = serve(root, f"more={tmp_path}", *limits)
+    daemon = serve(root, f"more={tmp_path}", *limits, env=clock.env)
     assert held(daemon.begin("/models/more/many/stats")).status == 200
     assert daemon.metric("tensord_conversions_active") == 0
     assert daemon.metric("tensord_buffer_bytes") > 4 << 20
-    assert fetch(daemon, CONVERTED).ok() == HALVES
+    assert fetch_while_time_passes(daemon, clock, CONVERTED).ok() == HALVES
     assert daemon.metric("tensord_answers_evicted_total") == 1
 
 

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import json
 import os
+import select
 import socket
 import statistics
 import time
@@ -281,11 +282,12 @@ def test_stopping_does_not_wait_for_a_scan(serve, tmp_path):
         assert client.makefile("rb").readline().split()[1] == b"503"
 
 
-def test_long_work_outlasts_the_idle_timeout_in_bounded_memory(serve, tmp_path):
+def test_long_work_outlasts_the_idle_timeout_in_bounded_memory(serve, tmp_path, clock):
     path = endless(tmp_path)
-    daemon = serve(path, "--idle-timeout", 1, "--workers", 2)
+    daemon = serve(path, "--idle-timeout", 1, "--workers", 2, env=clock.env)
     with start_request(daemon, "/models/m/stats/w0") as client:
-        time.sleep(1.3)
+        clock.advance(10)
+        wait_until(lambda: daemon.bytes_read() > 256 * MIB)
         if "SANITIZE:STRING=address" not in (BUILD / "CMakeCache.txt").read_text():
             assert daemon.peak_resident_bytes() < 64 * MIB
         # The request starts over on the new file, and so comes to an end.
@@ -293,6 +295,7 @@ def test_long_work_outlasts_the_idle_timeout_in_bounded_memory(serve, tmp_path):
         answer = http.client.HTTPResponse(client)
         answer.begin()
         assert json.loads(answer.read())["error"]["code"] == "invalid_model"
+        clock.advance_until(lambda: select.select([client], [], [], 0)[0], 10)
         assert client.recv(1) == b""  # the timeout is back
 
 
