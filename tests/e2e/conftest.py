@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import importlib.util
+import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from support.clock import Clock
-from support.daemon import Daemon
+from support.daemon import ROOT, Daemon
 from support.ggml import Ggml, library_path
 from support.programs import lacking
 
@@ -40,6 +44,29 @@ def torch():
     except ImportError:
         lacking("torch", "run with TD_WITH_TORCH=1")
     return torch
+
+
+@pytest.fixture(scope="session")
+def run_transformers(tmp_path_factory):
+    """Runs `script SERVED RESULT *arguments` as a client of a new daemon, and returns the JSON that
+    it writes to RESULT. The daemon serves the empty folder SERVED, and `roots`."""
+    if not importlib.util.find_spec("transformers"):
+        lacking("torch", "run with TD_WITH_TORCH=1")
+    from support.hub import client_environment
+
+    def run(script, arguments, roots=()):
+        scratch, served = tmp_path_factory.mktemp("client"), tmp_path_factory.mktemp("served")
+        with Daemon(served, *roots) as daemon:
+            subprocess.run(
+                [sys.executable, script, served, scratch / "result", *arguments],
+                env=client_environment(daemon, scratch) | {"PYTHONPATH": str(ROOT / "tests")},
+                cwd=scratch,
+                check=True,
+                timeout=900,
+            )
+        return json.loads((scratch / "result").read_text())
+
+    return run
 
 
 @pytest.fixture(scope="session")

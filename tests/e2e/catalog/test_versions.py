@@ -215,6 +215,7 @@ def test_shards_are_held_back_until_all_have_changed(shards, tmp_path):
     assert means(shards) == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_repair_is_served_after_five_quiet_seconds_with_no_copier_in_sight(
     shards, serve, tmp_path
 ):

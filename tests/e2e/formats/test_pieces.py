@@ -55,6 +55,7 @@ def test_concatenated_files_are_refused(serve, torch, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_a_distributed_checkpoint_is_refused_by_name(serve, torch, tmp_path):
     import torch.distributed.checkpoint as dcp
 

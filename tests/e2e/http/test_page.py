@@ -23,6 +23,8 @@ from support.programs import lacking
 from support.quantized import gptq
 from support.tables import lora, weights, write_table
 
+pytestmark = [pytest.mark.slow, pytest.mark.external]
+
 SCRIPT = "<script>document.title='ran'</script>"
 IMAGE = "<img src=x onerror=\"document.title='ran'\">"
 ODD_ID = "it's 100%25 #1?/$(x) & <b>+é.safetensors"

@@ -1,16 +1,10 @@
 """Virtual revisions and ranks of many architectures. The checks are in hub_sweep.py."""
 
-import importlib.util
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from support.daemon import Daemon
-from support.hub import client_environment
-from support.programs import lacking
+pytestmark = [pytest.mark.slow, pytest.mark.external]
 
 CUT = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text granite cohere stablelm starcoder2
     apertus mixtral qwen2_moe qwen3_moe glm4_moe ernie4_5_moe phimoe hunyuan_v1_moe jamba"""
@@ -20,19 +14,8 @@ ARCHITECTURES = dict.fromkeys(CUT.split(), "served") | dict.fromkeys(NOT_CUT.spl
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    if not importlib.util.find_spec("transformers"):
-        lacking("torch", "run with TD_WITH_TORCH=1")
-    scratch, served = tmp_path_factory.mktemp("client"), tmp_path_factory.mktemp("served")
-    script = Path(__file__).with_name("hub_sweep.py")
-    with Daemon(served) as daemon:
-        subprocess.run(
-            [sys.executable, script, served, scratch / "outcomes", *ARCHITECTURES],
-            env=client_environment(daemon, scratch),
-            check=True,
-            timeout=900,
-        )
-    return json.loads((scratch / "outcomes").read_text())
+def outcomes(run_transformers):
+    return run_transformers(Path(__file__).with_name("hub_sweep.py"), ARCHITECTURES)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)

@@ -1,17 +1,11 @@
 """transformers loads from the daemon what it loads from disk. The checks are in hub_loads.py."""
 
 import contextlib
-import importlib.util
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from support.daemon import ROOT, Daemon
-from support.hub import client_environment
-from support.programs import lacking
+pytestmark = [pytest.mark.slow, pytest.mark.external]
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 PUBLISHED = [
@@ -28,24 +22,16 @@ def fetch(hub_file, repo):
 
 
 @pytest.fixture(scope="module")
-def raised(tmp_path_factory, hub_file):
-    if not importlib.util.find_spec("transformers"):
-        lacking("torch", "run with TD_WITH_TORCH=1")
+def raised(run_transformers, hub_file):
     snapshots = {}
     for repo in PUBLISHED:
         with contextlib.suppress(pytest.skip.Exception):  # its own test says so
             snapshots[repo] = fetch(hub_file, repo)
-    scratch, served = tmp_path_factory.mktemp("client"), tmp_path_factory.mktemp("served")
-    with Daemon(served, *{path.parents[2] for path in snapshots.values()}) as daemon:
-        subprocess.run(
-            [sys.executable, Path(__file__).with_name("hub_loads.py"), served, scratch / "raised"]
-            + [f"{repo}={path}" for repo, path in snapshots.items()],
-            env=client_environment(daemon, scratch) | {"PYTHONPATH": str(ROOT / "tests")},
-            cwd=scratch,
-            check=True,
-            timeout=600,
-        )
-    return json.loads((scratch / "raised").read_text())
+    return run_transformers(
+        Path(__file__).with_name("hub_loads.py"),
+        [f"{repo}={path}" for repo, path in snapshots.items()],
+        roots={path.parents[2] for path in snapshots.values()},
+    )
 
 
 @pytest.mark.parametrize("repo", PUBLISHED)

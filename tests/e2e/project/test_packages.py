@@ -12,9 +12,13 @@ import safetensors.numpy
 from support.daemon import BINARY, BUILD, ROOT
 from support.programs import lacking, need_program, run
 
-pytestmark = pytest.mark.skipif(
-    b"__asan_init" in BINARY.read_bytes(), reason="packages are made from the plain build"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.external,
+    pytest.mark.skipif(
+        b"__asan_init" in BINARY.read_bytes(), reason="packages are made from the plain build"
+    ),
+]
 
 
 @pytest.fixture

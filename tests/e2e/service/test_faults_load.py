@@ -29,6 +29,7 @@ def assert_serves_all(daemon, shelf):
     ("how", "sendfile"),
     [(how, "false") for how in CHANGES] + [(how, "true") for how in SAFE_FOR_SENDFILE],
 )
+@pytest.mark.slow
 def test_files_change_under_load(serve, shelf, how, sendfile):
     daemon = serve(shelf.root, "--rescan-interval", 0, "--sendfile", sendfile)
     idle = holdings(daemon)

@@ -18,6 +18,7 @@ def listing(daemon):
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+@pytest.mark.slow
 def test_a_scan_lists_each_model_or_says_what_failed(serve, tmp_path, fault):
     if fault.kind == ALLOCATION and b"__asan_init" in BINARY.read_bytes():
         pytest.skip("AddressSanitizer aborts when it has no memory to start a thread")

@@ -17,6 +17,8 @@ import safetensors.numpy
 from support.daemon import ROOT, Answer, Daemon, wait_until
 from support.programs import need_program
 
+pytestmark = pytest.mark.external
+
 TOKEN = {"Authorization": "Bearer open-sesame-please"}
 REPOS = [f"org/repo-{n}" for n in range(24)]
 

@@ -7,10 +7,13 @@ import signal
 import subprocess
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 from support.daemon import BUILD, ROOT, environment, wait_until
 from support.programs import need_program, run
+
+pytestmark = pytest.mark.external
 
 SERVICE = ROOT / "deploy/tensord.service"
 

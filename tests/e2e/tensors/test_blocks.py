@@ -107,6 +107,7 @@ def test_random_blocks_decode_to_the_bits_of_libggml(serve, isa, random_model):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.external
 def test_quantized_real_weights_decode_to_the_bits_of_libggml(serve, isa, real_model):
     check_model(serve, isa, real_model)
 

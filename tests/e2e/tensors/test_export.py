@@ -448,6 +448,8 @@ def test_torch_views_come_out_contiguous_and_marked_pt(serve, tmp_path, torch):
     assert got.metadata == {"epoch": "3", "format": "pt"}
 
 
+@pytest.mark.slow
+@pytest.mark.external
 def test_transformers_gives_the_same_logits_from_exports(serve, tmp_path, torch, hub_file):
     from transformers import GPT2LMHeadModel
 

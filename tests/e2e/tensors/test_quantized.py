@@ -254,6 +254,7 @@ def test_rows_beyond_one_read_ahead(serve, tmp_path):
     assert_same_bytes(got, converted(layer.values, "bf16") * 70)
 
 
+@pytest.mark.slow
 def test_a_changed_companion_or_config_is_noticed(serve, tmp_path):
     layer = q.gptq((32, 64), group=32)
     server = serve(layer.write(tmp_path / "m", sharded=True))
