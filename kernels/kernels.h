@@ -6,7 +6,7 @@
 
 TD_BEGIN_C
 
-/* Part of every ETag. Raise it whenever a conversion's output changes. */
+/* Each kind of array that computes hashes this. Raise it whenever a conversion's output changes. */
 #define TD_CONVERTER_VERSION 1
 
 typedef enum td_target {

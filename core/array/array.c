@@ -1,5 +1,6 @@
 #include "core/array/array.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "core/base/util.h"
@@ -12,6 +13,7 @@ void *td_array_new(td_arena *arena, size_t size, td_array fields)
     for (size_t i = 0; i < fields.input_count; i++)
         if (!fields.inputs[i])
             return NULL;
+    assert(fields.ops->hash && (fields.ops->cost || !fields.ops->buffer_count));
     const td_dtype_info *type = &td_dtypes[fields.dtype];
     fields.bytes =
         td_ceil_div(td_array_elements(&fields), type->block_elements) * type->block_bytes;
@@ -33,8 +35,7 @@ void td_array_hash(td_hash *hash, const td_array *array)
     td_hash_bytes(hash, array->ops->name, strlen(array->ops->name) + 1);
     td_hash_bytes(hash, dtype, strlen(dtype) + 1);
     td_hash_field(hash, array->shape, array->ndim * sizeof *array->shape);
-    if (array->ops->hash)
-        array->ops->hash(hash, array);
+    array->ops->hash(hash, array);
     td_hash_u64(hash, array->input_count);
     for (size_t i = 0; i < array->input_count; i++)
         td_array_hash(hash, array->inputs[i]);
@@ -78,8 +79,12 @@ td_status td_node_read(uint8_t *dst, td_node *node, uint64_t first, size_t count
                        td_error *err)
 {
     TD_TRY(td_check_cancelled(&node->reader->cancel, err));
+    const td_array *array = node->array;
+    if (first + count > td_ceil_div(array->bytes, td_dtypes[array->dtype].block_bytes))
+        return td_fail(err, TD_IO_ERROR, "a read went past the end of a %s array; report this bug",
+                       array->ops->name);
     reach.end = td_max(reach.end, first + count);
-    return node->array->ops->read(dst, node, first, count, reach, err);
+    return array->ops->read(dst, node, first, count, reach, err);
 }
 
 td_status td_node_read_bytes(uint8_t *dst, td_node *node, uint64_t at, size_t length,

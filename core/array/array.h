@@ -3,9 +3,10 @@
  * and it is immutable, so threads can share it. To read it, a td_reader opens a node for each array
  * in it.
  *
- * A kind of array is one file, with a constructor and a td_array_ops; convert.c is a short one.
- * Constructors allocate from an arena. They return NULL when out of memory or given NULL, so a
- * chain of them is checked once. */
+ * A kind of array is one file, with a constructor and a td_array_ops. docs/architecture.md has an
+ * example. Constructors allocate from an arena. They return NULL when out of memory or given NULL,
+ * so a chain of them is checked once. Nothing checks an input's dtype: a kind that computes in F32
+ * converts its inputs with td_convert, and refuses those that F32 cannot hold. */
 #pragma once
 
 #include "core/array/context.h"
@@ -46,12 +47,13 @@ typedef struct td_cost {
     double per_byte;  /* further memory for each byte of a read */
 } td_cost;
 
-/* Only `name` and `read` are required. */
+/* `name`, `read` and `hash` are required, and so is `cost` if there are buffers. */
 typedef struct td_array_ops {
     const char *name;
     size_t state_size, buffer_count;
 
-    /* Writes blocks [first, first + count) to dst, which may have any alignment. */
+    /* Writes blocks [first, first + count) to dst, which may have any alignment. These, like the
+     * reach, count in the array's own blocks. `count` has no bound, so fill a buffer in steps. */
     td_status (*read)(uint8_t *dst, td_node *node, uint64_t first, size_t count, td_reach reach,
                       td_error *err);
     /* Hashes all that decides its bytes, other than its name, dtype, shape and inputs. ETags and
@@ -68,7 +70,7 @@ typedef struct td_array_ops {
 
     /* Whether a file holds its bytes as they are. */
     bool (*find_extent)(td_extent *extent, const td_array *array);
-    /* The same values as another float type, if it makes those faster than converting would. */
+    /* For an F32 array: its values as another float type, if that is faster than converting. */
     const td_array *(*with_dtype)(td_arena *arena, const td_array *array, td_dtype dtype);
 } td_array_ops;
 
@@ -82,6 +84,11 @@ uint64_t td_array_elements(const td_array *array);
 void td_array_hash(td_hash *hash, const td_array *array);
 td_cost td_array_cost(const td_array *array);
 bool td_array_find_extent(td_extent *extent, const td_array *array);
+
+static inline bool td_array_converts_itself(const td_array *array)
+{
+    return array->ops->with_dtype && array->dtype == TD_F32;
+}
 
 /* Makes `cost` cover reading another array as well, before or after. */
 void td_cost_include(td_cost *cost, td_cost other);

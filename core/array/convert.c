@@ -70,10 +70,11 @@ const td_array *td_convert(const td_context *context, const td_array *input, td_
 {
     if (!input || input->dtype == dtype)
         return input;
-    if (input->ops->with_dtype)
+    if (td_array_converts_itself(input))
         return input->ops->with_dtype(context->arena, input, dtype);
     convert *made = td_array_new(context->arena, sizeof *made,
-                                 (td_array){&ops, dtype, input->ndim, 1, input->shape, &input, 0});
+                                 (td_array){&ops, dtype, .ndim = input->ndim, .shape = input->shape,
+                                            .inputs = &input, .input_count = 1});
     if (!made)
         return NULL;
     made->conversion = (td_conversion){input->dtype, td_target_of(dtype), device};

@@ -129,8 +129,9 @@ static const td_array *make(td_arena *arena, const td_array *input, const td_wal
 {
     if (!input)
         return NULL;
-    gather *made = td_array_new(
-        arena, sizeof *made, (td_array){&ops, input->dtype, (uint16_t)ndim, 1, shape, &input, 0});
+    gather *made = td_array_new(arena, sizeof *made,
+                                (td_array){&ops, input->dtype, .ndim = (uint16_t)ndim,
+                                           .shape = shape, .inputs = &input, .input_count = 1});
     if (!made)
         return NULL;
     made->walk = *walk;

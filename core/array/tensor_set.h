@@ -28,10 +28,11 @@ typedef struct td_tensor_set {
     const td_entry *const *aliases;
 } td_tensor_set;
 
-/* ---- Constructors. A set lives as long as the context's arena. ---- */
+/* ---- Constructors. The context's arena holds the set. One that has `entries` must be a kept plan.
+ * ---- */
 
 /* The tensors as the files hold them. The codes of a quantized weight are only integers here, so a
- * request with a dtype must not use this set. */
+ * conversion, or anything else that computes on values, must not use this set. */
 td_status td_set_stored(const td_tensor_set **set, const td_context *context, const td_model *model,
                         td_error *err);
 /* Each quantized weight is one F32 entry, with its logical name and shape, and the companions that

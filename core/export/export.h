@@ -13,6 +13,7 @@ typedef struct td_export_params {
     td_device device;
 } td_export_params;
 
+/* It is the key of a kept plan, so hash_description in export.c must cover every field. */
 typedef struct td_export {
     const td_container *container;
     const char *glob;         /* or NULL */

@@ -56,7 +56,7 @@ static td_status gather_region(const td_array **array, const td_context *context
             return fail_cut_blocks(entry, dtype, err);
         if (!has_whole_blocks && walk->ndim) /* whole, it may end in a part of a block */
             walk->axes[0].count = td_ceil_div(walk->axes[0].count, block_elements);
-    } else if (!has_whole_blocks || input->ops->with_dtype) {
+    } else if (!has_whole_blocks || td_array_converts_itself(input)) {
         /* Cut blocks are converted a few at a time, which no GPU does faster than the CPU. */
         input = td_convert(context, input, dtype, device == TD_DEVICE_AUTO ? TD_DEVICE_CPU : device,
                            elements);

@@ -36,7 +36,8 @@ static const td_array *scale(td_arena *arena, const td_array *input, float facto
     if (!input)
         return NULL;
     scaled *made = td_array_new(arena, sizeof *made,
-                                (td_array){&ops, TD_F32, input->ndim, 1, input->shape, &input, 0});
+                                (td_array){&ops, TD_F32, .ndim = input->ndim, .shape = input->shape,
+                                           .inputs = &input, .input_count = 1});
     if (!made)
         return NULL;
     made->factor = factor;
@@ -64,6 +65,11 @@ static td_status read_indices(uint8_t *dst, td_node *node, uint64_t first, size_
     return TD_OK;
 }
 
+static void hash_nothing(td_hash *hash, const td_array *array)
+{
+    (void)hash, (void)array;
+}
+
 enum { ROWS = 300, COLUMNS = 5000 };
 
 typedef struct fixture {
@@ -75,7 +81,7 @@ typedef struct fixture {
 
 static int set_up(void **state)
 {
-    static const td_array_ops ops = {"indices", .read = read_indices};
+    static const td_array_ops ops = {"indices", .read = read_indices, .hash = hash_nothing};
     static const uint64_t shape[] = {ROWS, COLUMNS};
     fixture *f = *state = calloc(1, sizeof *f);
     td_error err;
@@ -211,6 +217,22 @@ static void one_long_read_can_be_cancelled(void **state)
     td_reader_close(&reader);
 }
 
+static void a_read_past_the_end_is_an_error(void **state)
+{
+    fixture *f = *state;
+    static const uint64_t longer[] = {ROWS + 1, COLUMNS};
+    td_array *wrong = (td_array *)scale(&f->arena, f->indices, 1);
+    wrong->shape = longer;
+    wrong->bytes += sizeof(float) * COLUMNS;
+    td_reader reader = td_reader_for(&f->context);
+    uint8_t bytes[8];
+    td_error err;
+    assert_int_equal(
+        td_reader_read(bytes, &reader, wrong, f->indices->bytes - 4, 8, wrong->bytes, &err),
+        TD_IO_ERROR);
+    td_reader_close(&reader);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -220,6 +242,7 @@ int main(void)
         TEST(rows_of_a_transpose_take_one_pass),
         TEST(a_selection_of_a_selection_reads_the_right_elements),
         TEST(tags_differ_exactly_when_the_bytes_may),
+        TEST(a_read_past_the_end_is_an_error),
         TEST(one_long_read_can_be_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
