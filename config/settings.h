@@ -49,8 +49,8 @@ typedef struct td_config {
     td_buffer dirs, allow_links_to, plugin_dirs, cors_origins; /* const char * */
     td_buffer compute_dtype_for;                               /* td_dtype_rule */
     const char *file, *listen, *token_file, *tls_cert, *tls_key, *access_log;
-    const char *family, *dtype, *match, *shard, *plan;
-    td_buffer splits; /* const char * */
+    const char *family, *dtype, *match, *shard, *plan, *strip_prefix, *names;
+    td_buffer splits, loras, lora_scales; /* const char * */
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;

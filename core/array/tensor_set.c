@@ -12,6 +12,32 @@ td_entry td_entry_of(const td_model *model, const td_tensor *tensor)
                       tensor->shape,          .model = model, tensor};
 }
 
+const td_array *td_entry_values(td_arena *arena, const td_entry *entry)
+{
+    if (entry->values)
+        return entry->values;
+    return entry->stored->flags & TD_TENSOR_PACKED
+               ? td_stored_values(arena, entry->model, entry->stored)
+               : td_stored(arena, entry->model, entry->stored);
+}
+
+td_status td_entry_derive(td_entry *entry, const td_array *values, td_error *err)
+{
+    if (!values)
+        return td_fail_memory(err);
+    bool is_plain_float =
+        td_dtype_is_real(entry->dtype) && td_target_of(entry->dtype) != TD_TARGET_COUNT;
+    if (entry->dtype != values->dtype && !is_plain_float) {
+        entry->dtype = values->dtype;
+        entry->needs_dtype = true;
+    }
+    entry->values = values;
+    entry->shape = values->shape;
+    entry->ndim = values->ndim;
+    entry->is_derived = true;
+    return TD_OK;
+}
+
 td_status td_entry_check(const td_entry *entry, td_error *err)
 {
     return entry->weight ? td_weight_check(entry->weight, entry->model, err) : TD_OK;
@@ -55,8 +81,18 @@ td_status td_set_find(td_entry *entry, const td_tensor_set *set, td_text name, t
     size_t at = td_set_seek(set, name);
     if (at < set->count && td_text_compare((*entry = td_set_at(set, at)).name, name) == 0)
         return TD_OK;
+    char whole[TD_MAX_NAME_BYTES];
+    if (set->outer && name.length && set->prefix.length + name.length <= sizeof whole) {
+        size_t length = set->prefix.length;
+        memcpy(mempcpy(whole, set->prefix.data, length), name.data, name.length);
+        if (td_set_find(entry, set->outer, (td_text){whole, length + name.length}, err) == TD_OK) {
+            length = td_min(length, entry->name.length);
+            entry->name = (td_text){entry->name.data + length, entry->name.length - length};
+            return TD_OK;
+        }
+    }
 
-    td_tensor_set own = {model, model->tensor_count, NULL, NULL};
+    td_tensor_set own = {model, .count = model->tensor_count};
     const td_tensor_set *suggested = set->aliases ? &own : set;
     td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, name_at, suggested, suggested->count);
@@ -74,12 +110,32 @@ td_status td_set_hold(const td_tensor_set *set, td_arena *holder, td_error *err)
     return set->entries ? td_cache_hold(set, holder, err) : td_model_hold(set->model, holder, err);
 }
 
+static int entry_order(const void *a, const void *b)
+{
+    return td_text_compare(((const td_entry *)a)->name, ((const td_entry *)b)->name);
+}
+
+td_status td_set_derive(td_tensor_set *set, const td_tensor_set *from, td_buffer *entries,
+                        td_arena *arena, td_error *err)
+{
+    td_buffer_extend(entries, 0); /* so that even no entries have an address */
+    TD_TRY(td_arena_adopt(arena, entries, err));
+    td_buffer_sort(entries, sizeof(td_entry), entry_order);
+    *set = (td_tensor_set){from->model, TD_ITEM_COUNT(entries, td_entry),
+                           .entries = TD_ITEMS(entries, td_entry)};
+    for (size_t i = 1; i < set->count; i++)
+        if (entry_order(&set->entries[i - 1], &set->entries[i]) == 0)
+            return td_fail(err, TD_INVALID_MODEL, "two of its tensors would be named '%.*s'",
+                           TD_SHOW(set->entries[i].name));
+    return td_set_hold(from, arena, err);
+}
+
 /* ---- As stored ---- */
 
 td_status td_set_stored(const td_tensor_set **set, const td_context *context, const td_model *model,
                         td_error *err)
 {
-    td_tensor_set stored = {model, model->tensor_count, NULL, NULL};
+    td_tensor_set stored = {model, .count = model->tensor_count};
     *set = td_arena_copy(context->arena, &stored, sizeof stored);
     return *set ? td_model_hold(model, context->arena, err) : td_fail_memory(err);
 }
@@ -96,17 +152,18 @@ static td_entry entry_for(td_arena *arena, const td_model *model, const td_tenso
                           const td_weight *weight)
 {
     if (weight && !weight->refusal)
-        return (td_entry){
-            weight->name, TD_F32, weight->ndim, weight->shape, td_dequantize(arena, model, weight),
-            model,        tensor, weight};
+        return (td_entry){weight->name,
+                          TD_F32,
+                          weight->ndim,
+                          weight->shape,
+                          td_dequantize(arena, model, weight),
+                          model,
+                          tensor,
+                          weight,
+                          .needs_dtype = true};
     td_entry entry = td_entry_of(model, tensor);
     entry.weight = weight;
     return entry;
-}
-
-static int entry_order(const void *a, const void *b)
-{
-    return td_text_compare(((const td_entry *)a)->name, ((const td_entry *)b)->name);
 }
 
 static td_status make_dequantized(void *plan, const td_context *context, const void *what,
@@ -116,7 +173,7 @@ static td_status make_dequantized(void *plan, const td_context *context, const v
     td_tensor_set *set = plan;
     td_arena *arena = context->arena;
     const td_role *roles;
-    *set = (td_tensor_set){model, model->tensor_count, NULL, NULL};
+    *set = (td_tensor_set){model, .count = model->tensor_count};
     TD_TRY(td_model_hold(model, arena, err));
     TD_TRY(td_find_weights(&roles, model, arena, err));
     if (!roles)
@@ -134,7 +191,7 @@ static td_status make_dequantized(void *plan, const td_context *context, const v
     qsort(entries, count, sizeof *entries, entry_order);
     for (size_t i = 0; i < count; i++)
         aliases[entries[i].stored - model->tensors] = &entries[i];
-    *set = (td_tensor_set){model, count, entries, aliases};
+    *set = (td_tensor_set){model, count, entries, .aliases = aliases};
     return TD_OK;
 }
 

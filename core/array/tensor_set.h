@@ -8,15 +8,19 @@
 
 /* One tensor of a set. */
 typedef struct td_entry {
-    td_text name; /* terminated */
-    td_dtype dtype;
+    td_text name;   /* terminated */
+    td_dtype dtype; /* that it is served in when none is asked for */
     size_t ndim;
     const uint64_t *shape;
-    const td_array *values; /* NULL if they are simply those of `stored` */
+    /* NULL if they are simply those of `stored`. Their dtype may be wider than the entry's. */
+    const td_array *values;
 
     const td_model *model;
     const td_tensor *stored; /* that it is made from; for a quantized weight, the codes */
-    const td_weight *weight; /* or NULL. A weight that is refused has no `values` */
+    const td_weight
+        *weight;      /* that it is made from; or NULL. One that is refused has no `values` */
+    bool needs_dtype; /* no stored type can hold its values */
+    bool is_derived;  /* they are not just those of `stored` or of `weight` */
 } td_entry;
 
 typedef struct td_tensor_set {
@@ -26,6 +30,9 @@ typedef struct td_tensor_set {
     /* For each of the model's tensors, the entry that its name also leads to, or NULL for the
      * tensor itself. Without this list, only the entries' own names are found. */
     const td_entry *const *aliases;
+    /* Or NULL. A name that no entry has is looked for here, with the prefix before it. */
+    const struct td_tensor_set *outer;
+    td_text prefix;
 } td_tensor_set;
 
 /* ---- Constructors. The context's arena holds the set. One that has `entries` must be a kept plan.
@@ -43,6 +50,11 @@ td_status td_set_dequantized(const td_tensor_set **set, const td_context *contex
 uint64_t td_set_dequantized_memory(const td_model *model);
 /* Whether the two sets above may differ for this name. If not, the first is cheaper. */
 bool td_may_need_dequantizing(const td_model *model, td_text name);
+
+/* Makes a kept plan's set of these td_entry, which may point into `from`. It takes over the buffer
+ * and sorts it. Two entries with one name are TD_INVALID_MODEL. */
+td_status td_set_derive(td_tensor_set *set, const td_tensor_set *from, td_buffer *entries,
+                        td_arena *arena, td_error *err);
 
 /* For a kept plan that is made from a set: its part of the key, and keeping the set alive. */
 void td_set_hash(td_hash *hash, const td_tensor_set *set);
@@ -64,6 +76,12 @@ td_status td_set_metadata(const td_meta **meta, const td_context *context, const
 
 /* The stored tensor as an entry of its own. */
 td_entry td_entry_of(const td_model *model, const td_tensor *tensor);
+/* Its values, in the dtype that holds them exactly; or NULL when out of memory. The entry must have
+ * a known dtype, and its weight must not be refused. */
+const td_array *td_entry_values(td_arena *arena, const td_entry *entry);
+/* Gives it other values and their shape. It keeps its dtype if that is theirs or a plain float, and
+ * otherwise needs one. NULL values are out of memory. */
+td_status td_entry_derive(td_entry *entry, const td_array *values, td_error *err);
 /* TD_NEEDS_SCALES, with the reason, for a quantized weight whose values cannot be had. */
 td_status td_entry_check(const td_entry *entry, td_error *err);
 

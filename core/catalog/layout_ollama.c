@@ -82,9 +82,15 @@ static td_status list_model(td_scan *scan, td_place *place, const td_table *mani
     }
     td_model *model;
     TD_TRY(td_scan_list(&model, scan, store, &builder, err));
-    if (model && strcmp(tag, "latest") == 0)
+    bool is_latest = strcmp(tag, "latest") == 0;
+    if (model && is_latest)
         td_scan_alias(scan, store, model, untagged);
-    return TD_OK;
+    if (!model || suffix[0])
+        return TD_OK;
+    /* The Hub's clients refuse a colon in a repo's name. */
+    const char *repos[] = {td_arena_printf(arena, "%s-%s", untagged, tag),
+                           is_latest ? untagged : NULL, NULL};
+    return repos[0] ? td_scan_record_alone(scan, place, model, repos, err) : td_fail_memory(err);
 }
 
 static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)

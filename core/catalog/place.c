@@ -281,8 +281,9 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     directory->commit = commit ? td_arena_printf(&section->arena, "%s", commit) : NULL;
     TD_TRY(td_arena_check(&section->arena, err));
     TD_TRY(summarize(directory, place->folder.real, err));
+    directory->is_pipeline = place->parts == TD_ALL_PARTS;
     directory->is_repo =
-        directory->model_count || (place->parts == TD_ALL_PARTS && directory->side_files);
+        directory->model_count || (directory->is_pipeline && directory->side_files);
     if (directory->is_repo)
         td_scan_name_repo(scan, place, directory, place->alias);
     if (!children_are_sections(place))
@@ -292,6 +293,23 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     section->directory = directory;
     section->parts = place->parts;
     return TD_OK;
+}
+
+td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *model,
+                               const char *const *names, td_error *err)
+{
+    td_arena *arena = &scan->section->arena;
+    td_directory alone = {td_file_copy(arena, &place->self),
+                          .model_count = 1,
+                          .main = model,
+                          .models = td_arena_copy(arena, &model, sizeof(td_model *)),
+                          .is_repo = true,
+                          .watch = scan->options.watch};
+    td_directory *directory = td_arena_copy(arena, &alone, sizeof alone);
+    TD_TRY(td_arena_check(arena, err));
+    for (; *names; names++)
+        td_scan_name_repo(scan, place, directory, *names);
+    return summarize(directory, place->folder.real, err);
 }
 
 /* ---- Walking ---- */

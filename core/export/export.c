@@ -72,10 +72,15 @@ static td_status choose_shard(td_selection *selection, const planner *p, const t
 static td_status find_values(td_entry *entry, const planner *p, td_error *err)
 {
     const td_tensor_set *set;
-    if (td_export_dequantizes(p->export) || !td_may_need_dequantizing(entry->model, entry->name))
+    td_text name = td_tensor_name(entry->stored);
+    if (entry->values || entry->weight || !td_may_need_dequantizing(entry->model, name))
         return TD_OK;
     TD_TRY(td_set_dequantized(&set, p->context, entry->model, err));
-    return td_set_find(entry, set, entry->name, err);
+    td_entry found;
+    TD_TRY(td_set_find(&found, set, name, err));
+    if (found.weight)
+        *entry = found;
+    return TD_OK;
 }
 
 static td_status add_output(planner *p, td_entry entry, td_error *err)

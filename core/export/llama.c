@@ -153,8 +153,9 @@ static td_status check_companions(const td_llama_plan *plan, const td_entry *wei
     td_text stem = {weight->name.data, (size_t)(l->member.data - weight->name.data)};
     td_entry other;
     for (run r = run_of(plan, stem); next_in_run(&other, &r);)
-        if (other.stored != weight->stored && strcmp(other.name.data + stem.length, "bias") != 0 &&
-            td_entry_elements(&other) > 1 && !td_rank_find_split(plan->rank, other.name))
+        if (other.name.data != weight->name.data &&
+            strcmp(other.name.data + stem.length, "bias") != 0 && td_entry_elements(&other) > 1 &&
+            !td_rank_find_split(plan->rank, other.name))
             return fail_quantized(plan, &other, err);
     return TD_OK;
 }
@@ -345,10 +346,9 @@ td_status td_llama_plan_cut(td_cut *cut, const td_llama_plan *plan, const td_ent
 
 td_status td_llama_plan_init(td_llama_plan *plan, const td_context *context, td_error *err)
 {
-    const td_model *model = plan->set->model;
-    for (size_t i = 0; i < model->tensor_count; i++) {
-        td_entry stored = td_entry_of(model, &model->tensors[i]);
-        if (layer_of(&stored).kind)
+    for (size_t i = 0; i < plan->set->count; i++) {
+        td_entry entry = td_set_at(plan->set, i);
+        if (layer_of(&entry).kind)
             return td_read_heads(&plan->heads, context, plan->set, err);
     }
     if (plan->rank->split_count)

@@ -3,6 +3,8 @@
 #include "core/base/util.h"
 #include "core/export/container.h"
 #include "core/export/metadata.h"
+#include "core/form/gguf.h"
+#include "core/form/merge.h"
 #include "core/hub/loader.h"
 #include "core/json/json.h"
 #include "core/model/names.h"
@@ -13,20 +15,15 @@
 /* Clients refuse a file of over 50 GB, and fetch several smaller ones at a time. */
 static const uint64_t shard_bytes = 5000000000;
 
-/* All that decides the plan. */
-typedef struct description {
-    const td_model *model;
-    td_dtype dtype;
-    bool portable;
-} description;
-
 typedef struct planner {
-    description of;
+    td_converted_query of;
     td_converted *converted;
     const td_context *context;
     json_t *config, *metadata;
-    td_buffer outputs; /* td_output, by name until they are written */
-    td_buffer shards;  /* td_contents */
+    td_buffer outputs;          /* td_output, by name until they are written */
+    td_buffer shards;           /* td_contents */
+    td_dtype dtype;             /* of the tensors that are converted */
+    const td_text_files *texts; /* that are made for a GGUF; or NULL */
     uint64_t data_bytes;
 } planner;
 
@@ -46,12 +43,26 @@ bool td_converted_replaces(const td_model *main, const td_model *other)
            strcmp(stem_of(main), stem_of(other)) == 0;
 }
 
+static bool is_gguf(const td_model *model)
+{
+    return strcmp(model->format, "gguf") == 0;
+}
+
+bool td_is_peft_adapter(const td_model *model)
+{
+    return model->code == TD_OK && strcmp(stem_of(model), "adapter_model") == 0 &&
+           td_model_file(model, td_text_of("adapter_config.json"));
+}
+
 td_status td_converted_check(const td_model *model, td_error *err)
 {
+    if (!model || model->code != TD_OK)
+        return td_fail(err, TD_UNSUPPORTED_CONVERSION,
+                       "it has no main weights, such as model.safetensors");
     if (strcmp(model->format, "safetensors") != 0 && strcmp(model->format, "pytorch") != 0)
         return td_fail(err, TD_UNSUPPORTED_CONVERSION,
                        "its main weights are %s, not safetensors or PyTorch", model->format);
-    if (!td_model_file(model, td_text_of("config.json")))
+    if (!td_model_file(model, td_text_of("config.json")) && !td_is_peft_adapter(model))
         return td_fail(err, TD_UNSUPPORTED_CONVERSION, "it has no config.json");
     return TD_OK;
 }
@@ -62,8 +73,10 @@ static td_status read_metadata(planner *p, const td_tensor_set *set, td_error *e
 {
     const td_meta *meta;
     TD_TRY(td_set_metadata(&meta, p->context, set, (td_text){0}, err));
+    unsigned changes = TD_CHANGED_FILE | TD_CHANGED_DATA | TD_CHANGED_TYPES;
+    /* A GGUF's keys become the config and the tokenizer. */
     p->metadata =
-        td_export_metadata(meta, set->model, TD_CHANGED_FILE | TD_CHANGED_DATA | TD_CHANGED_TYPES);
+        is_gguf(set->model) ? json_object() : td_export_metadata(meta, set->model, changes);
     if (!json_object_get(p->metadata, "format")) /* transformers 4 needs one */
         p->metadata = td_json_with(p->metadata, "format", json_string("pt"));
     return p->metadata ? TD_OK : td_fail_memory(err);
@@ -78,7 +91,7 @@ static td_status check_file_name(const planner *p, td_error *err)
     bool is_usual = td_is_main_weights_name(name) && td_matches_any(name, "*.safetensors* *.bin*");
     bool is_auto_gptqs =
         converted->is_quantized && td_model_file(p->of.model, td_text_of("quantize_config.json"));
-    if (is_usual || is_auto_gptqs ||
+    if (is_usual || is_auto_gptqs || is_gguf(p->of.model) ||
         (converted->named_weights && strcmp(converted->named_weights, name) == 0))
         return TD_OK;
     return td_fail(err, TD_UNSUPPORTED_CONVERSION,
@@ -90,6 +103,9 @@ static td_status add_output(planner *p, const td_loader_facts *facts, const td_e
                             td_error *err)
 {
     td_query query = {.dtype = td_loader_dtype(facts, entry), .reals_only = true};
+    if (p->of.dtype == TD_DTYPE_UNKNOWN && !entry->needs_dtype &&
+        td_target_of(entry->dtype) != TD_TARGET_COUNT)
+        query.dtype = TD_DTYPE_UNKNOWN;
     td_output output;
     TD_TRY(td_output_plan(&output, p->context, entry, &query, err));
     TD_TRY(td_container_safetensors.check(&output, err));
@@ -100,8 +116,9 @@ static td_status add_output(planner *p, const td_loader_facts *facts, const td_e
 static td_status add_outputs(planner *p, td_loader_facts *facts, const td_tensor_set *set,
                              td_error *err)
 {
-    TD_TRY(td_loader_facts_init(facts, p->config, p->of.dtype, set, err));
+    TD_TRY(td_loader_facts_init(facts, p->config, p->dtype, set, err));
     facts->is_mlx |= strcmp(td_quant_text(p->metadata, "format", ""), "mlx") == 0;
+    facts->has_f32_on_purpose &= !is_gguf(set->model); /* llama.cpp widens every vector */
     p->converted->is_quantized = facts->is_quantized;
 
     /* Refused weights are reported first. Otherwise the error would name one of their
@@ -153,6 +170,12 @@ static td_status digest_sources(uint8_t digest[TD_HASH_BYTES], const planner *p,
         const td_member *member = &p->of.model->members[i];
         if (member->table || td_index_extension(member->file.name) ||
             (p->converted->is_quantized && td_is_quant_config_file(member->file.name)))
+            td_member_hash(&hash, member, p->of.portable);
+    }
+    const td_model *adapter = p->of.adapter;
+    for (size_t i = 0; adapter && i < adapter->member_count; i++) {
+        const td_member *member = &adapter->members[i];
+        if (member->table || strcmp(member->file.name, "adapter_config.json") == 0)
             td_member_hash(&hash, member, p->of.portable);
     }
     return td_hash_end(digest, &hash, err);
@@ -264,11 +287,27 @@ static bool set_dtype(json_t *config, td_dtype dtype, bool adds_keys)
     return done;
 }
 
+static td_dtype stated_dtype(const json_t *config)
+{
+    static const td_dtype floats[] = {TD_F32, TD_F16, TD_BF16};
+    const char *name =
+        td_quant_text(config, dtype_keys[0], td_quant_text(config, dtype_keys[1], ""));
+    for (size_t i = 0; i < TD_COUNT(floats); i++)
+        if (strcmp(name, torch_name(floats[i])) == 0)
+            return floats[i];
+    return TD_DTYPE_UNKNOWN;
+}
+
 static void write_config(td_buffer *out, const planner *p)
 {
     td_quant_config_remove(p->config, p->converted->is_quantized);
     json_object_del(p->config, "transformers_weights"); /* names the stored file */
-    out->failed = !set_dtype(p->config, p->of.dtype, true);
+    /* diffusers would pass a new key on to the model's constructor. */
+    bool is_diffusers =
+        json_object_get(p->config, "_class_name") && !json_object_get(p->config, "model_type");
+    if (p->of.dtype != TD_DTYPE_UNKNOWN || stated_dtype(p->config) == TD_DTYPE_UNKNOWN)
+        out->failed =
+            !set_dtype(p->config, p->dtype, !is_diffusers && (p->of.dtype || is_gguf(p->of.model)));
     td_side_json_append(out, p->config);
 }
 
@@ -277,7 +316,8 @@ static td_status add_files(planner *p, td_error *err)
     td_arena *arena = p->context->arena;
     const char *stem = stem_of(p->of.model);
     size_t count = TD_ITEM_COUNT(&p->shards, td_contents);
-    td_converted_file *file = td_arena_alloc(arena, (count + 2) * sizeof *file);
+    td_converted_file *file =
+        td_arena_alloc(arena, (count + 2 + (p->texts ? p->texts->count : 0)) * sizeof *file);
     if (!(p->converted->files = file))
         return td_fail_memory(err);
     for (size_t i = 0; i < count; i++) {
@@ -299,12 +339,24 @@ static td_status add_files(planner *p, td_error *err)
         TD_TRY(td_container_write(file->view, &td_container_safetensors, shard, err));
         TD_TRY(tag_file(file, (td_text){(const char *)sources, sizeof sources}, shard, err));
     }
-    return add_text(p, "config.json", write_config, err);
+    for (size_t i = 0; p->texts && i < p->texts->count; i++) {
+        TD_TRY(add_file(&file, p, p->texts->files[i].name, err));
+        TD_TRY(td_view_add_text(file->view, p->texts->files[i].text, err));
+        TD_TRY(tag_file(file, td_text_of(""), &(td_contents){0}, err));
+    }
+    return td_is_peft_adapter(p->of.model) ? TD_OK : add_text(p, "config.json", write_config, err);
 }
 
 static td_status read_config(planner *p, td_error *err)
 {
-    TD_TRY(td_side_json_read(&p->config, p->of.model, "config.json", err));
+    const td_model *model = p->of.model;
+    if (td_is_peft_adapter(model)) /* whose own config stays as it is */
+        return (p->config = json_object()) ? TD_OK : td_fail_memory(err);
+    if (is_gguf(model)) {
+        TD_TRY(td_gguf_config(&p->config, p->context, model, err));
+        return td_gguf_side_files(&p->texts, p->context, model, err);
+    }
+    TD_TRY(td_side_json_read(&p->config, model, "config.json", err));
     if (!json_is_object(p->config))
         return td_fail(err, TD_INVALID_MODEL, "config.json is not a JSON object");
     const char *named = td_quant_text(p->config, "transformers_weights", NULL);
@@ -318,6 +370,16 @@ static td_status plan_files(planner *p, td_error *err)
     const td_tensor_set *set;
     TD_TRY(read_config(p, err));
     TD_TRY(td_set_dequantized(&set, p->context, p->of.model, err));
+    TD_TRY(td_set_as_transformers(&set, p->context, set, err));
+    if (p->of.adapter) {
+        const td_tensor_set *base = set;
+        TD_TRY(td_set_merged(&set, p->context, base, &(td_lora){p->of.adapter, 1}, 1, err));
+        TD_TRY(td_merge_config(p->config, base, set, err));
+        TD_TRY(td_model_hold(p->of.adapter, p->context->arena, err));
+    }
+    p->dtype = p->of.dtype               ? p->of.dtype
+               : stated_dtype(p->config) ? stated_dtype(p->config)
+                                         : TD_BF16;
     TD_TRY(read_metadata(p, set, err));
     td_loader_facts facts = {0};
     td_status status = add_outputs(p, &facts, set, err);
@@ -330,7 +392,7 @@ static td_status plan_files(planner *p, td_error *err)
 
 static td_status make_plan(void *plan, const td_context *context, const void *what, td_error *err)
 {
-    planner p = {*(const description *)what, plan, .context = context};
+    planner p = {*(const td_converted_query *)what, plan, .context = context};
     td_status status = plan_files(&p, err);
     td_buffer_free(&p.outputs);
     td_buffer_free(&p.shards);
@@ -339,33 +401,35 @@ static td_status make_plan(void *plan, const td_context *context, const void *wh
     return status;
 }
 
-uint64_t td_converted_memory(const td_model *model)
+uint64_t td_converted_memory(const td_converted_query *query)
 {
-    uint64_t bytes =
-        td_set_dequantized_memory(model) + td_model_meta_memory(model) + td_side_json_memory(model);
+    const td_model *model = query->model;
+    uint64_t bytes = td_set_dequantized_memory(model) + td_side_json_memory(model) +
+                     (is_gguf(model) ? td_gguf_memory(model) : td_model_meta_memory(model)) +
+                     (query->adapter ? td_merge_memory(model, query->adapter) : 0);
     for (size_t i = 0; i < model->tensor_count; i++)
         bytes += td_container_memory(td_tensor_name(&model->tensors[i]));
     return bytes;
 }
 
-static uint64_t plan_memory(const void *what)
+static uint64_t plan_memory(const void *query)
 {
-    return td_converted_memory(((const description *)what)->model);
+    return td_converted_memory(query);
 }
 
-static void hash_description(td_hash *hash, const void *what)
+static void hash_query(td_hash *hash, const void *what)
 {
-    const description *d = what;
-    td_hash_bytes(hash, (uint64_t[]){(uintptr_t)d->model, d->dtype, d->portable},
-                  3 * sizeof(uint64_t));
+    const td_converted_query *q = what;
+    uint64_t fields[] = {(uintptr_t)q->model, (uintptr_t)q->adapter, q->dtype, q->portable};
+    td_hash_bytes(hash, fields, sizeof fields);
 }
 
 td_status td_converted_get(const td_converted **converted, const td_context *context,
-                           const td_model *model, td_dtype dtype, bool portable, td_error *err)
+                           const td_converted_query *query, td_error *err)
 {
-    static const td_plan_kind kind = {sizeof **converted, hash_description, plan_memory, make_plan};
+    static const td_plan_kind kind = {sizeof **converted, hash_query, plan_memory, make_plan};
     const void *plan;
-    TD_TRY(td_plan_get(&plan, context, &kind, &(description){model, dtype, portable}, err));
+    TD_TRY(td_plan_get(&plan, context, &kind, query, err));
     *converted = plan;
     return TD_OK;
 }

@@ -18,13 +18,22 @@ typedef struct td_converted {
     size_t file_count;
 } td_converted;
 
-/* Whether it has a config and is in a format that transformers saves. Else says why not. */
+typedef struct td_converted_query {
+    const td_model *model;
+    const td_model *adapter; /* to merge in; or NULL */
+    td_dtype dtype;          /* F32, F16 or BF16. With an adapter, unknown keeps the base's types */
+    bool portable;           /* as in td_member_hash */
+} td_converted_query;
+
+bool td_is_peft_adapter(const td_model *model);
+/* Whether a directory's main weights, which may be NULL, are safetensors or PyTorch and have a
+ * config. Else says why not. */
 td_status td_converted_check(const td_model *model, td_error *err);
-/* The kept plan. `dtype` is F32, F16 or BF16, and `portable` is as in td_member_hash. */
+/* The kept plan. A GGUF's has its tokenizer too. */
 td_status td_converted_get(const td_converted **converted, const td_context *context,
-                           const td_model *model, td_dtype dtype, bool portable, td_error *err);
+                           const td_converted_query *query, td_error *err);
 /* About the most memory that making that plan takes. */
-uint64_t td_converted_memory(const td_model *model);
+uint64_t td_converted_memory(const td_converted_query *query);
 
 /* Whether `other`, which lies beside the main weights, is the same weights in another form. */
 bool td_converted_replaces(const td_model *main, const td_model *other);

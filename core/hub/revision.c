@@ -7,38 +7,13 @@
 
 #include "core/quant/config.h"
 
-const td_branch td_branches[TD_BRANCH_COUNT] = {
-    {"main", TD_DTYPE_UNKNOWN}, {"f32", TD_F32}, {"f16", TD_F16}, {"bf16", TD_BF16}};
-
-/* A commit is a tag followed by its branch's number, so that it can be found without planning the
- * other branches. */
-static void end_commit(char ending[TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1], const td_branch *branch)
-{
-    snprintf(ending, TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1, "%08x",
-             (unsigned)(branch - td_branches));
-}
-
-const td_branch *td_branch_find(td_text revision)
-{
-    for (const td_branch *branch = td_branches; branch < td_branches + TD_BRANCH_COUNT; branch++) {
-        char ending[TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1];
-        end_commit(ending, branch);
-        if (td_text_is(revision, branch->name) ||
-            (revision.length == TD_COMMIT_DIGITS &&
-             memcmp(revision.data + TD_TAG_DIGITS, ending, strlen(ending)) == 0))
-            return branch;
-    }
-    return NULL;
-}
-
-/* ---- Listing ---- */
-
 typedef struct lister {
     const td_revision_query *query;
     const td_context *context;
     time_t modified;
     bool is_edited;
-    td_buffer entries; /* td_repo_entry */
+    size_t converted_count; /* of models */
+    td_buffer entries;      /* td_repo_entry */
 } lister;
 
 static td_status add_entry(lister *l, td_repo_entry *entry, const char *folder, const char *name,
@@ -74,7 +49,8 @@ static td_status add_stored(lister *l, const char *folder, const td_model *model
     td_hash_field(&hash, folder, strlen(folder));
     td_member_hash(&hash, member, l->query->portable);
     TD_TRY(td_hash_end_tag(entry.tag, &hash, err));
-    bool is_blob = l->query->directory->commit && !l->query->portable && tag_as_blob(&entry);
+    bool is_blob =
+        l->query->branch->directory->commit && !l->query->portable && tag_as_blob(&entry);
     l->is_edited |= model->history.is_edited && !is_blob;
     return add_entry(l, &entry, folder, file->name, err);
 }
@@ -95,25 +71,23 @@ static bool is_superseded(const td_member *member, const td_model *model, stand_
     return is_weights && (model == by.source || td_converted_replaces(by.source, model));
 }
 
+static void note_time(lister *l, const td_member *member)
+{
+    if (member->file.stamp.mtime.tv_sec > l->modified)
+        l->modified = member->file.stamp.mtime.tv_sec;
+}
+
 static td_status add_model(lister *l, const char *folder, const td_model *model, stand_in by,
                            td_error *err)
 {
     TD_TRY(td_model_hold(model, l->context->arena, err));
     for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
-        if (m->file.stamp.mtime.tv_sec > l->modified)
-            l->modified = m->file.stamp.mtime.tv_sec;
+        note_time(l, m);
         bool is_offered = model->code == TD_OK || m < model->members + model->weight_count;
         if (is_offered && (!by.converted || !is_superseded(m, model, by)))
             TD_TRY(add_stored(l, folder, model, m, err));
     }
     return TD_OK;
-}
-
-/* Whether the error says nothing about the model, so that the next request may succeed. */
-static bool is_transient(td_status status)
-{
-    return status == TD_STALE_FILE || status == TD_MODEL_CHANGED || status == TD_NO_MEMORY ||
-           status == TD_IO_ERROR || status == TD_BAD_REQUEST;
 }
 
 static td_status check_named_weights(const td_directory *directory, const char *name, td_error *err)
@@ -126,20 +100,23 @@ static td_status check_named_weights(const td_directory *directory, const char *
     return TD_OK;
 }
 
-static td_status add_converted(stand_in *made, lister *l, const char *folder,
-                               const td_directory *directory, td_error *err)
+static td_converted_query query_for(const td_revision_query *query, const td_model *model)
 {
-    const td_model *model = directory->main;
+    return (td_converted_query){model, query->branch->adapter, query->branch->dtype,
+                                query->portable};
+}
+
+static td_status add_converted(stand_in *made, lister *l, const char *folder,
+                               const td_directory *directory, const td_model *model, td_error *err)
+{
     const td_converted *converted;
-    td_status status = td_converted_get(&converted, l->context, model, l->query->branch->dtype,
-                                        l->query->portable, err);
-    if (status == TD_OK)
-        status = check_named_weights(directory, converted->named_weights, err);
-    if (status != TD_OK) {
-        if (!is_transient(status))
-            err->code = TD_MODEL_NOT_FOUND;
+    td_converted_query query = query_for(l->query, model);
+    if (td_converted_get(&converted, l->context, &query, err) != TD_OK ||
+        check_named_weights(directory, converted->named_weights, err) != TD_OK) {
+        td_branch_refuse(err);
         return td_error_context(err, "model '%.300s'", model->id);
     }
+    l->converted_count++;
     for (size_t i = 0; i < converted->file_count; i++) {
         const td_converted_file *file = &converted->files[i];
         td_repo_entry entry = {
@@ -149,15 +126,6 @@ static td_status add_converted(stand_in *made, lister *l, const char *folder,
     }
     *made = (stand_in){converted, model};
     return TD_OK;
-}
-
-static td_status check_convertible(const td_directory *directory, td_error *err)
-{
-    if (!directory->main || directory->main->code != TD_OK)
-        return td_fail(err, TD_MODEL_NOT_FOUND,
-                       "it has no main weights, such as model.safetensors");
-    return td_converted_check(directory->main, err) == TD_OK ? TD_OK
-                                                             : (err->code = TD_MODEL_NOT_FOUND);
 }
 
 /* A broken model's weights stay listed, and downloading them fails. Otherwise a client would get an
@@ -170,17 +138,28 @@ static bool is_being_replaced(const td_model *model)
     return is_changing && model->history.served;
 }
 
-/* `folder` is "" or ends in '/'. The modules of a pipeline stay as stored: sentence-transformers
- * takes their configs as arguments, and would fail on a dtype. */
+/* The modules of sentence-transformers stay as stored: it takes their configs as arguments, and
+ * would fail on a dtype. An adapter is merged only into the base's own weights. */
+static bool converts_child(const td_branch *branch, const td_directory *parent,
+                           const td_directory *child)
+{
+    return !branch->adapter && (!child->is_part || parent->is_pipeline);
+}
+
+/* `folder` is "" or ends in '/'. Weights below the top that cannot be converted stay as stored. */
 static td_status add_directory(lister *l, const char *folder, const td_directory *directory,
                                bool converts, td_error *err)
 {
+    const td_branch *branch = l->query->branch;
     stand_in converted = {0};
     if (converts) {
-        td_status status = check_convertible(directory, err);
-        if (status == TD_OK)
-            status = add_converted(&converted, l, folder, directory, err);
-        if (status != TD_OK && (directory == l->query->directory || status != TD_MODEL_NOT_FOUND))
+        td_status status =
+            td_converted_check(directory->main, err) == TD_OK
+                ? add_converted(&converted, l, folder, directory, directory->main, err)
+                : td_branch_refuse(err);
+        bool is_needed =
+            directory == branch->directory && (!directory->is_pipeline || branch->adapter);
+        if (status != TD_OK && (is_needed || status != TD_MODEL_NOT_FOUND))
             return status;
     }
     for (size_t i = 0; i < directory->model_count; i++)
@@ -192,8 +171,44 @@ static td_status add_directory(lister *l, const char *folder, const td_directory
     const td_directory *child;
     SLIST_FOREACH (child, &directory->children, sibling) {
         const char *below = td_arena_printf(l->context->arena, "%s%s/", folder, child->self.name);
-        TD_TRY(below ? add_directory(l, below, child, converts && !child->is_part, err)
+        TD_TRY(below ? add_directory(l, below, child,
+                                     converts && converts_child(branch, directory, child), err)
                      : td_fail_memory(err));
+    }
+    return TD_OK;
+}
+
+/* Any config or tokenizer beside a GGUF is another model's, or may contradict those made from it.
+ */
+static td_status add_gguf(lister *l, const td_model *model, td_error *err)
+{
+    TD_TRY(add_converted(&(stand_in){0}, l, "", l->query->branch->directory, model, err));
+    TD_TRY(td_model_hold(model, l->context->arena, err));
+    for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
+        note_time(l, m);
+        if (td_matches_any(m->file.name, "README* LICENSE*"))
+            TD_TRY(add_stored(l, "", model, m, err));
+    }
+    return TD_OK;
+}
+
+/* An adapter that was saved with a tokenizer was trained with it, perhaps with more tokens. */
+static td_status use_tokenizer_of(lister *l, const td_model *adapter, td_error *err)
+{
+    bool has_tokenizer = td_model_file(adapter, td_text_of("tokenizer_config.json")) ||
+                         td_model_file(adapter, td_text_of("tokenizer.json"));
+    td_repo_entry *entries = TD_ITEMS(&l->entries, td_repo_entry);
+    size_t kept = 0;
+    for (size_t i = 0; i < TD_ITEM_COUNT(&l->entries, td_repo_entry); i++)
+        if (!has_tokenizer || strchr(entries[i].path, '/') ||
+            !td_is_tokenizer_file(entries[i].path))
+            entries[kept++] = entries[i];
+    td_buffer_truncate(&l->entries, kept * sizeof *entries);
+    TD_TRY(td_model_hold(adapter, l->context->arena, err));
+    for (const td_member *m = adapter->members; m < adapter->members + adapter->member_count; m++) {
+        note_time(l, m);
+        if (has_tokenizer && td_is_tokenizer_file(m->file.name))
+            TD_TRY(add_stored(l, "", adapter, m, err));
     }
     return TD_OK;
 }
@@ -261,19 +276,25 @@ static td_status add_folders(lister *l, size_t files, td_error *err)
 static td_status list_entries(td_revision *revision, lister *l, td_error *err)
 {
     const td_revision_query *query = l->query;
-    bool converts = query->branch->dtype != TD_DTYPE_UNKNOWN;
-    TD_TRY(add_directory(l, "", query->directory, converts, err));
+    const td_branch *branch = query->branch;
+    bool converts = branch->number != 0;
+    TD_TRY(branch->gguf ? add_gguf(l, branch->gguf, err)
+                        : add_directory(l, "", branch->directory, converts, err));
+    if (converts && !l->converted_count)
+        return td_fail(err, TD_MODEL_NOT_FOUND, "none of its parts can be converted");
+    if (branch->adapter)
+        TD_TRY(use_tokenizer_of(l, branch->adapter, err));
     sort_without_repeats(&l->entries);
     size_t files = TD_ITEM_COUNT(&l->entries, td_repo_entry);
     TD_TRY(tag_files(revision->commit, l, 0, files, 0, err));
-    end_commit(revision->commit + TD_TAG_DIGITS, query->branch);
+    TD_TRY(td_branch_mark_commit(revision->commit, branch, err));
     /* A client that shares the served cache writes the commit into refs/main, so a snapshot keeps
      * its real one. An edited one does not, or a client would mix the new files with its old ones.
      */
     revision->is_snapshot =
-        query->directory->commit && !converts && (query->is_asked_by_commit || !l->is_edited);
+        branch->directory->commit && !converts && (query->is_asked_by_commit || !l->is_edited);
     if (revision->is_snapshot)
-        memcpy(revision->commit, query->directory->commit, TD_COMMIT_DIGITS);
+        memcpy(revision->commit, branch->directory->commit, TD_COMMIT_DIGITS);
     TD_TRY(add_folders(l, files, err));
     sort_without_repeats(&l->entries);
     return TD_OK;
@@ -285,7 +306,7 @@ static td_status make_revision(void *plan, const td_context *context, const void
     td_revision *revision = plan;
     lister l = {query, .context = context};
     td_status status = list_entries(revision, &l, err);
-    revision->branch = l.query->branch;
+    revision->branch = td_arena_printf(context->arena, "%s", l.query->branch->name);
     revision->modified = l.modified;
     revision->entries = TD_ITEMS(&l.entries, td_repo_entry);
     revision->count = TD_ITEM_COUNT(&l.entries, td_repo_entry);
@@ -296,30 +317,41 @@ static td_status make_revision(void *plan, const td_context *context, const void
 static void hash_query(td_hash *hash, const void *what)
 {
     const td_revision_query *query = what;
-    uint64_t fields[] = {(uintptr_t)query->branch, query->portable, query->is_asked_by_commit};
-    td_hash_bytes(hash, query->directory->fingerprint, TD_TAG_DIGITS);
+    const td_branch *branch = query->branch;
+    uint64_t fields[] = {(uintptr_t)branch->gguf, (uintptr_t)branch->adapter, query->portable,
+                         query->is_asked_by_commit};
+    td_hash_bytes(hash, branch->directory->fingerprint, TD_TAG_DIGITS);
     td_hash_bytes(hash, fields, sizeof fields);
+    td_hash_bytes(hash, branch->name, strlen(branch->name));
 }
 
-static uint64_t directory_memory(const td_directory *directory, bool converts)
+static uint64_t converted_memory(const td_revision_query *query, const td_model *model)
 {
-    enum { BYTES_FOR_A_FILE = 2 * sizeof(td_repo_entry) + 128 };
-    uint64_t files = directory->side_files ? directory->side_files->member_count : 0;
-    for (size_t i = 0; i < directory->model_count; i++)
-        files += directory->models[i]->member_count;
-    uint64_t bytes = files * BYTES_FOR_A_FILE;
-    if (converts && check_convertible(directory, &(td_error){0}) == TD_OK)
-        bytes += td_converted_memory(directory->main);
+    td_converted_query converted = query_for(query, model);
+    return td_converted_memory(&converted);
+}
+
+static uint64_t directory_memory(const td_revision_query *query, const td_directory *directory,
+                                 bool converts)
+{
+    uint64_t bytes = 0;
+    if (converts && td_converted_check(directory->main, &(td_error){0}) == TD_OK)
+        bytes += converted_memory(query, directory->main);
     const td_directory *child;
     SLIST_FOREACH (child, &directory->children, sibling)
-        bytes += directory_memory(child, converts && !child->is_part);
+        bytes += directory_memory(query, child,
+                                  converts && converts_child(query->branch, directory, child));
     return bytes;
 }
 
 static uint64_t revision_memory(const void *what)
 {
+    enum { BYTES_FOR_A_FILE = 2 * sizeof(td_repo_entry) + 128 };
     const td_revision_query *query = what;
-    return directory_memory(query->directory, query->branch->dtype != TD_DTYPE_UNKNOWN);
+    const td_branch *branch = query->branch;
+    return branch->gguf ? converted_memory(query, branch->gguf)
+                        : branch->directory->file_count * BYTES_FOR_A_FILE +
+                              directory_memory(query, branch->directory, branch->number != 0);
 }
 
 td_status td_revision_get(const td_revision **revision, const td_context *context,

@@ -2,22 +2,8 @@
  * holds the models that it lists. */
 #pragma once
 
-#include "core/catalog/directory.h"
+#include "core/hub/branch.h"
 #include "core/hub/converted.h"
-#include "core/model/names.h"
-
-enum { TD_BRANCH_COUNT = 4 };
-
-typedef struct td_branch {
-    const char *name;
-    td_dtype dtype; /* TD_DTYPE_UNKNOWN: as stored */
-} td_branch;
-
-/* main comes first. */
-extern const td_branch td_branches[TD_BRANCH_COUNT];
-
-/* By its name, or by a commit that it may have or have had. NULL when there is none. */
-const td_branch *td_branch_find(td_text revision);
 
 typedef struct td_repo_entry {
     const char *path;
@@ -29,7 +15,7 @@ typedef struct td_repo_entry {
 } td_repo_entry;
 
 typedef struct td_revision {
-    const td_branch *branch;
+    const char *branch; /* its name */
     char commit[TD_COMMIT_DIGITS + 1];
     bool is_snapshot; /* the commit is a Hugging Face cache's, and so says nothing of the disk */
     time_t modified;
@@ -38,7 +24,6 @@ typedef struct td_revision {
 } td_revision;
 
 typedef struct td_revision_query {
-    const td_directory *directory;
     const td_branch *branch;
     bool portable;           /* as in td_member_hash */
     bool is_asked_by_commit; /* of a snapshot in a Hugging Face cache */

@@ -23,14 +23,17 @@ static const char side_files[] =
     "model_index.json scheduler_config.json open_clip_config.json genai_config.json "
     "*quant*_config.json *processor_config.json feature_extractor_config.json modules.json "
     "sentence_*_config.json config_sentence_transformers.json router_config.json "
-    "audio_tokenizer_config.json entity_vocab.json bpe.codes tokenizer*.json tokenizer.model* "
-    "vocab*.json vocab*.txt target_vocab.json merges.txt *.tiktoken *.spm sp*.model "
-    "sentencepiece*.model tekken.json added_tokens.json special_tokens_map.json chat_template* "
-    "normalizer.json tiktoken.model dict.txt "
+    "audio_tokenizer_config.json "
     /* What transformers imports with trust_remote_code. */
     "modeling_*.py configuration_*.py tokenization_*.py processing_*.py image_processing_*.py "
     "video_processing_*.py feature_extraction_*.py README README.md LICENSE LICENSE.md "
     "LICENSE.txt";
+
+static const char tokenizer_files[] =
+    "entity_vocab.json bpe.codes tokenizer*.json tokenizer.model* vocab*.json vocab*.txt "
+    "target_vocab.json merges.txt *.tiktoken *.spm sp*.model sentencepiece*.model tekken.json "
+    "added_tokens.json special_tokens_map.json chat_template* normalizer.json tiktoken.model "
+    "dict.txt";
 
 /* Where experiment trackers keep a run's settings, logs and environment. */
 static const char run_folders[] =
@@ -195,9 +198,14 @@ const char *td_blob_name(const char *path)
     return is_digest_name && strstr(path, "blobs/") ? name : NULL;
 }
 
+bool td_is_tokenizer_file(const char *name)
+{
+    return td_matches_any(name, tokenizer_files);
+}
+
 bool td_is_side_file(const char *name)
 {
-    return td_matches_any(name, side_files);
+    return td_matches_any(name, side_files) || td_is_tokenizer_file(name);
 }
 
 bool td_is_run_folder(const char *name)

@@ -40,6 +40,7 @@ const char *td_blob_name(const char *path);
 /* Whether tensord made up this commit of a repo: those end in a small number, of 8 digits. */
 bool td_is_own_commit(const char *commit);
 
+bool td_is_tokenizer_file(const char *name);
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
 /* A folder such as runs/, which is no part of the repo that it lies in. */

@@ -60,7 +60,7 @@ uint64_t td_side_json_memory(const td_model *model)
         const td_file *file = &model->members[i].file;
         size_t size = file->stamp.size;
         if (size <= MAX_FILE_BYTES &&
-            td_matches_any(file->name, "config.json params.json *quant*.json"))
+            td_matches_any(file->name, "config.json adapter_config.json params.json *quant*.json"))
             bytes += size + td_json_parse_max_memory(size, budget_for(size));
     }
     return bytes;

@@ -68,12 +68,15 @@ static td_status measure(td_diff *item, const td_work *work, uint64_t elements, 
     }
 
     td_distance *distance = &item->distance;
-    *distance = (td_distance){total.nonfinite, NAN, NAN, NAN};
+    *distance = (td_distance){total.nonfinite, NAN, NAN, NAN, NAN};
     if (total.nonfinite < elements) {
         double mean_square = total.gaps / (double)(elements - total.nonfinite);
         distance->max_abs = total.max_gap;
         distance->rmse = sqrt(mean_square) / scales.gap / scales.before_gap;
     }
+    if (total.bb > 0)
+        distance->relative_error =
+            sqrt(total.gaps) / sqrt(total.bb) * (scales.b / scales.gap) / scales.before_gap;
     if (total.aa > 0 && total.bb > 0) /* one sqrt, so that equal tensors give exactly 1 */
         distance->cosine = td_greater(-1, td_lesser(1, total.ab / sqrt(total.aa * total.bb)));
     return TD_OK;

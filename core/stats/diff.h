@@ -7,6 +7,7 @@
 typedef struct td_distance {
     uint64_t nonfinite;
     double max_abs, rmse, cosine;
+    double relative_error; /* the norm of the difference, over that of the second tensor */
 } td_distance;
 
 typedef struct td_diff {

@@ -61,9 +61,10 @@ static td_status check_is_whole(td_arena *arena, const td_subject *subject, td_e
 static td_status plan_stored(td_output *output, td_arena *arena, const td_work *work,
                              const td_subject *subject, td_error *err)
 {
-    td_entry stored = td_entry_of(subject->entry.model, subject->entry.stored);
+    const td_entry *entry = &subject->entry;
+    td_entry stored = entry->is_derived ? *entry : td_entry_of(entry->model, entry->stored);
     td_query query = {.device = TD_DEVICE_CPU};
-    if (td_same_shape(&stored, &subject->entry))
+    if (td_same_shape(&stored, entry))
         query.selection = subject->selection;
     else
         TD_TRY(check_is_whole(arena, subject, err));

@@ -1,15 +1,5 @@
 #include "core/view/output.h"
 
-/* The entry's values if `as_numbers`. Otherwise a packed tensor is its bytes. */
-static const td_array *array_of(td_arena *arena, const td_entry *entry, bool as_numbers)
-{
-    if (entry->values)
-        return entry->values;
-    return as_numbers && entry->stored->flags & TD_TENSOR_PACKED
-               ? td_stored_values(arena, entry->model, entry->stored)
-               : td_stored(arena, entry->model, entry->stored);
-}
-
 static td_status check_conversion(const td_entry *entry, td_dtype source, td_dtype wanted,
                                   td_error *err)
 {
@@ -79,6 +69,11 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
     if (as_numbers)
         TD_TRY(td_entry_check(entry, err));
     bool is_packed = !entry->values && stored->flags & TD_TENSOR_PACKED;
+    if (entry->needs_dtype && query->dtype == TD_DTYPE_UNKNOWN)
+        return td_fail(err, TD_DTYPE_REQUIRED,
+                       "its values are computed from %s, which cannot hold them; add dtype=f32, "
+                       "f16 or bf16",
+                       entry->weight ? "a quantized weight" : td_tensor_dtype_name(stored));
     td_dtype source = is_packed ? TD_F32 : entry->dtype;
     if (source == TD_DTYPE_UNKNOWN)
         return td_fail(err, TD_UNSUPPORTED_DTYPE,
@@ -86,7 +81,8 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
                        "the files route has the raw file",
                        td_tensor_dtype_name(stored),
                        stored->flags & TD_TENSOR_BIG_ENDIAN ? " (big-endian)" : "");
-    const td_array *array = array_of(context->arena, entry, as_numbers);
+    const td_array *array = as_numbers ? td_entry_values(context->arena, entry)
+                                       : td_stored(context->arena, entry->model, stored);
     if (!array)
         return td_fail_memory(err);
 
@@ -95,7 +91,7 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
     if (selects)
         TD_TRY(td_select(&region, array, &query->selection, context->arena, err));
     TD_TRY(td_pool_check_device(context->engine->pool, query->device, err));
-    td_dtype dtype = array->dtype;
+    td_dtype dtype = entry->dtype;
     if (query->dtype != TD_DTYPE_UNKNOWN && (!query->reals_only || td_dtype_is_real(source))) {
         TD_TRY(check_conversion(entry, source, query->dtype, err));
         dtype = query->dtype;

@@ -16,7 +16,7 @@ typedef struct td_output {
     td_text name;
     const td_array *array;
     const td_tensor *stored; /* as in td_entry */
-    td_dtype source;         /* of the entry's values, before any conversion */
+    td_dtype source;         /* the entry's, or F32 for a tensor that only its importer can read */
 } td_output;
 
 /* The array lives as long as the context's arena and the entry's set. */

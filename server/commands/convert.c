@@ -1,6 +1,7 @@
 /* tensord convert: one scan, one export, and its view written to a file. */
 #include "core/base/util.h"
 #include "core/export/export.h"
+#include "core/form/form.h"
 #include "server/commands/commands.h"
 #include "server/commands/new_file.h"
 #include "server/commands/permissions.h"
@@ -10,7 +11,8 @@ typedef struct converter {
     const td_config *config;
     const char *source, *target;
     td_export export;
-    td_model *model;
+    td_form form;
+    td_model *models[1 + TD_MAX_LORAS]; /* the source, and then the adapters */
     td_engine engine;
     const td_view *view;
     td_reader reader;
@@ -44,6 +46,12 @@ static td_status read_arguments(converter *c, td_error *err)
         return td_fail(err, TD_BAD_SETTING,
                        "the extension of '%s' picks the format; end it in .safetensors or .bpk",
                        c->target);
+    td_form_params form = {text_or_absent(config->strip_prefix), text_or_absent(config->names),
+                           TD_ITEM_COUNT(&config->loras, const char *),
+                           TD_ITEMS(&config->lora_scales, const char *),
+                           TD_ITEM_COUNT(&config->lora_scales, const char *)};
+    if (td_form_parse(&c->form, &form, err) != TD_OK)
+        return TD_BAD_SETTING;
     return td_export_parse(&c->export, &params, &c->arena, err) == TD_OK ? TD_OK : TD_BAD_SETTING;
 }
 
@@ -68,14 +76,11 @@ static td_status check_target(const converter *c, const td_model *model, td_erro
 
 static td_status plan(converter *c, td_model *model, td_error *err)
 {
-    if (model->code != TD_OK)
-        return td_fail(err, model->code, "%s", model->message);
     TD_TRY(td_engine_start(&c->engine, c->config, NULL, err));
     td_context context = {&c->engine, .arena = &c->arena};
     const td_tensor_set *set;
     const td_export_plan *planned;
-    TD_TRY((td_export_dequantizes(&c->export) ? td_set_dequantized : td_set_stored)(&set, &context,
-                                                                                    model, err));
+    TD_TRY(td_set_in_form(&set, &context, model, &c->form, td_export_dequantizes(&c->export), err));
     TD_TRY(td_export_get(&planned, &context, set, &c->export, err));
     c->view = planned->view;
     c->reader = td_reader_for(&context);
@@ -135,7 +140,7 @@ static td_status write_target(converter *c, td_error *err)
         r.chunks[job].bytes = td_arena_alloc(&c->arena, chunk_bytes);
     TD_TRY(td_arena_check(&c->arena, err));
     TD_TRY(td_new_file_open(&r.file, c->target, c->view->length, err));
-    td_limit_readers(r.file.fd, c->target, c->model);
+    td_limit_readers(r.file.fd, c->target, c->models, 1 + c->form.lora_count);
 
     td_progress progress = td_progress_begin(c->view->length);
     td_status status = copy_view(&r, c->engine.pool, &progress, err);
@@ -150,10 +155,18 @@ static td_status convert(converter *c, td_error *err)
 {
     TD_TRY(read_arguments(c, err));
     TD_TRY(td_load_plugins(c->config, err));
-    TD_TRY(td_open_model(&c->model, c->config, c->source, err));
-    td_model *model = c->model;
-    td_log_warnings(model);
-    TD_TRY(check_target(c, model, err));
+    for (size_t i = 0; i <= c->form.lora_count; i++) {
+        const char *path = i ? TD_ITEMS(&c->config->loras, const char *)[i - 1] : c->source;
+        TD_TRY(td_open_model(&c->models[i], c->config, path, err));
+        const td_model *opened = c->models[i];
+        td_log_warnings(opened);
+        TD_TRY(check_target(c, opened, err));
+        if (opened->code != TD_OK)
+            return td_fail(err, opened->code, "model '%.300s': %s", opened->id, opened->message);
+        if (i)
+            c->form.loras[i - 1].model = opened;
+    }
+    td_model *model = c->models[0];
     if (plan(c, model, err) != TD_OK)
         return td_error_context(err, "model '%.300s'", model->id);
     return write_target(c, err);
@@ -167,6 +180,7 @@ int td_convert_command(const td_config *config)
     td_reader_close(&c.reader);
     td_arena_free(&c.arena);
     td_engine_stop(&c.engine);
-    td_model_unref(c.model);
+    for (size_t i = 0; i < TD_COUNT(c.models); i++)
+        td_model_unref(c.models[i]);
     return td_exit_status(status, &err);
 }

@@ -42,7 +42,7 @@ static bool lies_in_private(int fd, gid_t group)
     return realpath(link, real) && !classes_reaching(real, group);
 }
 
-void td_limit_readers(int fd, const char *path, const td_model *model)
+void td_limit_readers(int fd, const char *path, td_model *const *models, size_t count)
 {
     struct stat made, replaced;
     if (fstat(fd, &made) != 0)
@@ -54,11 +54,14 @@ void td_limit_readers(int fd, const char *path, const td_model *model)
         mode = replaced.st_mode & (S_IRWXU | classes_with(S_IROTH, path, group));
 
     bool is_hidden_anyway = lies_in_private(fd, group);
-    for (const td_member *m = model->members; m < model->members + model->weight_count; m++) {
-        char real[PATH_MAX];
-        mode &= S_IRWXU | classes_with(S_IROTH, m->file.path, group);
-        if (!is_hidden_anyway)
-            mode &= S_IRWXU | (realpath(m->file.path, real) ? classes_reaching(real, group) : 0);
-    }
+    for (size_t i = 0; i < count; i++)
+        for (const td_member *m = models[i]->members;
+             m < models[i]->members + models[i]->weight_count; m++) {
+            char real[PATH_MAX];
+            mode &= S_IRWXU | classes_with(S_IROTH, m->file.path, group);
+            if (!is_hidden_anyway)
+                mode &=
+                    S_IRWXU | (realpath(m->file.path, real) ? classes_reaching(real, group) : 0);
+        }
     fchmod(fd, mode);
 }

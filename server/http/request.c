@@ -206,6 +206,20 @@ td_text td_params_get(const td_params *params, const char *key)
     return (td_text){NULL, 0};
 }
 
+td_status td_request_values(const char ***values, size_t *count, td_request *request,
+                            const char *key, td_error *err)
+{
+    const td_params *params = &request->params;
+    *count = 0;
+    *values = td_arena_alloc(&request->arena, params->count * sizeof(char *));
+    if (!*values)
+        return td_fail_memory(err);
+    for (size_t i = 0; i < params->count; i++)
+        if (td_text_is(params->list[i].key, key))
+            (*values)[(*count)++] = params->list[i].value.data;
+    return TD_OK;
+}
+
 /* ---- The response ---- */
 
 static void add_header(td_buffer *headers, const char *name, const char *value)

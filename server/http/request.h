@@ -95,6 +95,10 @@ td_status td_request_read_params(td_request *request, td_error *err);
 /* `data` is NULL when it is absent. */
 td_text td_params_get(const td_params *params, const char *key);
 
+/* All the values of a parameter that may be repeated, from the request's arena. */
+td_status td_request_values(const char ***values, size_t *count, td_request *request,
+                            const char *key, td_error *err);
+
 static inline td_text td_request_param(const td_request *request, const char *key)
 {
     return td_params_get(&request->params, key);

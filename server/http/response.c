@@ -28,6 +28,8 @@ static const struct {
     [TD_INVALID_MODEL] = {422, "invalid_model"},
     [TD_UNSUPPORTED_DTYPE] = {422, "unsupported_dtype"},
     [TD_UNSUPPORTED_CONVERSION] = {422, "unsupported_conversion"},
+    [TD_UNSUPPORTED_ARCHITECTURE] = {422, "unsupported_architecture"},
+    [TD_CANNOT_MERGE] = {422, "cannot_merge"},
     [TD_NEEDS_SCALES] = {422, "needs_scales"},
     [TD_DTYPE_REQUIRED] = {422, "dtype_required"},
     [TD_EXPECTATION_FAILED] = {422, "expectation_failed"},

@@ -64,19 +64,17 @@ td_status td_route_tensor_bytes(td_request *request, td_error *err)
 
 static td_status read_export(td_export *export, td_request *request, td_error *err)
 {
-    const char **splits = td_arena_alloc(&request->arena, request->params.count * sizeof(char *));
-    if (!splits)
-        return td_fail_memory(err);
+    const char **splits;
+    size_t split_count;
+    TD_TRY(td_request_values(&splits, &split_count, request, "split", err));
     td_export_params params = {.format = td_request_param(request, "format"),
                                .dtype = td_request_param(request, "dtype"),
                                .match = td_request_param(request, "match"),
                                .shard = td_request_param(request, "shard"),
                                .plan = td_request_param(request, "plan"),
                                .splits = splits,
+                               .split_count = split_count,
                                .compute_dtype = td_compute_dtype(request->service, request->model)};
-    for (size_t i = 0; i < request->params.count; i++)
-        if (td_text_is(request->params.list[i].key, "split"))
-            splits[params.split_count++] = request->params.list[i].value.data;
     TD_TRY(td_read_device(&params.device, request, err));
     return td_export_parse(export, &params, &request->arena, err);
 }

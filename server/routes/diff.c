@@ -46,10 +46,12 @@ static void append_diff(td_buffer *text, const td_diff *item)
     if (item->error.code == TD_OK) {
         td_append_figure(text, "max_abs", item->distance.max_abs);
         td_append_figure(text, "rmse", item->distance.rmse);
+        td_append_figure(text, "relative_error", item->distance.relative_error);
         td_append_figure(text, "cosine", item->distance.cosine);
         td_buffer_printf(text, ",\"nonfinite\":%" PRIu64, item->distance.nonfinite);
     } else {
-        td_buffer_puts(text, ",\"max_abs\":null,\"rmse\":null,\"cosine\":null,\"nonfinite\":null");
+        td_buffer_puts(text, ",\"max_abs\":null,\"rmse\":null,\"relative_error\":null,"
+                             "\"cosine\":null,\"nonfinite\":null");
         td_append_error(text, &item->error);
     }
     td_buffer_puts(text, "}");
@@ -96,9 +98,11 @@ static td_status compare(td_long_work *w, td_error *err)
                        "name the model to compare with, as in diff?against=ID");
     td_model *other;
     pairs p = {.request = request};
+    td_form names = {.as_transformers = td_request_param(request, "names").data};
     TD_TRY(td_find_other_model(&other, request, "against", err));
     TD_TRY(td_request_set(&p.sets[0], request, true, err));
-    TD_TRY(td_set_dequantized(&p.sets[1], &request->context, other, err));
+    if (td_set_in_form(&p.sets[1], &request->context, other, &names, true, err) != TD_OK)
+        return td_error_context(err, "against '%.300s'", other->id);
 
     td_buffer_puts(&w->text, "{\"tensors\":[");
     TD_TRY(append_diffs(w, p, err));

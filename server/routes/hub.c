@@ -117,10 +117,15 @@ static bool names_snapshot(const td_hub_path *path)
     return path->directory->commit && td_text_is(path->revision, path->directory->commit);
 }
 
-td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path,
-                            const td_branch *branch, const td_request *request, td_error *err)
+td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path, td_text name,
+                            const td_request *request, td_error *err)
 {
-    td_revision_query query = {path->directory, branch, request->snapshot->portable_revisions,
+    td_branch branch;
+    TD_TRY(
+        td_branch_find(&branch, &request->context, request->snapshot, path->directory, name, err));
+    if (branch.adapter && td_repo_check(branch.directory, !request->rescanned, err) != TD_OK)
+        return td_error_context(err, "its base");
+    td_revision_query query = {&branch, request->snapshot->portable_revisions,
                                names_snapshot(path)};
     return td_revision_get(revision, &request->context, &query, err);
 }
@@ -130,13 +135,11 @@ static td_status get_named(const td_revision **revision, const td_hub_path *path
 {
     td_text name = path->revision;
     bool is_main = !name.length || names_snapshot(path);
-    const td_branch *branch = is_main ? td_branches : td_branch_find(name);
-    if (!branch)
-        return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");
-    TD_TRY(td_hub_get_branch(revision, path, branch, request, err));
-    if (name.length == TD_COMMIT_DIGITS && !td_text_is(name, (*revision)->commit))
+    TD_TRY(td_hub_get_branch(revision, path, is_main ? td_text_of("main") : name, request, err));
+    bool is_commit = name.length == TD_COMMIT_DIGITS && !memchr(name.data, '-', name.length);
+    if (is_commit && !td_text_is(name, (*revision)->commit))
         return td_fail(err, TD_MODEL_NOT_FOUND, "its files have changed; ask for %s again",
-                       branch->name);
+                       (*revision)->branch);
     return TD_OK;
 }
 
@@ -215,8 +218,9 @@ static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
     }
     td_buffer_puts(&url, "/hf/");
     append_encoded(&url, path->repo);
-    td_buffer_printf(&url, "/resolve/%s@%s/",
-                     revision->is_snapshot ? revision->commit : revision->branch->name, entry->tag);
+    td_buffer_puts(&url, "/resolve/");
+    append_encoded(&url, td_text_of(revision->is_snapshot ? revision->commit : revision->branch));
+    td_buffer_printf(&url, "@%s/", entry->tag);
     append_encoded(&url, path->path);
     td_set_header(request, MHD_HTTP_HEADER_LOCATION, td_buffer_text(&url));
     request->headers.failed |= url.failed;

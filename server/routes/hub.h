@@ -16,8 +16,8 @@ typedef struct td_hub_path {
 td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *const *words,
                            td_error *err);
 
-td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path,
-                            const td_branch *branch, const td_request *request, td_error *err);
+td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path, td_text name,
+                            const td_request *request, td_error *err);
 /* The revision that the path names, or main. */
 td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
                               td_request *request, td_error *err);

@@ -38,8 +38,8 @@ static json_t *date_of(const td_revision *revision)
 
 static json_t *describe_commit(const td_revision *revision)
 {
-    return json_pack("{ssssso}", "id", revision->commit, "title", revision->branch->name, "date",
-                     date_of(revision));
+    return json_pack("{sssoso}", "id", revision->commit, "title", td_json_string(revision->branch),
+                     "date", date_of(revision));
 }
 
 /* Appends an item to the list that the response is. */
@@ -146,14 +146,16 @@ static td_status write_paths(api_call *q, td_error *err)
 static td_status write_refs(api_call *q, td_error *err)
 {
     json_t *branches = json_array();
-    for (const td_branch *branch = td_branches; branch < td_branches + TD_BRANCH_COUNT; branch++) {
+    for (size_t i = 0; i < TD_BRANCH_COUNT; i++) {
+        const char *name = td_branch_names[i];
         const td_revision *revision;
-        td_status status = td_hub_get_branch(&revision, &q->path, branch, q->request, err);
+        td_status status =
+            td_hub_get_branch(&revision, &q->path, td_text_of(name), q->request, err);
         if (status == TD_OK)
-            branches = td_json_push(branches, json_pack("{ss ss+ ss}", "name", branch->name, "ref",
-                                                        "refs/heads/", branch->name, "targetCommit",
-                                                        revision->commit));
-        if (status != TD_OK && status != TD_MODEL_NOT_FOUND) {
+            branches =
+                td_json_push(branches, json_pack("{ss ss+ ss}", "name", name, "ref", "refs/heads/",
+                                                 name, "targetCommit", revision->commit));
+        if (status != TD_OK && td_branch_refuse(err) != TD_MODEL_NOT_FOUND) {
             json_decref(branches);
             return status;
         }

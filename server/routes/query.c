@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "server/http/router.h"
+
 td_dtype td_compute_dtype(const td_service *service, const td_model *model)
 {
     const td_buffer *rules = &service->config->compute_dtype_for;
@@ -15,25 +17,75 @@ td_dtype td_compute_dtype(const td_service *service, const td_model *model)
     return td_pool_accelerator(service->engine.pool) ? TD_F16 : TD_F32;
 }
 
+static td_status find_model(td_model **other, const td_request *request, const char *key,
+                            td_text name, td_error *err)
+{
+    if (td_snapshot_resolve(other, request->snapshot, name, err) != TD_OK)
+        return td_error_context(err, "%s", key);
+    td_status status = td_model_verify(*other, err);
+    if (status != TD_STALE_FILE && (*other)->code != TD_OK)
+        status = td_fail(err, (*other)->code, "%s", (*other)->message);
+    return status == TD_OK ? TD_OK : td_error_context(err, "%s '%.300s'", key, (*other)->id);
+}
+
+td_status td_find_other_model(td_model **other, const td_request *request, const char *key,
+                              td_error *err)
+{
+    return find_model(other, request, key, td_request_param(request, key), err);
+}
+
+static bool has_form(const td_request *request)
+{
+    static const char *const keys[] = {"strip_prefix", "names", "lora", "lora_scale", NULL};
+    for (size_t i = 0; i < request->params.count; i++)
+        if (td_text_is_listed(request->params.list[i].key, keys))
+            return true;
+    return false;
+}
+
+static td_status read_form(td_form *form, td_request *request, td_error *err)
+{
+    const char **loras, **scales;
+    td_form_params params = {.strip_prefix = td_request_param(request, "strip_prefix"),
+                             .names = td_request_param(request, "names")};
+    TD_TRY(td_request_values(&loras, &params.lora_count, request, "lora", err));
+    TD_TRY(td_request_values(&scales, &params.scale_count, request, "lora_scale", err));
+    params.scales = scales;
+    TD_TRY(td_form_parse(form, &params, err));
+    for (size_t i = 0; i < form->lora_count; i++) {
+        td_model *lora;
+        TD_TRY(find_model(&lora, request, "lora", td_text_of(loras[i]), err));
+        form->loras[i].model = lora;
+    }
+    /* A form rests on settings and on other tensors, so checking one tensor's file will not do. */
+    return request->route->flags & TD_ROUTE_CHECKS_FILES ? td_model_verify(request->model, err)
+                                                         : TD_OK;
+}
+
 td_status td_request_set(const td_tensor_set **set, td_request *request, bool dequantized,
                          td_error *err)
 {
-    const td_tensor_set **kept = &request->sets[dequantized];
-    if (!*kept)
-        TD_TRY((dequantized ? td_set_dequantized : td_set_stored)(kept, &request->context,
-                                                                  request->model, err));
-    *set = *kept;
+    if (!request->sets[dequantized]) {
+        td_form form = {0};
+        if (has_form(request))
+            TD_TRY(read_form(&form, request, err));
+        TD_TRY(td_set_in_form(set, &request->context, request->model, &form, dequantized, err));
+        request->sets[dequantized] = *set;
+    }
+    *set = request->sets[dequantized];
     return TD_OK;
 }
 
 td_status td_find_entry(td_entry *entry, td_request *request, td_text name, bool wants_values,
                         td_error *err)
 {
+    const td_model *model = request->model;
+    bool dequantized = wants_values;
+    if (!has_form(request))
+        dequantized = (wants_values || !td_model_tensor(model, name)) &&
+                      td_may_need_dequantizing(model, name);
     const td_tensor_set *set;
-    TD_TRY(td_request_set(&set, request, false, err));
-    if (!wants_values && td_model_tensor(set->model, name))
-        return td_set_find(entry, set, name, err);
-    TD_TRY(td_request_set(&set, request, td_may_need_dequantizing(set->model, name), err));
+    TD_TRY(td_request_set(&set, request, dequantized, err));
     return td_set_find(entry, set, name, err);
 }
 
@@ -63,14 +115,32 @@ td_status td_read_selection(td_selection *selection, td_request *request, const 
     return shard.data ? td_parse_shard(selection, shard, axis, err) : TD_OK;
 }
 
+/* Whether the name is that of a packed weight's values, such as X.weight, and not of its codes. */
+static bool is_logical_name(const td_entry *entry, td_text name)
+{
+    td_text stored = td_tensor_name(entry->stored);
+    const char *dot = memrchr(stored.data, '.', stored.length);
+    size_t length = dot ? (size_t)(stored.data + stored.length - dot - 1) : stored.length;
+    return entry->weight &&
+           (name.length < length || memcmp(name.data + name.length - length,
+                                           stored.data + stored.length - length, length) != 0);
+}
+
 td_tensor td_tensor_as_named(const td_entry *entry, td_text name)
 {
     td_tensor named = *entry->stored;
-    if (td_text_compare(name, td_tensor_name(&named)) != 0) {
-        named.name = name.data;
-        named.name_length = (uint16_t)name.length;
-        named.shape = entry->shape;
-        named.ndim = (uint8_t)entry->ndim;
+    named.name = name.data;
+    named.name_length = (uint16_t)name.length;
+    if (!entry->is_derived && !is_logical_name(entry, name))
+        return named;
+    named.shape = entry->shape;
+    named.ndim = (uint8_t)entry->ndim;
+    named.offset = TD_NO_OFFSET;
+    if (entry->is_derived) {
+        const td_dtype_info *type = &td_dtypes[entry->dtype];
+        named.dtype = (uint8_t)entry->dtype;
+        named.bytes =
+            td_ceil_div(td_entry_elements(entry), type->block_elements) * type->block_bytes;
     }
     return named;
 }
@@ -152,27 +222,16 @@ td_status td_read_query(td_entry *entry, td_query *query, td_request *request, t
     TD_TRY(td_find_entry(entry, request, name, converts, err));
 
     const td_tensor *stored = entry->stored;
-    if (dtype.data && !converts && strcasecmp(dtype.data, td_tensor_dtype_name(stored)) != 0)
+    td_tensor named = td_tensor_as_named(entry, name);
+    if (dtype.data && !converts && strcasecmp(dtype.data, td_tensor_dtype_name(&named)) != 0)
         return td_fail(err, TD_INVALID_PARAMETER,
                        "dtype: '%.*s' is not one of f32, f16, bf16, f64, i64 and compute",
                        TD_SHOW(dtype));
     TD_TRY(td_read_device(&query->device, request, err));
-    if (!converts && td_text_compare(name, td_tensor_name(stored)) != 0)
+    if (!converts && !entry->is_derived && is_logical_name(entry, name))
         return td_fail(err, TD_DTYPE_REQUIRED,
                        "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "
                        "values, or ask for that name",
                        stored->name);
-    td_tensor named = td_tensor_as_named(entry, name);
     return td_check_expectations(params, &named, err);
-}
-
-td_status td_find_other_model(td_model **other, const td_request *request, const char *key,
-                              td_error *err)
-{
-    if (td_snapshot_resolve(other, request->snapshot, td_request_param(request, key), err) != TD_OK)
-        return td_error_context(err, "%s", key);
-    td_status status = td_model_verify(*other, err);
-    if (status != TD_STALE_FILE && (*other)->code != TD_OK)
-        status = td_fail(err, (*other)->code, "%s", (*other)->message);
-    return status == TD_OK ? TD_OK : td_error_context(err, "%s '%.300s'", key, (*other)->id);
 }

@@ -1,10 +1,11 @@
 /* The query parameters that several routes share. */
 #pragma once
 
+#include "core/form/form.h"
 #include "core/view/output.h"
 #include "server/http/request.h"
 
-/* The tensor set that the request is about. */
+/* The model in the form that strip_prefix=, names= and lora= ask for. */
 td_status td_request_set(const td_tensor_set **set, td_request *request, bool dequantized,
                          td_error *err);
 /* Finds the entry of this name. With `wants_values`, a quantized weight is dequantized. Without it,
@@ -21,7 +22,10 @@ td_status td_read_selection(td_selection *selection, td_request *request, const 
                             td_error *err);
 td_status td_read_device(td_device *device, const td_request *request, td_error *err);
 
-/* The entry as `info` describes it under this name: a stored name has the stored shape. */
+#define TD_NO_OFFSET UINT64_MAX
+
+/* The entry as `info` describes it under this name. The stored name of a packed weight has the
+ * stored shape. Where no run of the file is the tensor, the offset is TD_NO_OFFSET. */
 td_tensor td_tensor_as_named(const td_entry *entry, td_text name);
 /* expect_shape=, expect_elements= and expect_dtype=. */
 td_status td_check_expectations(const td_params *params, const td_tensor *named, td_error *err);

@@ -3,6 +3,8 @@
 #define PARAMS(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define PAGING "match", "limit", "after"
 #define SELECTION "slice", "rows", "shard", "axis"
+#define FORM "strip_prefix", "names", "lora", "lora_scale"
+#define LORAS "lora", "lora_scale"
 #define EXPECTATIONS "expect_shape", "expect_elements", "expect_dtype"
 #define HUB .flags = TD_ROUTE_CATALOG | TD_ROUTE_ANY_PARAMS, .describe_error = td_hub_describe_error
 
@@ -10,25 +12,29 @@ const td_route td_routes[] = {
     {"GET", "/models", td_route_models, PARAMS(PAGING, "kind"), .flags = TD_ROUTE_CATALOG},
     {"GET", "/models/{id}", td_route_model, PARAMS("revision"), .flags = TD_ROUTE_BROKEN_OK},
     {"GET", "/models/{id}/metadata", td_route_metadata, .params = PARAMS("key", "revision")},
-    {"GET", "/models/{id}/tensors", td_route_tensors, .params = PARAMS(PAGING, "revision")},
+    {"GET", "/models/{id}/tensors", td_route_tensors, PARAMS(FORM, PAGING, "revision"),
+     .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/tensors/{name}", td_route_tensor_bytes,
-     PARAMS(SELECTION, "dtype", "format", "range", "device", EXPECTATIONS, "revision"),
-     .flags = TD_ROUTE_CHECKS_FILES},
+     PARAMS(FORM, SELECTION, "dtype", "format", "range", "device", EXPECTATIONS, "revision"),
+     .flags = TD_ROUTE_CHECKS_FILES, .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/info/{name}", td_route_tensor_info,
-     .params = PARAMS(EXPECTATIONS, "revision")},
+     PARAMS(FORM, EXPECTATIONS, "revision"), .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/export", td_route_export,
-     PARAMS("format", "dtype", "match", "shard", "plan", "split", "range", "device", "revision"),
-     .repeats = PARAMS("split")},
+     PARAMS(FORM, "format", "dtype", "match", "shard", "plan", "split", "range", "device",
+            "revision"),
+     .repeats = PARAMS("split", LORAS)},
     {"POST", "/models/{id}/batch", td_route_batch,
-     .params = PARAMS("format", "range", "device", "revision")},
+     PARAMS(FORM, "format", "range", "device", "revision"), .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/files/{path}", td_route_file, PARAMS("range", "revision"),
      .flags = TD_ROUTE_CHECKS_FILES},
     {"GET", "/models/{id}/compatible", td_route_compatible,
      .params = PARAMS("base", "family", "revision")},
-    {"GET", "/models/{id}/stats", td_route_model_stats, .params = PARAMS("match", "revision")},
-    {"GET", "/models/{id}/stats/{name}", td_route_tensor_stats,
-     .params = PARAMS(SELECTION, "revision")},
-    {"GET", "/models/{id}/diff", td_route_diff, .params = PARAMS("against", "match", "revision")},
+    {"GET", "/models/{id}/stats", td_route_model_stats, PARAMS(FORM, "match", "revision"),
+     .repeats = PARAMS(LORAS)},
+    {"GET", "/models/{id}/stats/{name}", td_route_tensor_stats, PARAMS(FORM, SELECTION, "revision"),
+     .repeats = PARAMS(LORAS)},
+    {"GET", "/models/{id}/diff", td_route_diff, PARAMS(FORM, "against", "match", "revision"),
+     .repeats = PARAMS(LORAS)},
     {"GET", "/hf/api/models/{path}", td_route_hub_api, PARAMS("recursive", "blobs"), HUB,
      .repeats = PARAMS("expand")},
     {"POST", "/hf/api/models/{path}", td_route_hub_api, NULL, HUB},

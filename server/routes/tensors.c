@@ -22,7 +22,7 @@ static json_t *shape_2d(const td_tensor *tensor)
 
 static json_t *describe_tensor(const td_entry *entry, const td_tensor *named, bool is_convertible)
 {
-    bool has_offset = td_tensor_is_extent(named) && td_tensor_order(named, entry->stored) == 0;
+    bool has_offset = td_tensor_is_extent(named) && named->offset != TD_NO_OFFSET;
     json_t *info = td_json_with(json_object(), "name", td_json_text(td_tensor_name(named)));
     info = td_json_with(info, "dtype", json_string(td_tensor_dtype_name(named)));
     info = td_json_with(info, "shape", td_json_shape(named->shape, named->ndim));
@@ -73,7 +73,7 @@ static td_status append_info(td_buffer *text, td_request *request, td_text name,
 
     bool has_values = named.flags & TD_TENSOR_PACKED || td_can_convert(entry.dtype, TD_TO_F32);
     json_t *info = describe_tensor(&entry, &named, status == TD_OK && has_values);
-    if (entry.weight)
+    if (entry.weight && (!entry.is_derived || status != TD_OK))
         info = td_json_with(
             info, "quantization",
             status == TD_OK ? describe_weight(&entry)

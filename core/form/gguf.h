@@ -1,0 +1,31 @@
+/* A GGUF language model as the repo that transformers would have saved. Everything here fails with
+ * TD_UNSUPPORTED_ARCHITECTURE for what it does not know, and names that. */
+#pragma once
+
+#include "core/array/tensor_set.h"
+
+/* The tensors with transformers' names, axes and values, from the model's dequantized set. It is a
+ * kept plan. */
+td_status td_set_from_gguf(const td_tensor_set **set, const td_context *context,
+                           const td_tensor_set *from, td_error *err);
+
+/* A new config.json, without a dtype. */
+td_status td_gguf_config(json_t **config, const td_context *context, const td_model *model,
+                         td_error *err);
+
+typedef struct td_text_file {
+    const char *name;
+    td_text text;
+} td_text_file;
+
+typedef struct td_text_files {
+    const td_text_file *files;
+    size_t count;
+} td_text_files;
+
+/* The tokenizer's files and generation_config.json. It is a kept plan. */
+td_status td_gguf_side_files(const td_text_files **files, const td_context *context,
+                             const td_model *model, td_error *err);
+
+/* About the most memory that all three take. */
+uint64_t td_gguf_memory(const td_model *model);
