@@ -185,7 +185,7 @@ def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
     write(tmp_path / "bare", {"model.safetensors": weights()})
     write(tmp_path / "garbled", PLAIN | {"config.json": b"{"})
     write(tmp_path / "listed", PLAIN | {"config.json": b"[]"})
-    write(tmp_path / "painter", PIPELINE)
+    write(tmp_path / "painter", PIPELINE | {"unet/config.json": b"[]"})
     one = save({"w": np.ones(1)})
     write(tmp_path / "several", {"config.json": b"{}", "a.safetensors": one, "b.safetensors": one})
     write(tmp_path / "gguf", {"config.json": b"{}"})
@@ -196,9 +196,9 @@ def test_a_repo_that_cannot_be_converted_says_why(serve, tmp_path):
         "bare": "no config.json",
         "garbled": "not valid JSON",
         "listed": "not a JSON object",
-        "painter": "no main weights",
+        "painter": "none of its parts",
         "several": "no main weights",
-        "gguf": "are gguf",
+        "gguf": "architecture",
         "hqq": "l.qweight.*cannot be decoded",
     }
     assert_only_main(api, reasons)
