@@ -189,9 +189,17 @@ td_status td_reader_read(uint8_t *dst, td_reader *reader, const td_array *array,
     return at + length == end ? verify_node(&reader->root, err) : TD_OK;
 }
 
+void td_reader_leave(td_reader *reader, td_leftover leftover)
+{
+    if (reader->leftover.value)
+        reader->leftover.free(reader->leftover.value);
+    reader->leftover = leftover;
+}
+
 void td_reader_close(td_reader *reader)
 {
     close_array(reader);
+    td_reader_leave(reader, (td_leftover){0});
     td_open_files_close(&reader->files);
     for (size_t i = 0; i < TD_ITEM_COUNT(&reader->buffers, td_scratch); i++)
         free(TD_ITEMS(&reader->buffers, td_scratch)[i].data);

@@ -108,6 +108,12 @@ td_status td_node_read_bytes(uint8_t *dst, td_node *node, uint64_t at, size_t le
 
 /* ---- Reading, for everyone else ---- */
 
+/* What a node that has closed leaves for a node of a later array, such as a stream's position. */
+typedef struct td_leftover {
+    void *value;
+    void (*free)(void *value);
+} td_leftover;
+
 /* Reads one array at a time, on one thread, in memory that does not grow with the array. */
 typedef struct td_reader {
     const td_engine *engine;
@@ -116,6 +122,7 @@ typedef struct td_reader {
     td_node root;      /* its array is NULL while none is open */
     td_arena arena;    /* of the nodes */
     td_buffer buffers; /* td_scratch; kept from one array to the next, to spare page faults */
+    td_leftover leftover;
 } td_reader;
 
 static inline td_reader td_reader_for(const td_context *context)
@@ -129,5 +136,7 @@ td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err
  * use them until td_open_files_check has passed for reader->files. */
 td_status td_reader_read(uint8_t *dst, td_reader *reader, const td_array *array, uint64_t at,
                          size_t length, uint64_t end, td_error *err);
-/* Must come before the last array that it read is freed. The reader can be used again. */
+/* Frees the last leftover, and keeps this one. */
+void td_reader_leave(td_reader *reader, td_leftover leftover);
+/* Must come before the arrays that it read are freed. The reader can be used again. */
 void td_reader_close(td_reader *reader);

@@ -1,4 +1,6 @@
 /* The arrays that read files. No other kind knows a model or a file. */
+#include <stdlib.h>
+
 #include "core/array/nodes.h"
 #include "core/base/util.h"
 #include "core/formats/cursor.h"
@@ -77,57 +79,88 @@ static const td_array_ops in_place_ops = {"stored", .read = read_in_place, .hash
 
 /* ---- Tensors that their importer reads ---- */
 
+/* On the heap, since a stream points into it and may outlive its node. */
 typedef struct importer_state {
+    const td_importer *importer;
+    uint64_t serial; /* of the tensor */
     td_tensor_spec spec;
     td_cursor cursor;
-    const uint8_t *staged; /* NULL if the staging cache has no room, and the tensor is streamed */
     void *stream;
     bool is_streaming, is_verified;
     uint64_t position; /* in the stream */
 } importer_state;
 
-static const td_importer *importer_of(const td_node *node)
+typedef struct node_state {
+    importer_state *importer;
+    const uint8_t *staged; /* NULL if the staging cache has no room, and the tensor is streamed */
+} node_state;
+
+static importer_state *state_of(const td_node *node)
 {
-    return stored_of(node)->tensor->extra->importer;
+    return ((node_state *)node->state)->importer;
+}
+
+static void close_stream(importer_state *state)
+{
+    if (state->is_streaming)
+        state->importer->stream_close(state->stream);
+    state->is_streaming = false;
+}
+
+static void free_state(void *argument)
+{
+    importer_state *state = argument;
+    close_stream(state);
+    td_cursor_free(&state->cursor);
+    free(state);
 }
 
 /* Called before each use of the cursor, since the reader may have reopened the file. */
 static td_status open_file(td_node *node, td_error *err)
 {
-    importer_state *state = node->state;
+    td_cursor *cursor = &state_of(node)->cursor;
     TD_TRY(td_check_cancelled(&node->reader->cancel, err));
-    return td_open_files_get(&state->cursor.fd, &node->reader->files, state->cursor.file, err);
+    return td_open_files_get(&cursor->fd, &node->reader->files, cursor->file, err);
 }
 
+/* Each item of a batch is an array of its own, so a stream goes on from where the last left it. */
 static td_status open_importer(td_node *node, td_error *err)
 {
-    importer_state *state = node->state;
-    state->spec = td_tensor_spec_of(stored_of(node)->tensor);
-    td_cursor_init(&state->cursor, stored_of(node)->extent.file, -1);
+    const stored *s = stored_of(node);
+    td_leftover *leftover = &node->reader->leftover;
+    importer_state *state = leftover->free == free_state ? leftover->value : NULL;
+    if (state && state->serial == s->tensor->extra->serial &&
+        state->cursor.file == s->extent.file) {
+        *leftover = (td_leftover){0};
+    } else {
+        if (!(state = malloc(sizeof *state)))
+            return td_fail_memory(err);
+        *state = (importer_state){s->tensor->extra->importer, s->tensor->extra->serial,
+                                  td_tensor_spec_of(s->tensor)};
+        td_cursor_init(&state->cursor, s->extent.file, -1);
+    }
+    ((node_state *)node->state)->importer = state;
     return open_file(node, err);
 }
 
 /* A failure on a file that was being written to says nothing about the model. */
 static td_status importer_result(td_node *node, td_status returned, td_error *err)
 {
-    td_status status = td_importer_result(returned, &((importer_state *)node->state)->cursor, err);
-    if (status != TD_OK)
-        TD_TRY(td_open_files_check(&node->reader->files, err));
+    td_status status = td_importer_result(returned, &state_of(node)->cursor, err);
+    if (status == TD_OK)
+        return TD_OK;
+    close_stream(state_of(node));
+    TD_TRY(td_open_files_check(&node->reader->files, err));
     return status;
-}
-
-static void close_stream(td_node *node)
-{
-    importer_state *state = node->state;
-    if (state->is_streaming)
-        importer_of(node)->stream_close(state->stream);
-    state->is_streaming = false;
 }
 
 static void close_importer(td_node *node)
 {
-    close_stream(node);
-    td_cursor_free(&((importer_state *)node->state)->cursor);
+    importer_state *state = state_of(node);
+    if (state && state->is_streaming)
+        td_reader_leave(node->reader, (td_leftover){state, free_state});
+    else if (state)
+        free_state(state);
 }
 
 /* Importers get aligned floats, and their NaNs become the one that every conversion gives. */
@@ -135,13 +168,13 @@ static td_status read_packed(uint8_t *dst, td_node *node, uint64_t first, size_t
                              td_reach reach, td_error *err)
 {
     (void)reach;
-    importer_state *state = node->state;
+    importer_state *state = state_of(node);
     float values[STACK_BUFFER_BYTES / sizeof(float)];
     for (size_t done = 0, step; done < count; done += step) {
         step = td_min(count - done, TD_COUNT(values));
         TD_TRY(open_file(node, err));
-        td_status status = importer_of(node)->read_values(values, &state->cursor, &state->spec,
-                                                          first + done, step, err);
+        td_status status = state->importer->read_values(values, &state->cursor, &state->spec,
+                                                        first + done, step, err);
         TD_TRY(importer_result(node, status, err));
         for (size_t i = 0; i < step; i++)
             td_write_float(dst + (done + i) * sizeof(float), values[i], TD_TO_F32);
@@ -156,8 +189,8 @@ static void add_packed_cost(td_cost *cost, const td_array *array)
 }
 
 static const td_array_ops packed_ops = {
-    "unpacked",      sizeof(importer_state), .read = read_packed,    hash_origin,
-    add_packed_cost, open_importer,          .close = close_importer};
+    "unpacked",      sizeof(node_state), .read = read_packed,    hash_origin,
+    add_packed_cost, open_importer,      .close = close_importer};
 
 /* ---- Staged tensors, which can only be decoded from their start ---- */
 
@@ -170,12 +203,12 @@ static uint64_t staged_bytes(const td_node *node)
 static td_status pull(uint8_t *dst, td_node *node, size_t length, td_error *err)
 {
     enum { MAX_STEP = 1 << 20 }; /* between checks that the bytes are still wanted */
-    importer_state *state = node->state;
+    importer_state *state = state_of(node);
     size_t done = 0;
     do {
         size_t step = td_min(length - done, MAX_STEP);
         TD_TRY(open_file(node, err));
-        td_status status = importer_of(node)->stream_read(state->stream, dst + done, step, err);
+        td_status status = state->importer->stream_read(state->stream, dst + done, step, err);
         TD_TRY(importer_result(node, status, err));
         state->position += step;
         done += step;
@@ -186,13 +219,13 @@ static td_status pull(uint8_t *dst, td_node *node, size_t length, td_error *err)
 /* Going back means starting over. */
 static td_status read_stream(uint8_t *dst, td_node *node, uint64_t at, size_t length, td_error *err)
 {
-    importer_state *state = node->state;
+    importer_state *state = state_of(node);
     if (!state->is_streaming || at < state->position) {
-        close_stream(node);
+        close_stream(state);
         TD_TRY(open_file(node, err));
         td_seek(&state->cursor, state->spec.offset);
         td_status opened =
-            importer_of(node)->stream_open(&state->stream, &state->cursor, &state->spec, err);
+            state->importer->stream_open(&state->stream, &state->cursor, &state->spec, err);
         state->is_streaming = opened == TD_OK;
         state->position = 0;
         TD_TRY(importer_result(node, opened, err));
@@ -210,7 +243,7 @@ static td_status stage(void *dst, td_arena *arena, void *context, td_error *err)
     (void)arena;
     td_node *node = context;
     TD_TRY(read_stream(dst, node, 0, staged_bytes(node), err));
-    close_stream(node);
+    close_stream(state_of(node));
     return td_open_files_check(&node->reader->files, err);
 }
 
@@ -230,7 +263,7 @@ static td_status open_staged(td_node *node, td_error *err)
     const void *bytes;
     TD_TRY(td_cache_get(&bytes, reader->engine->staging, &key, &maker, &reader->arena,
                         &reader->cancel, err));
-    ((importer_state *)node->state)->staged = bytes;
+    ((node_state *)node->state)->staged = bytes;
     node->is_sequential = !bytes;
     return TD_OK;
 }
@@ -239,7 +272,7 @@ static td_status read_staged(uint8_t *dst, td_node *node, uint64_t first, size_t
                              td_reach reach, td_error *err)
 {
     (void)reach;
-    const importer_state *state = node->state;
+    const node_state *state = node->state;
     size_t size = td_dtypes[node->array->dtype].block_bytes;
     if (state->staged)
         memcpy(dst, state->staged + first * size, count * size);
@@ -252,10 +285,11 @@ static td_status read_staged(uint8_t *dst, td_node *node, uint64_t first, size_t
 /* Damage to a stream shows only at its end. */
 static td_status verify_staged(td_node *node, td_error *err)
 {
-    importer_state *state = node->state;
-    if (state->is_streaming && !state->is_verified)
-        TD_TRY(read_stream(NULL, node, staged_bytes(node), 0, err));
-    state->is_verified = state->is_streaming;
+    importer_state *state = state_of(node);
+    if (!state->is_streaming || state->is_verified)
+        return TD_OK;
+    TD_TRY(read_stream(NULL, node, staged_bytes(node), 0, err));
+    state->is_verified = true;
     return TD_OK;
 }
 
@@ -265,8 +299,8 @@ static void add_staged_cost(td_cost *cost, const td_array *array)
     cost->stages = true;
 }
 
-static const td_array_ops staged_ops = {"stored",      sizeof(importer_state), .read = read_staged,
-                                        hash_origin,   add_staged_cost,        open_staged,
+static const td_array_ops staged_ops = {"stored",      sizeof(node_state), .read = read_staged,
+                                        hash_origin,   add_staged_cost,    open_staged,
                                         verify_staged, close_importer};
 
 /* ---- Constructors ---- */

@@ -28,6 +28,9 @@ struct td_cache {
     void *tree;
     item_list idle;    /* the items without holders, least recently used first */
     item_list evicted; /* freed once the lock is released, since they may hold other items */
+    /* The latest large item that had to be made. It is not counted against the capacity, or each
+     * use would evict it or the small items that are used with it. */
+    item *exempt;
     uint64_t bytes, idle_bytes, capacity;
 };
 
@@ -88,14 +91,19 @@ static void evict(item *it)
     TAILQ_INSERT_TAIL(&cache->evicted, it, link);
     cache->bytes -= it->bytes;
     cache->idle_bytes -= it->bytes;
+    if (cache->exempt == it)
+        cache->exempt = NULL;
 }
 
-/* Evicts only items that were last used before `before_ms`, and never `spared`. */
-static bool make_room(td_cache *cache, uint64_t room, uint64_t before_ms, const item *spared)
+/* Evicts only items that were last used before `before_ms`. */
+static bool make_room(td_cache *cache, uint64_t room, uint64_t before_ms)
 {
-    while (cache->bytes + room > cache->capacity) {
+    uint64_t capacity = cache->capacity + (cache->exempt ? cache->exempt->bytes : 0);
+    while (cache->bytes + room > capacity) {
         item *oldest = TAILQ_FIRST(&cache->idle);
-        if (!oldest || oldest == spared || oldest->used_ms >= before_ms)
+        if (oldest && oldest == cache->exempt)
+            oldest = TAILQ_NEXT(oldest, link);
+        if (!oldest || oldest->used_ms >= before_ms)
             return false;
         evict(oldest);
     }
@@ -151,14 +159,13 @@ void td_cache_expire(td_cache *cache, uint64_t before_ms)
 
 /* ---- Large values ---- */
 
-/* The item stays even if it is larger than the cache, or it would be made again for every use. */
 static void release(void *held)
 {
     item *it = held;
     td_cache *cache = it->cache;
     pthread_mutex_lock(&cache->lock);
     let_go(it);
-    make_room(cache, 0, UINT64_MAX, it);
+    make_room(cache, 0, UINT64_MAX);
     unlock(cache);
 }
 
@@ -168,7 +175,9 @@ static td_status make(item **made, td_cache *cache, const td_cache_key *key,
 {
     if (maker->is_optional && cache->bytes - cache->idle_bytes + maker->room > cache->capacity)
         return TD_OK;
-    make_room(cache, maker->room, UINT64_MAX, NULL);
+    if (maker->room > cache->capacity / 2)
+        cache->exempt = NULL;
+    make_room(cache, maker->room, UINT64_MAX);
     item *it = insert(cache, key, maker->size);
     if (!it)
         return maker->is_optional ? TD_OK : td_fail_memory(err);
@@ -186,6 +195,8 @@ static td_status make(item **made, td_cache *cache, const td_cache_key *key,
     it->is_made = true;
     it->bytes += it->arena.bytes;
     cache->bytes += it->arena.bytes;
+    if (!maker->is_optional && it->bytes > cache->capacity / 2)
+        cache->exempt = it;
     *made = it;
     return TD_OK;
 }
@@ -210,7 +221,8 @@ td_status td_cache_get(const void **value, td_cache *cache, const td_cache_key *
         hold(it);
     else if (maker)
         status = make(&it, cache, key, maker, err);
-    if (it && !make_room(cache, 0, UINT64_MAX, NULL))
+    make_room(cache, 0, UINT64_MAX);
+    if (it && cache->bytes > cache->capacity)
         holder->bytes += it->bytes;
     unlock(cache);
     if (!it)
@@ -248,7 +260,7 @@ void td_cache_write(td_cache *cache, const td_cache_key *key, const void *value,
                     uint64_t since_ms)
 {
     pthread_mutex_lock(&cache->lock);
-    bool is_wanted = !find(cache, key) && make_room(cache, bytes_for(size), since_ms, NULL);
+    bool is_wanted = !find(cache, key) && make_room(cache, bytes_for(size), since_ms);
     item *it = is_wanted ? insert(cache, key, size) : NULL;
     if (it) {
         memcpy(it->value, value, size);

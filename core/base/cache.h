@@ -23,7 +23,8 @@ void td_cache_expire(td_cache *cache, uint64_t before_ms);
  *
  * A value stays in place until the arena `holder` is freed. If the cache is over its capacity, the
  * value's bytes are added to the holder's. A thread that wants a value while another is making it
- * waits. Failures are not remembered. */
+ * waits. Failures are not remembered. Of the values that are not optional and take over half of the
+ * capacity, the latest is kept beside it. */
 
 typedef struct td_cache_maker {
     /* Fills `size` bytes. What they point to must come from `arena`, which is freed with them. */

@@ -6,6 +6,7 @@
 #include "core/base/util.h"
 #include "core/formats/builder.h"
 #include "core/formats/limits.h"
+#include "core/formats/meta.h"
 #include "core/formats/registry.h"
 
 /* Where the model ends in its file; 0 if its format does not tell. */
@@ -79,9 +80,9 @@ static td_status open_and_import(td_table *table, td_error *err)
     td_cursor_init(&in, &table->file, fd);
     in.hash = &hash;
     td_status status = import(table, &in, err);
-    /* Metadata is held as JSON text, in buffers that double. An importer may know better. */
-    if (!table->header_memory)
-        table->header_memory = 8 * in.bytes_read;
+    /* Unless the importer knows better, all of the header may be metadata. */
+    if (!table->header_memory && table->importer && table->importer->read_metadata)
+        table->header_memory = TD_META_GROWTH * in.bytes_read;
     td_cursor_free(&in);
     close(fd);
 

@@ -10,7 +10,10 @@
 #include "core/formats/limits.h"
 #include "core/formats/table.h"
 
-enum { TD_META_LIST_HEAD = 64 };
+enum {
+    TD_META_LIST_HEAD = 64,
+    TD_META_GROWTH = 8, /* about the memory for each byte of metadata in a file, while it is read */
+};
 
 typedef struct td_meta_level {
     size_t start; /* of this list or map in the value's text */

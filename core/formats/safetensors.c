@@ -8,6 +8,7 @@
 #include "core/formats/builder.h"
 #include "core/formats/json_cursor.h"
 #include "core/formats/limits.h"
+#include "core/formats/meta.h"
 #include "core/formats/registry.h"
 #include "kernels/number.h"
 
@@ -154,7 +155,9 @@ static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t 
     while (td_json_next_key(json)) {
         td_text name = td_text_in(&json->text);
         if (td_text_is(name, metadata_key)) {
+            uint64_t start = td_json_offset(json);
             TD_TRY(skim_metadata(table->table, json, err));
+            table->table->header_memory += TD_META_GROWTH * (td_json_offset(json) - start);
             continue;
         }
         if (name.length > sizeof e.name)
@@ -183,6 +186,7 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
     uint64_t data_start = td_tell(in) + json.unfetched;
     td_builder_set_data_start(table, data_start);
     td_builder_forbid_overlap(table);
+    table->table->header_memory = TD_MAX_NAME_BYTES; /* the tensors' entries are streamed */
     td_status status = read_entries(table, &json, td_cursor_size(in) - data_start, err);
     return td_json_close(&json, status, err);
 }

@@ -15,7 +15,7 @@ __attribute__((cold)) void td_json_fail(td_json_reader *json, td_json_failure fa
     if (failed(json))
         return;
     json->failure = failure;
-    json->failure_offset = json->end_offset - (uint64_t)(json->end - json->next);
+    json->failure_offset = td_json_offset(json);
     json->next = json->end;
     json->unfetched = 0;
 }

@@ -46,6 +46,11 @@ typedef struct td_json_reader {
     const char *expected; /* for TD_JSON_INVALID, what should have been there: "a value" */
 } td_json_reader;
 
+static inline uint64_t td_json_offset(const td_json_reader *json)
+{
+    return json->end_offset - (uint64_t)(json->end - json->next);
+}
+
 void td_json_reader_init(td_json_reader *json, td_text text);
 /* The text has `length` bytes, and its first counts as byte `offset` in errors. A key, string or
  * word of more than `max_text` bytes is TD_JSON_TOO_LARGE. */

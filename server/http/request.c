@@ -7,14 +7,16 @@
 #include "core/base/nearest.h"
 #include "server/http/router.h"
 
-enum { MAX_PARAMS = 128, CANCEL_CHECK_MS = 100 };
+enum { MAX_PARAMS = 128, CANCEL_CHECK_MS = 100, SLOW_CHUNK_MS = 2000 };
 
 /* ---- Limits ---- */
 
-/* Until something is sent, a closed socket looks the same as a half-closed one, so both count. */
-static td_status check_socket(const td_request *request, td_error *err)
+/* Until more is sent, a closed socket looks the same as a half-closed one. So both count, unless
+ * the next chunk is soon to tell them apart. */
+static td_status check_socket(const td_request *request, uint64_t now_ms, td_error *err)
 {
-    short events = request->streamed ? 0 : POLLRDHUP;
+    bool sends_soon = request->streamed && now_ms < request->pacer.began_ms + SLOW_CHUNK_MS;
+    short events = sends_soon ? 0 : POLLRDHUP;
     if (poll(&(struct pollfd){request->connection->socket, events, 0}, 1, 0) <= 0)
         return TD_OK;
     return td_fail(err, TD_BAD_REQUEST,
@@ -30,7 +32,7 @@ static td_status check_cancelled(void *caller, td_error *err)
     uint64_t now = td_now_ms();
     if (now < request->next_cancel_check_ms)
         return TD_OK;
-    TD_TRY(check_socket(request, err));
+    TD_TRY(check_socket(request, now, err));
     request->next_cancel_check_ms = now + CANCEL_CHECK_MS;
     return TD_OK;
 }

@@ -98,7 +98,8 @@ static td_status read_item(td_params *params, td_selection *selection, json_t *i
         const char *key = json_object_iter_key(at);
         const json_t *value = json_object_iter_value(at);
         TD_TRY(check_field(key, err));
-        if (json_is_array(value) && strcmp(key, "rows") == 0)
+        bool is_empty_text = json_is_string(value) && !json_string_length(value);
+        if ((json_is_array(value) || is_empty_text) && strcmp(key, "rows") == 0)
             TD_TRY(read_rows(selection, value, arena, err));
         else if (!json_is_null(value))
             TD_TRY(read_field(&params->list[params->count++], key, value, arena, err));
