@@ -57,8 +57,11 @@ static td_status append_entry(api_call *q, const td_repo_entry *entry, bool expa
 
 static td_status write_info(api_call *q, td_error *err)
 {
-    TD_TRY(td_context_admit(&q->request->context, false, q->revision->count * TD_JSON_ITEM_BYTES,
-                            err));
+    /* Each path is held once in the tree, and up to twice in the text while that grows. */
+    uint64_t memory = 0;
+    for (size_t i = 0; i < q->revision->count; i++)
+        memory += TD_JSON_ITEM_BYTES + 3 * strlen(q->revision->entries[i].path);
+    TD_TRY(td_context_admit(&q->request->context, false, memory, err));
     bool with_blobs = has_flag(q, "blobs");
     json_t *siblings = json_array();
     for (size_t i = 0; i < q->revision->count; i++) {
