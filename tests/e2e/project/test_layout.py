@@ -1,6 +1,7 @@
-"""The shape of the source tree: includes run one way, and links in the docs lead somewhere."""
+"""The shape of the source tree: includes and calls run one way, and the docs' links resolve."""
 
 import graphlib
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -8,15 +9,17 @@ from urllib.parse import unquote
 
 import pytest
 
-from support.daemon import ROOT
+from support.daemon import BUILD, ROOT
+from support.programs import run
 
+PRODUCT = ("kernels", "core", "config", "server")
 PUBLIC_HEADER = Path("core/include/tensord_plugin.h")
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def includes():
     """Each (file, header) of the product."""
-    for top in ("kernels", "core", "config", "server"):
+    for top in PRODUCT:
         for path in (ROOT / top).rglob("*"):
             if path.suffix not in (".c", ".h", ".cu"):
                 continue
@@ -47,6 +50,51 @@ def test_includes_follow_the_order_that_the_guide_gives():
         return listed[0]
 
     assert [(file, header) for file, header in includes() if place(header) > place(file)] == []
+
+
+def product_objects():
+    """Each (source, object) of the product. A kernel has an object for each instruction set."""
+    for unit in json.loads((BUILD / "compile_commands.json").read_text()):
+        source = Path(unit["file"])
+        made = Path(unit["directory"], re.search(r" -o (\S+)", unit["command"])[1])
+        is_ours = any(source.is_relative_to(ROOT / top) for top in PRODUCT)
+        if is_ours and source.suffix == ".c":
+            yield str(source.relative_to(ROOT)), made
+
+
+def calls_between(objects):
+    """By (caller, callee), the functions that one source uses and the other defines."""
+    defined, used = defaultdict(set), set()
+    for source, made in objects:
+        for line in run("nm", "--portability", "--extern-only", made).stdout.splitlines():
+            name, kind = line.split()[:2]
+            if kind == "T":
+                defined[name].add(source)
+            elif kind == "U":
+                used.add((source, name))
+    calls = defaultdict(set)
+    for caller, name in used:
+        for callee in defined[name] - {caller}:
+            calls[caller, callee].add(name)
+    return calls
+
+
+def mutual(calls):
+    return {pair: names for pair, names in calls.items() if pair[::-1] in calls}
+
+
+def test_no_two_files_call_each_other():
+    calls = calls_between(product_objects())
+    assert "td_admit" in calls["server/http/request.c", "server/http/admission.c"]
+    assert mutual(calls) == {}
+
+
+def test_two_files_that_call_each_other_are_found(tmp_path):
+    for name, callee in ["ab", "ba", "ca"]:
+        text = f"void {callee}(void); void {name}(void) {{ {callee}(); }}"
+        run("cc", "-xc", "-c", "-", "-o", tmp_path / name, input=text)
+    calls = calls_between((name, tmp_path / name) for name in "abc")
+    assert mutual(calls) == {("a", "b"): {"b"}, ("b", "a"): {"a"}}
 
 
 def prose(page):
