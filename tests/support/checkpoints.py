@@ -85,9 +85,9 @@ def legacy_storage(count: int, data: bytes = b"") -> bytes:
 
 def write_zip(path: Path, members: Mapping[str, bytes], method: int = zipfile.ZIP_STORED) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w", method, compresslevel=1) as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
-            archive.writestr(name, data)
+            archive.writestr(zipfile.ZipInfo(name), data, method, 1)  # with a fixed date
     return path
 
 
