@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from faults.load import Load, cpu_seconds, holdings, wait_until_idle
+from faults.load import Load, holdings, wait_until_idle
 from faults.shelf import CHANGES, Shelf
 from support.daemon import Daemon
 
@@ -86,7 +86,7 @@ def soak(root: Path, seconds: float) -> list[str]:
             f"and {counts['cut short']:,} cut short.\nThere were {counts['changes']:,} file "
             f"changes, {counts['rescans']:,} rescans, {counts['reloads']:,} reloads and "
             f"{counts['vanished']:,} clients that vanished.\nThe daemon used "
-            f"{cpu_seconds(daemon):.0f} s of CPU, and is back to {idle[0]} descriptors and "
+            f"{daemon.cpu_seconds():.0f} s of CPU, and is back to {idle[0]} descriptors and "
             f"{idle[1]} threads."
         )
     return growth(periods)

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import http.client
 import json
-import os
 import random
 import signal
 import socket
@@ -12,11 +11,10 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from faults.questions import KINDS, Question
 from faults.shelf import CHANGING, STEADY, Shelf, Version
-from support.daemon import Daemon, stat_fields, wait_until
+from support.daemon import Daemon, wait_until
 
 Step = Callable[[random.Random], object]
 
@@ -24,16 +22,11 @@ Step = Callable[[random.Random], object]
 EXCUSES = {(404, "model_not_found"), (409, "model_changed"), (422, "invalid_model")}
 
 
-def cpu_seconds(daemon: Daemon) -> float:
-    fields = stat_fields(Path(f"/proc/{daemon.process.pid}"))
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def rests(daemon: Daemon) -> bool:
     """Whether it uses next to no CPU for a while, which a spinning thread does not allow."""
-    before = cpu_seconds(daemon)
+    before = daemon.cpu_seconds()
     time.sleep(0.3)
-    return cpu_seconds(daemon) - before < 0.005
+    return daemon.cpu_seconds() - before < 0.005
 
 
 def holdings(daemon: Daemon) -> tuple[int, int]:

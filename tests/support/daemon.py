@@ -1,6 +1,7 @@
 """The real program, run as a user would run it."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -22,6 +23,12 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TD_BUILD", ROOT / "build"))
 BINARY = BUILD / "tensord"
 PF_EXITING = 4
+
+
+@functools.cache
+def is_sanitized() -> bool:
+    """If so, the program's memory use is mostly the sanitizer's."""
+    return re.search(rb"__[at]san_init", BINARY.read_bytes()) is not None
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -208,6 +215,15 @@ class Daemon:
 
     def peak_resident_bytes(self) -> int:
         return self._proc_field("status", "VmHWM") * 1024
+
+    def reset_peak(self) -> int:
+        """Makes the peak start again from the present resident size, and returns that."""
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.peak_resident_bytes()
+
+    def cpu_seconds(self) -> float:
+        """Of all its threads so far, those that have ended included."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid makes it
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -3,42 +3,13 @@
 import itertools
 import shutil
 import time
-from pathlib import Path
 
 import pytest
 
+from support.cost import ONE, assert_about_as_cheap, request_cost, write_experts, write_models
 from support.daemon import wait_until
-from support.files import Raw, write_safetensors
+from support.files import write_safetensors
 from support.programs import need_program
-
-ONE = Raw("U8", (1,), b"x")
-MAX_RATIO, CPU_NOISE = 3, 0.001
-
-
-def cpu_seconds(daemon):
-    tasks = Path(f"/proc/{daemon.process.pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
-def request_cost(daemon, path, status):
-    costs = []
-    for _ in range(6):
-        before = cpu_seconds(daemon)
-        assert daemon.get(path).status == status
-        costs.append(cpu_seconds(daemon) - before)
-    return min(costs[1:])
-
-
-def write_experts(root, layers):
-    parts = [f"experts.{e}.{p}_proj.weight" for e in range(50) for p in ("up", "down")]
-    names = [f"model.text.layers.{layer}.{part}" for layer in range(layers) for part in parts]
-    return write_safetensors(root / "m.safetensors", dict.fromkeys(["head.weight", *names], ONE))
-
-
-def write_models(root, count, pattern="org/m{}/model.safetensors"):
-    for number in range(count):
-        write_safetensors(root / pattern.format(number), {"w": ONE})
-    return root
 
 
 def test_a_missing_tensor_costs_no_more_among_many(serve, tmp_path):
@@ -46,7 +17,7 @@ def test_a_missing_tensor_costs_no_more_among_many(serve, tmp_path):
     few, many = (
         request_cost(serve(write_experts(tmp_path / str(n), n)), path, 404) for n in (20, 200)
     )
-    assert many < MAX_RATIO * few + CPU_NOISE
+    assert_about_as_cheap(many, few)
 
 
 @pytest.mark.parametrize(

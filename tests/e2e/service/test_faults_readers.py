@@ -7,7 +7,7 @@ import pytest
 
 from faults.injector import ALLOCATION, FAULTS, Injector
 from faults.samples import W
-from support.daemon import BINARY
+from support.daemon import is_sanitized
 from support.files import write_safetensors
 
 
@@ -20,7 +20,7 @@ def listing(daemon):
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.slow
 def test_a_scan_lists_each_model_or_says_what_failed(serve, tmp_path, fault):
-    if fault.kind == ALLOCATION and b"__asan_init" in BINARY.read_bytes():
+    if fault.kind == ALLOCATION and is_sanitized():
         pytest.skip("AddressSanitizer aborts when it has no memory to start a thread")
     paths = [write_safetensors(tmp_path / f"m/{n}.safetensors", {"w": W}) for n in range(28)]
     injector = Injector(tmp_path / "plan")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from support.daemon import BUILD, Daemon, wait_until
+from support.daemon import Daemon, is_sanitized, wait_until
 from support.figures import assert_close, assert_figures, save, save_quantized
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES
@@ -288,7 +288,7 @@ def test_long_work_outlasts_the_idle_timeout_in_bounded_memory(serve, tmp_path, 
     with start_request(daemon, "/models/m/stats/w0") as client:
         clock.advance(10)
         wait_until(lambda: daemon.bytes_read() > 256 * MIB)
-        if "SANITIZE:STRING=address" not in (BUILD / "CMakeCache.txt").read_text():
+        if not is_sanitized():
             assert daemon.peak_resident_bytes() < 64 * MIB
         # The request starts over on the new file, and so comes to an end.
         os.truncate(path, 0)
