@@ -135,8 +135,9 @@ static td_status open_importer(td_node *node, td_error *err)
     } else {
         if (!(state = malloc(sizeof *state)))
             return td_fail_memory(err);
-        *state = (importer_state){s->tensor->extra->importer, s->tensor->extra->serial,
-                                  td_tensor_spec_of(s->tensor)};
+        *state = (importer_state){.importer = s->tensor->extra->importer,
+                                  .serial = s->tensor->extra->serial,
+                                  .spec = td_tensor_spec_of(s->tensor)};
         td_cursor_init(&state->cursor, s->extent.file, -1);
     }
     ((node_state *)node->state)->importer = state;

@@ -162,12 +162,21 @@ def test_a_crowd_on_a_transposed_tensor_stays_within_buffer_memory(limited, rout
 # ---- Work that does not grow with the model ----
 
 
-def test_a_repeated_range_of_an_export_costs_no_more_in_a_large_one(serve, tmp_path):
+@pytest.mark.parametrize("layers", [200, 1000], ids=["a plan that fits", "one over the cache"])
+def test_a_repeated_range_of_an_export_costs_no_more_in_a_large_one(serve, tmp_path, layers):
     def cost(layers):
-        daemon = serve(write_experts(tmp_path / str(layers), layers))
+        daemon = serve(write_experts(tmp_path / str(layers), layers), "--buffer-memory", "64M")
         return request_cost(daemon, "/models/m/export", 206, FIRST_PAGE)
 
-    assert_about_as_cheap(cost(200), cost(10))
+    assert_about_as_cheap(cost(layers), cost(10))
+
+
+def test_little_metadata_needs_little_memory_among_many_tensors(serve, large, laborious):
+    limits = ["--buffer-memory", BUFFER_MEMORY, "--max-queue", 0]
+    daemon = serve(large / "tensors/m/model.safetensors", laborious / "zeros.safetensors", *limits)
+    model = next(name for name in daemon.models() if name != "zeros")
+    with contextlib.closing(daemon.begin("/models/zeros/tensors/w")):
+        daemon.get(f"/models/{model}/metadata").ok()
 
 
 @pytest.mark.parametrize(("name", "status"), [("part7.safetensors", 200), ("vocab.json", 404)])
@@ -206,6 +215,19 @@ def test_rows_of_a_streamed_table_take_one_pass(serve, tmp_path):
     np.savez_compressed(path, t=np.zeros((4096, 1024), np.float32))
     target = "/models/m/tensors/t?rows=" + shuffled_rows(100, 4096)
     assert read_cost(serve(path, "--staging-cache", "1M"), target) < 3 * path.stat().st_size
+
+
+def test_a_batch_goes_on_in_a_streamed_table_from_its_last_item(serve, tmp_path):
+    table = np.arange(4096 * 256, dtype=np.float32).reshape(4096, 256)
+    np.savez_compressed(tmp_path / "m.npz", t=table)
+    daemon = serve(tmp_path, "--staging-cache", "1M")
+    daemon.models()
+    rows, before = range(0, 4096, 100), daemon.bytes_read()
+    items = [{"name": "t", "slice": str(row), "as": f"{row:04}"} for row in rows]
+    body = json.dumps({"tensors": items}).encode()
+    got = read_safetensors(daemon.request("POST", "/models/m/batch", body=body).ok()).tensors
+    assert [got[f"{row:04}"].data for row in rows] == [table[row].tobytes() for row in rows]
+    assert daemon.bytes_read() - before < 4 * (tmp_path / "m.npz").stat().st_size
 
 
 def test_stats_a_little_larger_than_their_cache_are_mostly_kept(serve, tmp_path):

@@ -140,7 +140,7 @@ def test_a_weight_with_scales_is_paired_by_its_logical_name_and_shape(serve, tmp
         got = diff(daemon, model)
         assert got["only_here"] == got["only_there"] == got["shape_differs"] == []
         assert_distance(got["tensors"]["a.weight"], values, original)
-        assert diff(daemon, "b", model)["tensors"] == got["tensors"]
+        assert_distance(diff(daemon, "b", model)["tensors"]["a.weight"], original, values)
 
 
 def test_a_quantized_copy_of_a_real_model_equals_numpy(serve, hub_file, ggml, tmp_path):
