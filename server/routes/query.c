@@ -36,11 +36,30 @@ td_status td_find_other_model(td_model **other, const td_request *request, const
 
 static bool has_form(const td_request *request)
 {
-    static const char *const keys[] = {"strip_prefix", "names", "lora", "lora_scale", NULL};
+    static const char *const keys[] = {"strip_prefix", "names",         "lora",
+                                       "lora_scale",   "lora_revision", NULL};
     for (size_t i = 0; i < request->params.count; i++)
         if (td_text_is_listed(request->params.list[i].key, keys))
             return true;
     return false;
+}
+
+static td_status check_lora_revisions(const td_form *form, td_request *request, td_error *err)
+{
+    const char **revisions;
+    size_t count;
+    TD_TRY(td_request_values(&revisions, &count, request, "lora_revision", err));
+    if (count && count != form->lora_count)
+        return td_fail(err, TD_INVALID_PARAMETER, "give one lora_revision for each lora, or none");
+    for (size_t i = 0; i < count; i++) {
+        const td_model *lora = form->loras[i].model;
+        if (strcmp(revisions[i], lora->revision) != 0)
+            return td_fail(err, TD_MODEL_CHANGED,
+                           "the revision of lora '%.300s' is now %s, not '%.100s'; start over with "
+                           "the new one",
+                           lora->id, lora->revision, revisions[i]);
+    }
+    return TD_OK;
 }
 
 static td_status read_form(td_form *form, td_request *request, td_error *err)
@@ -57,6 +76,7 @@ static td_status read_form(td_form *form, td_request *request, td_error *err)
         TD_TRY(find_model(&lora, request, "lora", td_text_of(loras[i]), err));
         form->loras[i].model = lora;
     }
+    TD_TRY(check_lora_revisions(form, request, err));
     /* A form rests on settings and on other tensors, so checking one tensor's file will not do. */
     return request->route->flags & TD_ROUTE_CHECKS_FILES ? td_model_verify(request->model, err)
                                                          : TD_OK;

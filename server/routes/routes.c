@@ -3,8 +3,8 @@
 #define PARAMS(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define PAGING "match", "limit", "after"
 #define SELECTION "slice", "rows", "shard", "axis"
-#define FORM "strip_prefix", "names", "lora", "lora_scale"
-#define LORAS "lora", "lora_scale"
+#define FORM "strip_prefix", "names", LORAS
+#define LORAS "lora", "lora_scale", "lora_revision"
 #define EXPECTATIONS "expect_shape", "expect_elements", "expect_dtype"
 #define HUB .flags = TD_ROUTE_CATALOG | TD_ROUTE_ANY_PARAMS, .describe_error = td_hub_describe_error
 

@@ -174,9 +174,9 @@ def test_a_repeated_range_of_an_export_costs_no_more_in_a_large_one(serve, tmp_p
 def test_little_metadata_needs_little_memory_among_many_tensors(serve, large, laborious):
     limits = ["--buffer-memory", BUFFER_MEMORY, "--max-queue", 0]
     daemon = serve(large / "tensors/m/model.safetensors", laborious / "zeros.safetensors", *limits)
-    model = next(name for name in daemon.models() if name != "zeros")
-    with contextlib.closing(daemon.begin("/models/zeros/tensors/w")):
-        daemon.get(f"/models/{model}/metadata").ok()
+    with send(daemon, "/models/zeros/stats"):
+        wait_until(lambda: daemon.metric("tensord_conversions_active") == 1)
+        daemon.get("/models/model.safetensors/metadata").ok()
 
 
 @pytest.mark.parametrize(("name", "status"), [("part7.safetensors", 200), ("vocab.json", 404)])
