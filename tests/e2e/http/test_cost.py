@@ -173,10 +173,10 @@ def test_a_repeated_range_of_an_export_costs_no_more_in_a_large_one(serve, tmp_p
 
 def test_little_metadata_needs_little_memory_among_many_tensors(serve, large, laborious):
     limits = ["--buffer-memory", BUFFER_MEMORY, "--max-queue", 0]
-    daemon = serve(large / "tensors/m/model.safetensors", laborious / "zeros.safetensors", *limits)
-    with send(daemon, "/models/zeros/stats"):
+    daemon = serve(f"a={large / 'tensors'}", f"b={laborious}", *limits)
+    with send(daemon, "/models/b/zeros/stats"):
         wait_until(lambda: daemon.metric("tensord_conversions_active") == 1)
-        daemon.get("/models/model.safetensors/metadata").ok()
+        daemon.get("/models/a/m/metadata").ok()
 
 
 @pytest.mark.parametrize(("name", "status"), [("part7.safetensors", 200), ("vocab.json", 404)])
