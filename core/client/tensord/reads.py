@@ -1,0 +1,72 @@
+"""Reads, and the two requests that carry them: one tensor's route, or a batch."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from . import memory
+from .boxes import Box, shape_of, slice_text, whole
+from .errors import bad_response
+from .source import Source
+from .specs import Spec, read_header
+from .transport import Stream
+
+# Told of each step's bytes. It raises to stop the read.
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A box of a tensor, and the array of the box's shape that it goes into."""
+
+    spec: Spec
+    box: Box
+    target: memory.Array
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(shape_of(self.box)) * self.spec.item_bytes
+
+    def parameters(self) -> dict[str, str]:
+        asked = {"dtype": self.spec.dtype} if self.spec.is_converted else {}
+        is_whole = self.box == whole(self.spec.shape)
+        return asked if is_whole else asked | {"slice": slice_text(self.box)}
+
+
+def _receive(stream: Stream, read: Read, advance: Advance) -> None:
+    for view in memory.steps(read.target, read.spec):
+        stream.read_into(view)
+        advance(len(view))
+
+
+def _fetch_one(source: Source, read: Read, advance: Advance) -> None:
+    with source.open("tensors/" + quote(read.spec.name, safe=""), read.parameters()) as stream:
+        sent = stream.headers["X-Tensor-Dtype"], stream.headers["X-Tensor-Shape"]
+        wanted = read.spec.dtype, str(list(shape_of(read.box))).replace(" ", "")
+        if sent != wanted or stream.length != read.nbytes:
+            raise bad_response(f"{read.spec.name!r} came with another dtype, shape or length")
+        _receive(stream, read, advance)
+
+
+def _fetch_batch(source: Source, reads: Sequence[Read], advance: Advance) -> None:
+    named = {str(number): read for number, read in enumerate(reads)}
+    items = [{"name": r.spec.name, "as": name, **r.parameters()} for name, r in named.items()]
+    body = json.dumps({"tensors": items}, separators=(",", ":")).encode()
+    with source.open("batch", body=body) as stream:
+        sent = read_header(stream)
+        if set(sent) != {Spec(name, r.spec.dtype, shape_of(r.box)) for name, r in named.items()}:
+            raise bad_response("a batch came with other tensors than were asked for")
+        for spec in sent:
+            _receive(stream, named[spec.name], advance)
+
+
+def fetch(source: Source, reads: Sequence[Read], advance: Advance) -> None:
+    """Fills their targets with one request."""
+    # A proxy may tidy a path, or refuse a long one.
+    is_plain_name = reads[0].spec.name.strip(".") and len(reads[0].spec.name) < 1000
+    if len(reads) == 1 and is_plain_name and "\0" not in reads[0].spec.name:
+        _fetch_one(source, reads[0], advance)
+    else:
+        _fetch_batch(source, reads, advance)
