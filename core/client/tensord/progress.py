@@ -21,7 +21,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, is_shown: bool | None = None, done: int = 0) -> None:
         self._is_shown = bool(sys.stderr and sys.stderr.isatty()) if is_shown is None else is_shown
-        self._label = "".join(filter(str.isprintable, label))[-30:]
+        self._label = "".join(filter(str.isprintable, label))[-24:]
         self._total, self._done, self._done_before = total, done, done
         self._began_at = self._drawn_at = time.monotonic()
         self._lock = threading.Lock()
