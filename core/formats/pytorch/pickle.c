@@ -205,10 +205,15 @@ static td_py pop_global(machine *m)
 
 /* ---- Containers and objects ---- */
 
+static td_py node_of_size(machine *m, td_py_kind kind, size_t bytes)
+{
+    td_py_node *node = allocate(m, bytes);
+    return node ? (td_py){kind, .node = node} : none;
+}
+
 static td_py new_node(machine *m, td_py_kind kind)
 {
-    td_py_node *node = allocate(m, sizeof *node);
-    return node ? (td_py){kind, .node = node} : none;
+    return node_of_size(m, kind, sizeof(td_py_node));
 }
 
 /* Moves the top `count` values to the end of a run. */
@@ -233,7 +238,8 @@ static void move_to(machine *m, td_py_run *run, size_t count)
 
 static td_py pop_tuple(machine *m, size_t count)
 {
-    td_py tuple = new_node(m, TD_PY_LIST);
+    /* Most nodes are tuples, so they get no room for an object's fields. */
+    td_py tuple = node_of_size(m, TD_PY_LIST, offsetof(td_py_node, callable));
     if (tuple.kind == TD_PY_LIST)
         move_to(m, &tuple.node->items, count);
     return tuple;
@@ -253,6 +259,12 @@ static void fill(machine *m, td_py_kind kind, size_t count)
 
 static void call(machine *m, td_py callable, td_py arguments)
 {
+    /* A distributed checkpoint has three of these for each piece, so they get no object. */
+    if (td_text_is(td_py_text(callable), "torch.Size") &&
+        td_py_item(arguments, 0).kind == TD_PY_LIST) {
+        push(m, td_py_item(arguments, 0));
+        return;
+    }
     td_py object = new_node(m, TD_PY_OBJECT);
     if (object.kind != TD_PY_OBJECT)
         return;
@@ -279,7 +291,7 @@ static void call_top(machine *m, td_py arguments)
 static void build(machine *m)
 {
     td_py state = pop(m), target = top(m);
-    if (td_py_has_node(target))
+    if (target.kind >= TD_PY_OBJECT)
         target.node->state = state;
 }
 
@@ -376,7 +388,7 @@ static void step(machine *m, uint8_t opcode)
     case BINBYTES8:
     case BYTEARRAY8:       push(m, read_text(m, TD_PY_BYTES, td_take_u64(in))); break;
 
-    case EMPTY_TUPLE:
+    case EMPTY_TUPLE:      push(m, pop_tuple(m, 0)); break;
     case EMPTY_LIST:
     case EMPTY_SET:        push(m, new_node(m, TD_PY_LIST)); break;
     case EMPTY_DICT:       push(m, new_node(m, TD_PY_DICT)); break;

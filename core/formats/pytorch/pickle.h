@@ -14,7 +14,7 @@ typedef enum td_py_kind {
     TD_PY_BYTES,
     TD_PY_GLOBAL, /* the text "module.name" */
     /* These have a node: */
-    TD_PY_LIST, /* or a tuple, or a set */
+    TD_PY_LIST, /* or a tuple, a set or a torch.Size */
     TD_PY_DICT,
     TD_PY_OBJECT,
     TD_PY_PERSISTENT, /* a reference to something outside the pickle; its items are the id's */
@@ -39,9 +39,9 @@ typedef struct td_py_run {
 /* Nodes may be shared, and may hold themselves. */
 typedef struct td_py_node {
     td_py_run items;
-    td_py_run pairs; /* keys and values alternate */
-    td_py callable, arguments, state;
+    td_py_run pairs;                      /* keys and values alternate */
     bool entered, walked, has_no_tensors; /* for td_tree_walk */
+    td_py callable, arguments, state;     /* of an object; a tuple ends before them */
 } td_py_node;
 
 /* Owns the values of any number of pickles. Zeroed means empty. */

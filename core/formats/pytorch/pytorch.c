@@ -33,29 +33,6 @@ typedef struct tensor {
     char dtype[64];
 } tensor;
 
-static td_status read_size(uint64_t *size, td_py value, td_error *err)
-{
-    *size = (uint64_t)value.integer;
-    if (value.kind != TD_PY_INT || value.integer < 0)
-        return td_fail(err, TD_INVALID_MODEL,
-                       "a size, stride or offset is not a whole number from 0 up" TD_CORRUPT);
-    return TD_OK;
-}
-
-static td_status read_sizes(uint64_t *sizes, size_t *count, td_py list, td_error *err)
-{
-    if (list.kind == TD_PY_OBJECT) /* a torch.Size */
-        list = td_py_argument(list, 0);
-    *count = td_py_count(list);
-    if (list.kind != TD_PY_LIST)
-        return td_fail(err, TD_INVALID_MODEL, "its shape or strides are no tuple" TD_CORRUPT);
-    if (*count > TD_MAX_RANK)
-        return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
-    for (size_t i = 0; i < *count; i++)
-        TD_TRY(read_size(&sizes[i], td_py_item(list, i), err));
-    return TD_OK;
-}
-
 /* The "torch." keeps every such name out of the dtype table. */
 static void mark_unserved(tensor *t, const char *what)
 {
@@ -111,7 +88,7 @@ static td_status place(tensor *t, tensor_reporter *r, td_py id, td_py type_name,
     uint64_t view_offset = 0;
     td_py view = td_py_item(id, TD_ID_VIEW);
     if (view.kind != TD_PY_NONE)
-        TD_TRY(read_size(&view_offset, td_py_item(view, 1), err));
+        TD_TRY(td_read_size(&view_offset, td_py_item(view, 1), err));
     if (!td_mul_size(&t->skip, offset + view_offset, type->bytes))
         return td_fail(err, TD_INVALID_MODEL, "its offset overflows" TD_CORRUPT);
     return td_checkpoint_storage(&t->storage, r->checkpoint, r->folder,
@@ -122,9 +99,9 @@ static td_status describe_storage(tensor *t, tensor_reporter *r, td_py id, td_er
 {
     td_py view = td_py_item(id, TD_ID_VIEW);
     t->spec.rank = t->strides[0] = 1;
-    TD_TRY(read_size(t->shape,
-                     view.kind == TD_PY_NONE ? td_py_item(id, TD_ID_COUNT) : td_py_item(view, 2),
-                     err));
+    TD_TRY(td_read_size(t->shape,
+                        view.kind == TD_PY_NONE ? td_py_item(id, TD_ID_COUNT) : td_py_item(view, 2),
+                        err));
     return place(t, r, id, td_py_item(id, TD_ID_CLASS), 0, err);
 }
 
@@ -133,9 +110,9 @@ static td_status describe_strided(tensor *t, tensor_reporter *r, td_py arguments
 {
     uint64_t offset;
     size_t stride_count;
-    TD_TRY(read_size(&offset, td_py_item(arguments, OFFSET), err));
-    TD_TRY(read_sizes(t->shape, &t->spec.rank, td_py_item(arguments, SHAPE), err));
-    TD_TRY(read_sizes(t->strides, &stride_count, td_py_item(arguments, STRIDES), err));
+    TD_TRY(td_read_size(&offset, td_py_item(arguments, OFFSET), err));
+    TD_TRY(td_read_sizes(t->shape, &t->spec.rank, td_py_item(arguments, SHAPE), err));
+    TD_TRY(td_read_sizes(t->strides, &stride_count, td_py_item(arguments, STRIDES), err));
     if (stride_count != t->spec.rank)
         return td_fail(err, TD_INVALID_MODEL, "it has %zu axes but %zu strides" TD_CORRUPT,
                        t->spec.rank, stride_count);
@@ -156,8 +133,7 @@ static td_status describe_other(tensor *t, td_rebuild call, td_error *err)
     td_py shape = {.kind = TD_PY_NONE};
     if (strcmp(call.function, "sparse_tensor") == 0) {
         td_py parts = td_py_item(call.arguments, 1), third = td_py_item(parts, 2);
-        bool compressed =
-            third.kind == TD_PY_OBJECT && strcmp(td_py_maker(third), "torch.Size") != 0;
+        bool compressed = third.kind == TD_PY_OBJECT;
         shape = td_py_item(parts, compressed ? 3 : 2);
     } else if (strcmp(call.function, "meta_tensor_no_storage") == 0) {
         shape = td_py_item(call.arguments, 1);
@@ -165,7 +141,7 @@ static td_status describe_other(tensor *t, td_rebuild call, td_error *err)
         shape = td_py_item(call.arguments, 2);
     }
     mark_unserved(t, call.function);
-    return shape.kind == TD_PY_NONE ? TD_OK : read_sizes(t->shape, &t->spec.rank, shape, err);
+    return shape.kind == TD_PY_NONE ? TD_OK : td_read_sizes(t->shape, &t->spec.rank, shape, err);
 }
 
 static td_status describe(tensor *t, tensor_reporter *r, td_rebuild call, td_error *err)
@@ -342,7 +318,7 @@ static td_status report_node(meta_reporter *r, td_py value, td_error *err)
         return report_list(r, value, err);
     if (td_py_pairs(node->state).count)
         return report_map(r, td_py_pairs(node->state), err);
-    if (td_py_count(node->arguments) == 1) /* a set, an enum, a device, a torch.Size */
+    if (td_py_count(node->arguments) == 1) /* a set, an enum, a device */
         return report_value(r, td_py_argument(value, 0), err);
     if (report_numpy_scalar(r->out, value))
         return TD_OK;

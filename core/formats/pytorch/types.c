@@ -1,6 +1,7 @@
 #include "core/formats/pytorch/types.h"
 
 #include "core/base/util.h"
+#include "core/formats/limits.h"
 
 static const td_torch_type types[] = {
     {"float32", "FloatStorage", "F32", 4},
@@ -42,4 +43,25 @@ const td_torch_type *td_torch_type_of(td_py global)
             (type->storage_class && strcmp(name, type->storage_class) == 0))
             return type;
     return NULL;
+}
+
+td_status td_read_size(uint64_t *size, td_py value, td_error *err)
+{
+    *size = (uint64_t)value.integer;
+    if (value.kind != TD_PY_INT || value.integer < 0)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "a size, stride or offset is not a whole number from 0 up" TD_CORRUPT);
+    return TD_OK;
+}
+
+td_status td_read_sizes(uint64_t *sizes, size_t *count, td_py list, td_error *err)
+{
+    *count = td_py_count(list);
+    if (list.kind != TD_PY_LIST)
+        return td_fail(err, TD_INVALID_MODEL, "its shape or strides are no tuple" TD_CORRUPT);
+    if (*count > TD_MAX_RANK)
+        return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
+    for (size_t i = 0; i < *count; i++)
+        TD_TRY(td_read_size(&sizes[i], td_py_item(list, i), err));
+    return TD_OK;
 }
