@@ -36,8 +36,10 @@ static td_reach reach_in_input(const gather *g, uint64_t first, size_t count, ui
             width += (walk->axes[i].count - 1) * walk->axes[i].stride;
     }
     uint64_t start = 0, block = walk->start_count == 1 ? end - 1 : each - 1;
-    for (size_t i = first / each; i <= (first + count - 1) / each; i++)
+    for (size_t i = first / each; i <= (first + count - 1) / each; i++) {
         start = td_max(start, walk->starts[i]);
+        has_columns &= walk->starts[i] % columns == walk->starts[first / each] % columns;
+    }
 
     td_reach reach = {.end = start + 1};
     for (size_t i = walk->ndim; i-- > 0; block /= walk->axes[i].count)
@@ -53,8 +55,21 @@ static td_status read_input(void *context, uint8_t *dst, uint64_t first, size_t 
                             td_error *err)
 {
     td_node *node = context;
-    const gather_state *state = node->state;
-    return td_node_read(dst, &node->inputs[0], first, count, state->input_reach, err);
+    const td_array *input = node->array->inputs[0];
+    td_reach reach = ((const gather_state *)node->state)->input_reach;
+    uint64_t columns = reach.right ? input->shape[input->ndim - 1] : 0;
+    if (reach.right - reach.left == columns || !td_is_assembled(input))
+        return td_node_read(dst, &node->inputs[0], first, count, reach, err);
+
+    /* The gaps between the rows lie in other pieces, so they are not worth reading through. */
+    for (uint64_t row = first - first % columns; row < first + count; row += columns) {
+        uint64_t from = td_max(row + reach.left, first),
+                 to = td_min(row + reach.right, first + count);
+        if (from < to)
+            TD_TRY(td_node_read(dst + (from - first) * block_bytes(input), &node->inputs[0], from,
+                                to - from, reach, err));
+    }
+    return TD_OK;
 }
 
 static td_status gather_now(uint8_t *dst, td_node *node, uint64_t first, size_t count, uint64_t end,
@@ -162,4 +177,17 @@ const td_array *td_gather_strided(td_arena *arena, const td_array *input, const 
 const uint64_t *td_gather_strides(const td_array *array)
 {
     return array->ops == &ops ? ((const gather *)array)->strides : NULL;
+}
+
+bool td_gather_bounds(uint64_t *first, td_reach *reach, const td_array *array)
+{
+    if (array->ops != &ops || !array->bytes)
+        return false;
+    const gather *g = (const gather *)array;
+    uint64_t blocks = array->bytes / block_bytes(array);
+    *reach = reach_in_input(g, 0, blocks, blocks);
+    *first = UINT64_MAX;
+    for (size_t i = 0; i < g->walk.start_count; i++)
+        *first = td_min(*first, g->walk.starts[i]);
+    return true;
 }

@@ -17,8 +17,18 @@ const td_array *td_stored_values(td_arena *arena, const td_model *model, const t
 const td_array *td_stored_bytes(td_arena *arena, const td_model *model, td_extent extent,
                                 uint64_t length);
 
-/* Opens each file that the array reads, so that td_open_files_check covers it. */
+/* Opens each file that the array reads, so that td_open_files_check covers it. The files of
+ * pieces are too many to hold open, so those are checked at once. */
 td_status td_stored_open_files(td_open_files *files, const td_array *array, td_error *err);
+
+/* ---- assemble.c ---- */
+
+/* A tensor that has a tiling. td_stored calls this. */
+const td_array *td_assemble(td_arena *arena, const td_model *model, const td_tensor *tensor);
+bool td_is_assembled(const td_array *array);
+/* Checks the files under the elements from `first` to the end of the reach, without opening them.
+ */
+td_status td_assemble_verify(const td_array *array, uint64_t first, td_reach reach, td_error *err);
 
 /* ---- gather.c ---- */
 
@@ -32,6 +42,10 @@ const td_array *td_gather_strided(td_arena *arena, const td_array *input, const 
                                   const uint64_t *shape, size_t ndim);
 /* The strides that td_gather_strided made this array with; or NULL. */
 const uint64_t *td_gather_strides(const td_array *array);
+/* Whether the array is a gather that is not empty. If so, gives the part of its input that it
+ * reads.
+ */
+bool td_gather_bounds(uint64_t *first, td_reach *reach, const td_array *array);
 
 /* ---- convert.c ---- */
 

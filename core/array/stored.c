@@ -1,4 +1,4 @@
-/* The arrays that read files. No other kind knows a model or a file. */
+/* The arrays that read files. No other kind but assemble knows a model or a file. */
 #include "core/array/nodes.h"
 #include "core/base/util.h"
 #include "core/formats/cursor.h"
@@ -282,6 +282,8 @@ static td_array *make(td_arena *arena, td_array fields, const td_model *model, t
 
 const td_array *td_stored(td_arena *arena, const td_model *model, const td_tensor *tensor)
 {
+    if (tensor->extra && tensor->extra->tiling)
+        return td_assemble(arena, model, tensor);
     const uint64_t *strides = tensor->extra ? tensor->extra->strides : NULL;
     td_array fields = {tensor->flags & TD_TENSOR_STAGED ? &staged_ops : &in_place_ops,
                        tensor->dtype, tensor->ndim, .shape = tensor->shape};
@@ -317,6 +319,13 @@ td_status td_stored_open_files(td_open_files *files, const td_array *array, td_e
 {
     if (array->ops->hash == hash_origin)
         return td_open_files_get(&(int){0}, files, ((const stored *)array)->extent.file, err);
+    uint64_t first = 0;
+    td_reach reach = {.end = td_array_elements(array)};
+    if (td_is_assembled(array))
+        return td_assemble_verify(array, first, reach, err);
+    if (array->input_count && td_is_assembled(array->inputs[0]) &&
+        td_gather_bounds(&first, &reach, array))
+        return td_assemble_verify(array->inputs[0], first, reach, err);
     for (size_t i = 0; i < array->input_count; i++)
         TD_TRY(td_stored_open_files(files, array->inputs[i], err));
     return TD_OK;

@@ -128,6 +128,10 @@ static td_status read_entries(td_buffer *entries, td_folder *folder, DIR *direct
         if (!item)
             return errno ? td_fail_errno(err, errno, "cannot list the directory")
                          : td_buffer_check(entries, err);
+        if (strcmp(item->d_name, TD_DCP_METADATA) == 0) {
+            TD_TRY(read_entry(&folder->dcp_metadata, folder, dirfd(directory), item->d_name, err));
+            continue;
+        }
         if (item->d_name[0] == '.' && !td_root_names(folder->root, item->d_name))
             continue;
         td_dirent entry;

@@ -31,7 +31,8 @@ typedef struct td_folder {
     const td_root *root; /* a file that it names is listed even if hidden, or a link to anywhere */
     td_dirent *entries;  /* by name */
     size_t count;
-    bool reaches_below; /* a file in a subdirectory has been asked for */
+    td_dirent dcp_metadata; /* it is hidden, so it is kept apart, where no other file can name it */
+    bool reaches_below;     /* a file in a subdirectory has been asked for */
     td_arena arena;
 } td_folder;
 

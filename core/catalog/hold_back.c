@@ -129,7 +129,7 @@ static td_status find_copier(char name[NAME_MAX + 1], const td_model_builder *bu
 static bool keeps_its_graph(const td_model_builder *builder, const td_model *served)
 {
     const td_member *first = TD_ITEMS(&builder->members, td_member);
-    return first->table->external_count &&
+    return first->table->external_count && !builder->is_distributed &&
            td_stamp_equal(&first->file.stamp, &served->members->file.stamp);
 }
 

@@ -1,11 +1,11 @@
-/* An ordinary directory. Several passes run over its entries: indexes claim their shards, numbered
- * shards claim each other, a model claims its external data, and each file that is left is a model
- * if its content says so. */
+/* An ordinary directory. Several passes run over its entries: a distributed checkpoint and indexes
+ * claim their files, numbered shards claim each other, a model claims its external data, and each
+ * file that is left is a model if its content says so. */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "core/base/util.h"
-#include "core/catalog/place.h"
+#include "core/catalog/distributed.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
 #include "core/model/names.h"
@@ -103,7 +103,8 @@ static int owner_order(const void *a, const void *b)
 
 static td_status find_scale_files(grouping *g, td_error *err)
 {
-    for (const td_dirent *e = g->folder->entries; e < g->folder->entries + g->folder->count; e++) {
+    for (size_t i = 0; i < g->folder->count; i++) {
+        const td_dirent *e = &g->folder->entries[i];
         scale_file file = {td_scale_file_owner(e->file.name), e->file.name};
         if (file.owner.data && !e->leads_to_directory)
             td_buffer_append(&g->scale_files, &file, sizeof file);
@@ -151,12 +152,16 @@ static td_status list_model(grouping *g, td_model_builder *builder, const char *
 
     /* If the index cannot be read, any file beside it may be only one of its shards. */
     bool hides_shards = builder->index && builder->index->code != TD_OK;
+    bool is_distributed = builder->is_distributed;
     candidate made;
     TD_TRY(td_scan_list(&made.model, g->scan, g->place, builder, err));
     if (!made.model)
         return TD_OK;
-    td_scan_alias(g->scan, g->place, made.model, alias);
-    made.preference = td_main_weights_preference(name, stem, made.model->format);
+    if (stem[0])
+        td_scan_alias(g->scan, g->place, made.model, alias);
+    /* A distributed checkpoint yields to consolidated weights, but not to a trainer's state. */
+    made.preference = is_distributed ? TD_NOT_MAIN - 1
+                                     : td_main_weights_preference(name, stem, made.model->format);
     made.has_weights = td_index_extension(name) ? made.model->weight_count > 0 || hides_shards
                                                 : made.model->format || td_importer_by_name(name);
     td_buffer_append(&g->candidates, &made, sizeof made);
@@ -378,6 +383,19 @@ static td_status list_other_single(grouping *g, const td_dirent *entry, td_error
     return list_single(g, entry, false, err);
 }
 
+/* ---- Distributed checkpoints ---- */
+
+static td_status list_checkpoint(grouping *g, td_find_checkpoint_fn *find, td_error *err)
+{
+    const char *name;
+    td_model_builder builder = {0};
+    td_status status = find(&name, &builder, g->scan, g->place, g->claimed, err);
+    if (status == TD_OK && name)
+        return list_model(g, &builder, name, status, err);
+    td_model_builder_free(&builder);
+    return status;
+}
+
 /* ---- The directory ---- */
 
 /* A candidate without weights is chosen only if no candidate has any. */
@@ -475,22 +493,35 @@ static td_status descend(grouping *g, const td_dirent *entry, td_error *err)
     return TD_OK;
 }
 
+static td_status run_pass(grouping *g, pass_fn *pass, td_error *err)
+{
+    for (size_t i = 0; i < g->folder->count; i++)
+        TD_TRY(pass(g, &g->folder->entries[i], err));
+    return TD_OK;
+}
+
+static td_status list_all(grouping *g, td_error *err)
+{
+    TD_TRY(find_scale_files(g, err));
+    TD_TRY(run_pass(g, note_side_file, err));
+    TD_TRY(list_checkpoint(g, td_find_distcp, err));
+    TD_TRY(run_pass(g, list_index, err));
+    TD_TRY(list_checkpoint(g, td_find_rank_safetensors, err));
+    TD_TRY(run_pass(g, list_shard_set, err));
+    TD_TRY(run_pass(g, list_single_with_externals, err));
+    TD_TRY(run_pass(g, list_other_single, err));
+    return run_pass(g, descend, err);
+}
+
 static td_status visit(td_scan *scan, td_place *place, td_error *err)
 {
-    static pass_fn *const passes[] = {note_side_file,    list_index,
-                                      list_shard_set,    list_single_with_externals,
-                                      list_other_single, descend};
-
     td_folder *folder = &place->folder;
     grouping g = {.scan = scan, .place = place, .folder = folder};
     g.claimed = td_arena_alloc(&folder->arena, folder->count * sizeof *g.claimed);
     g.stale_index = td_arena_alloc(&folder->arena, folder->count * sizeof *g.stale_index);
     td_status status = td_arena_check(&folder->arena, err);
     if (status == TD_OK)
-        status = find_scale_files(&g, err);
-    for (size_t pass = 0; pass < TD_COUNT(passes); pass++)
-        for (size_t i = 0; status == TD_OK && i < folder->count; i++)
-            status = passes[pass](&g, &folder->entries[i], err);
+        status = list_all(&g, err);
     choose_main_weights(&g);
     if (status == TD_OK)
         status = record(&g, err);

@@ -7,6 +7,7 @@
 
 #include "core/base/util.h"
 #include "core/formats/limits.h"
+#include "core/model/pieces.h"
 
 enum { MAX_WARNINGS = 32, MAX_DTYPE_NAMES = TD_DTYPE_COUNT + 32 };
 
@@ -66,6 +67,13 @@ static void add_member(td_model_builder *builder, const td_file *file, td_table 
         td_buffer_append(&builder->members, &member, sizeof member);
 }
 
+static void fail_as_piece(td_model_builder *builder, const char *name)
+{
+    td_error cause;
+    td_status code = td_fail_dcp(&cause);
+    td_model_builder_fail(builder, code, "%s: %s", name, cause.message);
+}
+
 void td_model_builder_add_weights(td_model_builder *builder, const td_file *file, td_table *table)
 {
     const char *format = table->importer ? table->importer->format : NULL;
@@ -83,6 +91,13 @@ void td_model_builder_add_weights(td_model_builder *builder, const td_file *file
                               "%s is %s, but the other shards are %s; download "
                               "them again",
                               file->name, format, builder->format);
+    else if (table->holds_pieces && !builder->is_distributed)
+        fail_as_piece(builder, file->name);
+    else if (!table->holds_pieces && builder->is_distributed)
+        td_model_builder_fail(builder, TD_INVALID_MODEL,
+                              "%s does not say where its pieces belong, as the other ranks' files "
+                              "do; save the checkpoint again",
+                              file->name);
     for (size_t i = 0; i < table->warning_count; i++)
         td_model_builder_warn(builder, "%s: %s", file->name, table->warnings[i]);
     add_member(builder, file, table);
@@ -241,6 +256,18 @@ static void merge_shards(td_model *model, td_model_builder *builder)
         compare_with_index(model, builder);
 }
 
+/* This reads from the data files, so it can fail as reading a table can. */
+static void join_pieces(td_model *model, td_model_builder *builder)
+{
+    td_error cause;
+    td_status code =
+        td_join_pieces(model, members_of(builder), builder->weight_count, &builder->arena, &cause);
+    bool may_pass = code == TD_IO_ERROR || code == TD_NO_MEMORY;
+    if (code != TD_OK)
+        td_model_builder_fail(builder, may_pass ? TD_IO_ERROR : TD_INVALID_MODEL, "%s",
+                              cause.message);
+}
+
 /* ---- Finishing ---- */
 
 static void hash_string(td_hash *hash, const char *string)
@@ -312,7 +339,7 @@ static void count_tensors(td_model *model, td_arena *arena)
 static td_status fill_model(td_model *model, td_model_builder *builder, td_error *err)
 {
     if (builder->error.code == TD_OK)
-        merge_shards(model, builder);
+        (builder->is_distributed ? join_pieces : merge_shards)(model, builder);
     if (builder->error.code != TD_OK) {
         model->tensor_count = 0;
         model->message = td_arena_printf(&builder->arena, "%s", builder->error.message);
@@ -355,7 +382,8 @@ static td_status build(td_model **model, td_model_builder *builder, td_model *pr
     (*model)->references = 1;
     TD_TRY(make_revision(*model, builder, portable, err));
     TD_TRY(make_fingerprint(*model, builder, err));
-    if (!previous || strcmp(previous->fingerprint, (*model)->fingerprint) != 0)
+    bool is_retried = previous && previous->code == TD_IO_ERROR && builder->is_distributed;
+    if (!previous || is_retried || strcmp(previous->fingerprint, (*model)->fingerprint) != 0)
         return fill_model(*model, builder, err);
     free(*model);
     *model = td_model_ref(previous);

@@ -8,6 +8,7 @@ typedef struct td_model_builder {
     const char *id, *format;
     const td_table *index; /* says which shard a tensor comes from; or NULL */
     const char *scale_file;
+    bool is_distributed; /* its tables hold pieces */
     td_buffer members, warnings;
     size_t weight_count;
     td_history history; /* history.served is borrowed */

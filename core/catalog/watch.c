@@ -122,7 +122,7 @@ static void note_writer(td_watch *watch, const struct inotify_event *event)
 /* Ignores hidden files, and the logs and pictures that a training run writes all the time. */
 static bool matters(const struct inotify_event *event)
 {
-    if (!event->len)
+    if (!event->len || strcmp(event->name, TD_DCP_METADATA) == 0)
         return true;
     return event->name[0] != '.' && (event->mask & IN_ISDIR || !td_is_never_a_model(event->name) ||
                                      td_ends_with(event->name, TD_ARIA2_EXTENSION));

@@ -17,6 +17,9 @@ static const struct {
     {"split.no", TD_CHANGED_FILE},
     {"split.count", TD_CHANGED_FILE},
     {"split.tensors.count", TD_CHANGED_FILE},
+    {"DCP_SHARDING_INFO", TD_CHANGED_FILE}, /* it would mark the whole tensors as pieces */
+    {"DCP_VERSION", TD_CHANGED_FILE},
+    {"dcp_custom_metadata", TD_CHANGED_FILE},
     {"modelspec.hash_*", TD_CHANGED_DATA},
     {"sshs_*_hash", TD_CHANGED_DATA}, /* kohya */
     {"general.file_type", TD_CHANGED_TYPES},

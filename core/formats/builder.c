@@ -260,6 +260,52 @@ td_status td_builder_place(td_builder *builder, td_text name, const char *file, 
     return td_buffer_check(&builder->placements, err);
 }
 
+td_status td_builder_need(td_builder *builder, const char *file, uint64_t bytes, td_error *err)
+{
+    uint16_t index;
+    TD_TRY(find_external(&index, builder, file, err));
+    td_external *external = &TD_ITEMS(&builder->externals, td_external)[index];
+    external->bytes_needed = td_max(external->bytes_needed, bytes);
+    return TD_OK;
+}
+
+static td_status keep_piece(td_builder *builder, td_piece *piece, const uint64_t *start,
+                            td_error *err)
+{
+    td_arena *arena = &builder->table->arena;
+    if (TD_ITEM_COUNT(&builder->pieces, td_piece) == TD_MAX_TENSORS)
+        return td_fail_limit(err, "pieces", TD_MAX_TENSORS);
+    if (arena->bytes > TD_MAX_HEADER_BYTES) /* a pickle can repeat a long one at no cost */
+        return td_fail_limit(err, "bytes in the names and shapes of pieces", TD_MAX_HEADER_BYTES);
+    for (size_t axis = 0; axis < piece->part.ndim; axis++)
+        if (start[axis] > TD_MAX_ELEMENTS)
+            return td_fail(err, TD_INVALID_MODEL, "a piece's start overflows" TD_CORRUPT);
+    piece->start = td_arena_copy(arena, start, piece->part.ndim * sizeof *start);
+    td_buffer_append(&builder->pieces, piece, sizeof *piece);
+    TD_TRY(td_arena_check(arena, err));
+    return td_buffer_check(&builder->pieces, err);
+}
+
+td_status td_builder_add_piece(td_builder *builder, const td_tensor_spec *part,
+                               const uint64_t *start, const uint64_t *whole, uint64_t record_bytes,
+                               td_error *err)
+{
+    td_piece piece = {.record_bytes = record_bytes};
+    td_text name = {part->name, part->name_length};
+    TD_TRY(keep_name(&piece.part.name, &piece.part.name_length, builder, name, err));
+    TD_TRY(describe(&piece.part, builder, part, err));
+    piece.whole = td_arena_copy(&builder->table->arena, whole, part->rank * sizeof *whole);
+    return keep_piece(builder, &piece, start, err);
+}
+
+td_status td_builder_mark_piece(td_builder *builder, td_text name, const uint64_t *start,
+                                size_t ndim, td_error *err)
+{
+    td_piece piece = {.part.ndim = (uint8_t)ndim};
+    TD_TRY(keep_name(&piece.part.name, &piece.part.name_length, builder, name, err));
+    return keep_piece(builder, &piece, start, err);
+}
+
 void td_builder_set_data_start(td_builder *table, uint64_t offset)
 {
     table->data_start = offset;
@@ -305,6 +351,7 @@ void td_builder_free(td_builder *builder)
     td_buffer_free(&builder->tensors);
     td_buffer_free(&builder->externals);
     td_buffer_free(&builder->placements);
+    td_buffer_free(&builder->pieces);
     td_buffer_free(&builder->warnings);
     td_buffer_free(&builder->scratch);
     json_decref(builder->external_numbers);
@@ -479,11 +526,48 @@ static td_status check_tensors(td_builder *builder, td_error *err)
     return TD_OK;
 }
 
+/* Gives each marked piece its tensor. */
+static td_status match_pieces(td_builder *builder, td_error *err)
+{
+    size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
+    bool matches = TD_ITEM_COUNT(&builder->pieces, td_piece) == count;
+    td_buffer_sort(&builder->pieces, sizeof(td_piece), td_tensor_order);
+    for (size_t i = 0; matches && i < count; i++) {
+        const td_tensor *tensor = &TD_ITEMS(&builder->tensors, td_tensor)[i];
+        td_piece *piece = &TD_ITEMS(&builder->pieces, td_piece)[i];
+        matches = !td_tensor_order(&piece->part, tensor) && piece->part.ndim == tensor->ndim;
+        piece->part = *tensor;
+        piece->data_offset = tensor->offset;
+    }
+    return matches ? TD_OK
+                   : td_fail(err, TD_INVALID_MODEL,
+                             "it is part of a distributed checkpoint (DCP), but does not give each "
+                             "of its tensors one offset for each axis; save it again");
+}
+
+static void warn_of_unknown_pieces(td_builder *builder)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&builder->pieces, td_piece); i++) {
+        const td_tensor *part = &TD_ITEMS(&builder->pieces, td_piece)[i].part;
+        if (part->dtype != TD_DTYPE_UNKNOWN)
+            continue;
+        td_builder_warn(builder,
+                        "some of its tensors cannot be served, such as '%.200s', whose type %s is "
+                        "not supported",
+                        part->name, td_tensor_dtype_name(part));
+        return;
+    }
+}
+
 td_status td_builder_finish(td_builder *builder, td_error *err)
 {
     if (builder->first_error.code != TD_OK)
         return (*err = builder->first_error).code;
     TD_TRY(check_tensors(builder, err));
+    if (builder->table->holds_pieces && !builder->externals.length)
+        TD_TRY(match_pieces(builder, err));
+    else
+        warn_of_unknown_pieces(builder);
     TD_TRY(td_buffer_check(&builder->warnings, err));
     td_buffer_sort(&builder->placements, sizeof(td_placement), td_placement_order);
 
@@ -492,11 +576,13 @@ td_status td_builder_finish(td_builder *builder, td_error *err)
     table->tensors = td_arena_copy(arena, builder->tensors.data, builder->tensors.length);
     table->externals = td_arena_copy(arena, builder->externals.data, builder->externals.length);
     table->placements = td_arena_copy(arena, builder->placements.data, builder->placements.length);
+    table->pieces = td_arena_copy(arena, builder->pieces.data, builder->pieces.length);
     table->warnings = td_arena_copy(arena, builder->warnings.data, builder->warnings.length);
     TD_TRY(td_arena_check(arena, err));
     table->tensor_count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
     table->external_count = TD_ITEM_COUNT(&builder->externals, td_external);
     table->placement_count = TD_ITEM_COUNT(&builder->placements, td_placement);
+    table->piece_count = TD_ITEM_COUNT(&builder->pieces, td_piece);
     table->warning_count = TD_ITEM_COUNT(&builder->warnings, const char *);
     return TD_OK;
 }

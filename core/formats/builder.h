@@ -8,7 +8,7 @@
 
 struct td_builder {
     td_table *table;
-    td_buffer tensors, externals, placements, warnings, scratch;
+    td_buffer tensors, externals, placements, pieces, warnings, scratch;
     json_t *external_numbers; /* path -> index into externals */
     uint64_t data_start;
     uint64_t model_end; /* in the file, if the importer knows it and the tensors do not show it */
@@ -28,6 +28,16 @@ static inline const td_tensor *td_builder_last(const td_builder *builder)
 
 /* For shard indexes: the tensor `name` lies in `file`. */
 td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err);
+
+/* The file must have at least this many bytes. */
+td_status td_builder_need(td_builder *builder, const char *file, uint64_t bytes, td_error *err);
+/* A piece, in a record of another file. */
+td_status td_builder_add_piece(td_builder *builder, const td_tensor_spec *part,
+                               const uint64_t *start, const uint64_t *whole, uint64_t record_bytes,
+                               td_error *err);
+/* This file's tensor `name` is a piece with this start. If one is, all must be. */
+td_status td_builder_mark_piece(td_builder *builder, td_text name, const uint64_t *start,
+                                size_t ndim, td_error *err);
 
 /* Checks the whole and moves it into the table. */
 td_status td_builder_finish(td_builder *builder, td_error *err);

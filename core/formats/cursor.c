@@ -16,6 +16,14 @@ void td_cursor_init(td_cursor *in, const td_file *file, int fd)
     *in = (td_cursor){.file = file, .fd = fd, .read_ahead = MIN_READ_AHEAD};
 }
 
+void td_cursor_init_record(td_cursor *in, td_file *record, td_extent start, uint64_t length, int fd)
+{
+    *record = *start.file;
+    record->stamp.size = length;
+    td_cursor_init(in, record, fd);
+    in->base = start.offset;
+}
+
 void td_cursor_free(td_cursor *in)
 {
     free(in->window);
@@ -44,7 +52,7 @@ static size_t buffered(const td_cursor *in)
 
 static bool read_file(td_cursor *in, void *dst, uint64_t offset, size_t length)
 {
-    if (td_file_read(dst, in->file, in->fd, offset, length, &in->error) != TD_OK)
+    if (td_file_read(dst, in->file, in->fd, in->base + offset, length, &in->error) != TD_OK)
         return false;
     in->bytes_read += length;
     if (in->hash)

@@ -10,6 +10,7 @@ struct td_cursor {
     const td_file *file;
     int fd; /* borrowed */
     bool big_endian;
+    uint64_t base; /* where the file starts in `fd`, if it is a record inside another */
     uint64_t position;
     uint8_t *window; /* holds the file's bytes [window_start, window_start + window_length) */
     uint64_t window_start;
@@ -20,6 +21,10 @@ struct td_cursor {
 };
 
 void td_cursor_init(td_cursor *in, const td_file *file, int fd);
+/* Over a run of a file, as if that were a file of its own. It is described in `record`, which must
+ * last as long as the cursor. */
+void td_cursor_init_record(td_cursor *in, td_file *record, td_extent start, uint64_t length,
+                           int fd);
 void td_cursor_free(td_cursor *in);
 
 /* At least min(wanted, td_remaining) bytes at the position, which does not move; fewer only after

@@ -46,12 +46,8 @@ static bool is_named_as_piece(const char *name)
                                  "*.*.a *.*[._-][01] *.*[._-]0[01] *.*[._-]00*[01]"));
 }
 
-static td_status import(td_table *table, td_cursor *in, td_error *err)
+static td_status run_importer(td_table *table, td_cursor *in, td_error *err)
 {
-    TD_TRY(td_identify(&table->importer, in, err));
-    if (!table->importer)
-        return TD_OK;
-
     td_builder builder = {.table = table};
     td_status status = td_importer_result(table->importer->read_table(&builder, in, err), in, err);
     if (status == TD_OK)
@@ -59,6 +55,16 @@ static td_status import(td_table *table, td_cursor *in, td_error *err)
     if (status == TD_OK)
         status = check_nothing_follows(&builder, in, err);
     td_builder_free(&builder);
+    return status;
+}
+
+static td_status import(td_table *table, td_cursor *in, td_error *err)
+{
+    TD_TRY(td_identify(&table->importer, in, err));
+    if (!table->importer)
+        return TD_OK;
+
+    td_status status = run_importer(table, in, err);
     if (status == TD_INVALID_MODEL && is_named_as_piece(table->file.name))
         return td_fail(err, status,
                        "the file is not whole, and its name says that it is one piece of a larger "
@@ -124,5 +130,17 @@ td_status td_table_read(td_table **table, const td_file *file, const td_importer
         td_table_unref(*table);
         *table = NULL;
     }
+    return status;
+}
+
+td_status td_table_read_record(td_table **table, td_extent start, uint64_t length, int fd,
+                               const td_importer *importer, td_error *err)
+{
+    td_cursor in;
+    td_cursor_init_record(&in, &(td_file){0}, start, length, fd);
+    TD_TRY(td_table_new(table, in.file, err));
+    (*table)->importer = importer;
+    td_status status = run_importer(*table, &in, err);
+    td_cursor_free(&in);
     return status;
 }

@@ -8,3 +8,7 @@
  */
 td_status td_table_read(td_table **table, const td_file *file, const td_importer *importer,
                         td_error *err);
+/* Reads a run of an open file as if it were a file of its own. Any error fails the call. The table
+ * must be released even then. */
+td_status td_table_read_record(td_table **table, td_extent start, uint64_t length, int fd,
+                               const td_importer *importer, td_error *err);

@@ -46,7 +46,8 @@ static inline td_status td_fail_concatenated(td_error *err)
 
 static inline td_status td_fail_dcp(td_error *err)
 {
-    return td_fail(err, TD_INVALID_MODEL,
-                   "the file is one rank's part of a distributed checkpoint (DCP), whose tensors "
-                   "tensord does not assemble; consolidate it with torch.distributed.checkpoint");
+    return td_fail(
+        err, TD_INVALID_MODEL,
+        "the file is one rank's part of a distributed checkpoint (DCP), and no model by "
+        "itself; keep it in one folder with the other ranks' files, and name it in no index");
 }

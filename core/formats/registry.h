@@ -36,6 +36,8 @@ TD_FORMATS(TD_DECLARE_FORMAT)
 
 /* These read lists of other files into placements. The catalog knows where to expect them. */
 extern const td_importer td_shard_index_importer, td_ollama_manifest_importer;
+/* Reads the .metadata of a distributed checkpoint into pieces. */
+extern const td_importer td_distributed_importer;
 
 /* Marks a file that is listed with an error, though its format is not known. It reads nothing. */
 extern const td_importer td_unknown_importer;

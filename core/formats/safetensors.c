@@ -122,8 +122,44 @@ static bool holds_whole_tensors(td_text places, const char *file_name)
     return td_matches_any(file_name, "model.safetensors model-[0-9]*-of-[0-9]*.safetensors");
 }
 
-static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *err)
+static td_status read_starts(td_builder *table, td_json_reader *json, td_error *err)
 {
+    entry e;
+    for (td_json_enter(json, '{'); td_json_next_key(json);) {
+        td_text name = td_text_in(&json->text);
+        if (name.length > sizeof e.name)
+            return td_fail_limit(err, "bytes in a tensor name", TD_MAX_NAME_BYTES);
+        name.data = memcpy(e.name, name.data, name.length);
+        for (td_json_enter(json, '{'); td_json_next_key(json);) {
+            if (!td_text_is(td_text_in(&json->text), "saved_offsets"))
+                return td_fail(err, TD_INVALID_MODEL,
+                               "it has '%.*s', which tensord does not know; consolidate the "
+                               "checkpoint with torch",
+                               TD_SHOW(td_text_in(&json->text)));
+            e.ndim = td_json_read_sizes(e.shape, TD_MAX_RANK, json);
+            if (e.ndim > TD_MAX_RANK)
+                return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
+            TD_TRY(td_builder_mark_piece(table, name, e.shape, e.ndim, err));
+        }
+    }
+    return TD_OK;
+}
+
+static td_status read_sharding(td_builder *table, td_text places, td_error *err)
+{
+    if (holds_whole_tensors(places, td_base_name(table->table->file.name)))
+        return TD_OK;
+    table->table->holds_pieces = true;
+    td_json_reader json;
+    td_json_reader_init(&json, places);
+    if (td_json_close(&json, read_starts(table, &json, err), err) != TD_OK)
+        return td_error_context(err, "its DCP_SHARDING_INFO");
+    return TD_OK;
+}
+
+static td_status skim_metadata(td_builder *builder, td_json_reader *json, td_error *err)
+{
+    td_table *table = builder->table;
     if (td_json_peek(json) != '{') {
         td_json_read_value(json, NULL);
         return TD_OK;
@@ -132,9 +168,9 @@ static td_status skim_metadata(td_table *table, td_json_reader *json, td_error *
         td_text key = td_text_in(&json->text);
         bool is_string = td_json_peek(json) == '"';
         if (td_text_is(key, "DCP_SHARDING_INFO") || td_text_is(key, "dcp_custom_metadata")) {
-            if (!is_string ||
-                !holds_whole_tensors(td_json_read_string(json), td_base_name(table->file.name)))
+            if (!is_string)
                 return td_fail_dcp(err);
+            TD_TRY(read_sharding(builder, td_json_read_string(json), err));
         } else if (is_string && !table->declared_architecture &&
                    td_text_is(key, "modelspec.architecture")) {
             table->declared_architecture = td_arena_printf(
@@ -154,7 +190,7 @@ static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t 
     while (td_json_next_key(json)) {
         td_text name = td_text_in(&json->text);
         if (td_text_is(name, metadata_key)) {
-            TD_TRY(skim_metadata(table->table, json, err));
+            TD_TRY(skim_metadata(table, json, err));
             continue;
         }
         if (name.length > sizeof e.name)

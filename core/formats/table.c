@@ -99,5 +99,5 @@ td_tensor_spec td_tensor_spec_of(const td_tensor *tensor)
 bool td_tensor_is_extent(const td_tensor *tensor)
 {
     return !(tensor->flags & (TD_TENSOR_BIG_ENDIAN | TD_TENSOR_STAGED)) &&
-           !(tensor->extra && tensor->extra->strides);
+           !(tensor->extra && (tensor->extra->strides || tensor->extra->tiling));
 }

@@ -20,8 +20,9 @@ typedef struct td_tensor_extra {
     const td_importer *importer; /* which reads a staged or packed tensor */
     const void *detail;
     size_t detail_size;
-    uint64_t file_bytes;    /* its length in the file */
-    uint64_t storage_bytes; /* its length once decoded, which the strides stay within */
+    uint64_t file_bytes;          /* its length in the file */
+    uint64_t storage_bytes;       /* its length once decoded, which the strides stay within */
+    const struct td_tile *tiling; /* of a model's tensor that is in several pieces; else NULL */
     uint64_t param_id;
     uint64_t serial; /* never used twice in a process: the key of a staged copy */
 } td_tensor_extra;
@@ -38,6 +39,16 @@ typedef struct td_tensor {
     uint8_t ndim;
     uint8_t flags; /* TD_TENSOR_* */
 } td_tensor;
+
+/* A part of a tensor, as one rank of a distributed checkpoint saved it. */
+typedef struct td_piece {
+    td_tensor part;        /* under the tensor's name. Its offset is that of its record, if any */
+    const uint64_t *start; /* the index of its first element in the tensor */
+    const uint64_t *whole; /* the tensor's shape; NULL if the file does not state it */
+    uint64_t record_bytes; /* 0 if it has no record: see piece.h */
+    /* Where its values lie in row-major order. Any reader may set it; 0 until then. */
+    _Atomic uint64_t data_offset;
+} td_piece;
 
 /* Another file that a table refers to. */
 typedef struct td_external {
@@ -66,6 +77,9 @@ typedef struct td_table {
     size_t external_count;
     td_placement *placements; /* by name */
     size_t placement_count;
+    td_piece *pieces; /* by name, if they are its own tensors */
+    size_t piece_count;
+    bool holds_pieces; /* so it is no model by itself */
     const char **warnings;
     size_t warning_count;
 

@@ -39,6 +39,8 @@ typedef struct td_model {
     size_t member_count, weight_count; /* the second counts shards and external data */
     const td_tensor *tensors;          /* by name */
     size_t tensor_count;
+    const td_piece *pieces; /* of a distributed checkpoint */
+    size_t piece_count;
     td_dtype_count *dtypes;
     size_t dtype_count;
     const char *scale_file; /* beside it, and named as if it held its scales; or NULL */

@@ -5,6 +5,7 @@
 #include "core/base/text.h"
 
 #define TD_ARIA2_EXTENSION ".aria2"
+#define TD_DCP_METADATA ".metadata" /* the one hidden file that can be part of a model */
 
 /* "<stem>-00002-of-00005<suffix>" */
 typedef struct td_shard_name {

@@ -50,7 +50,8 @@ static td_status expect_extent(const td_tensor *tensor, td_error *err)
 {
     if (td_tensor_is_extent(tensor) && !(tensor->flags & TD_TENSOR_PACKED))
         return TD_OK;
-    return td_refuse(err, "'%.200s' is stored compressed, strided or big-endian", tensor->name);
+    return td_refuse(err, "'%.200s' is stored compressed, strided, big-endian or in pieces",
+                     tensor->name);
 }
 
 td_status td_layer_read(void *dst, size_t room, td_layer *layer, const td_tensor *tensor,

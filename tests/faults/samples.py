@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from support import burnpack, checkpoints, files, protobuf, quantized
+from support import burnpack, checkpoints, distributed, files, protobuf, quantized
 from support.checkpoints import Call, Storage
 from support.containers import raw
 from support.files import Raw, write_gguf, write_pieces, write_safetensors
@@ -45,6 +45,18 @@ def shard_index(root: Path) -> Sample:
     index = {"metadata": {"note": LONG}, "weight_map": places}
     (root / "model.safetensors.index.json").write_text(json.dumps(index))
     return Sample("model.safetensors.index.json")
+
+
+def distcp(root: Path) -> Sample:
+    pieces = distributed.grid("w", [0, 4], [0, 2, 6]) + distributed.grid("x", [0, 4], [0, 6])
+    distributed.write_distcp(root, {"w": VALUES, "x": VALUES}, pieces)
+    return Sample(".metadata")
+
+
+def rank_safetensors(root: Path) -> Sample:
+    pieces = distributed.grid("w", [0, 4], [0, 2, 6])
+    distributed.write_rank_safetensors(root, {"w": VALUES}, pieces)
+    return Sample(distributed.rank_file(0))
 
 
 def gguf(root: Path) -> Sample:
@@ -154,7 +166,19 @@ def _layer(layer: quantized.Layer) -> Callable[[Path], Sample]:
 
 SAMPLES: dict[str, Callable[[Path], Sample]] = {
     write.__name__: write
-    for write in (safetensors, shard_index, gguf, burn, onnx, pytorch, pytorch_legacy, npy, npz)
+    for write in (
+        safetensors,
+        shard_index,
+        distcp,
+        rank_safetensors,
+        gguf,
+        burn,
+        onnx,
+        pytorch,
+        pytorch_legacy,
+        npy,
+        npz,
+    )
     + (ollama, hub_cache, plugin)
 } | {
     "gptq": _layer(quantized.gptq((8, 64), group=32, shuffled=True)),

@@ -206,6 +206,9 @@ class Daemon:
         """By every read, pread and sendfile so far, the program's own libraries included."""
         return self._proc_field("io", "rchar")
 
+    def read_calls(self) -> int:
+        return self._proc_field("io", "syscr")
+
     def peak_resident_bytes(self) -> int:
         return self._proc_field("status", "VmHWM") * 1024
 

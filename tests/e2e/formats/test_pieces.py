@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from support.daemon import tensord
 from support.files import Raw, write_gguf, write_pieces, write_safetensors
 
 ONE = {"w": Raw("F32", (4,), bytes(16))}
@@ -52,30 +51,6 @@ def test_concatenated_files_are_refused(serve, torch, tmp_path):
     for name in writers:
         daemon.get(f"/models/one/{name}/export").ok()
         assert all("concatenated" in refusal(daemon, f"{size}/{name}") for size in [4, 400])
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.slow
-def test_a_distributed_checkpoint_is_refused_by_name(serve, torch, tmp_path):
-    import torch.distributed.checkpoint as dcp
-
-    state = {"w": torch.ones(4, 2)}
-    writers = {
-        "native": dcp.FileSystemWriter(tmp_path / "native"),
-        "ranks": dcp.HuggingFaceStorageWriter(str(tmp_path / "ranks"), save_distributed=True),
-        "whole": dcp.HuggingFaceStorageWriter(str(tmp_path / "whole")),
-    }
-    for writer in writers.values():
-        dcp.save(state, storage_writer=writer, no_dist=True)
-    places = json.dumps({"w": {"saved_offsets": [10]}})
-    write_safetensors(tmp_path / "renamed/model.safetensors", ONE, {"DCP_SHARDING_INFO": places})
-
-    daemon = serve(tmp_path)
-    assert daemon.tensor("whole", "w").ok() == state["w"].numpy().tobytes()
-    for folder in ["native", "ranks", "renamed"]:
-        assert "distributed checkpoint" in refusal(daemon, folder)
-        done = tensord("check", tmp_path / folder)
-        assert done.returncode == 1 and "DCP" in done.stdout
 
 
 def test_a_model_that_lacks_what_its_index_names_is_refused(serve, tmp_path):
