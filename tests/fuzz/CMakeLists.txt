@@ -24,6 +24,7 @@ endforeach()
 add_fuzzer(shard_index fuzz_importer.c FUZZED_IMPORTER=td_shard_index_importer)
 add_fuzzer(ollama_manifest fuzz_importer.c FUZZED_IMPORTER=td_ollama_manifest_importer)
 
+add_fuzzer(distributed fuzz_distributed.c)
 add_fuzzer(json fuzz_json.c)
 add_fuzzer(path fuzz_path.c)
 add_fuzzer(range fuzz_range.c)
