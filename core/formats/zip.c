@@ -380,7 +380,8 @@ bool td_zip_crc_matches(const td_zip_member *member, const void *contents)
     return crc32_z(0, contents, member->bytes) == member->crc;
 }
 
-static td_status verify_member(td_zip_member *member, td_cursor *in, td_error *err)
+static td_status verify_member(td_zip_member *member, td_cursor *in, const td_cancel *cancel,
+                               td_error *err)
 {
     if (member->method != TD_ZIP_STORED || !member->crc) /* PyTorch can be told to write 0 */
         return TD_OK;
@@ -390,6 +391,7 @@ static td_status verify_member(td_zip_member *member, td_cursor *in, td_error *e
     uLong crc = 0;
     for (uint64_t left = member->bytes, step; left; left -= step) {
         step = td_min(left, sizeof chunk);
+        TD_TRY(td_check_cancelled(cancel, err));
         td_take_into(in, chunk, step);
         TD_TRY(td_cursor_check(in, err));
         crc = crc32_z(crc, chunk, step);
@@ -400,16 +402,16 @@ static td_status verify_member(td_zip_member *member, td_cursor *in, td_error *e
     return TD_OK;
 }
 
-td_status td_zip_verify(const td_file *file, td_error *err)
+td_status td_zip_verify(td_extent start, uint64_t length, const td_cancel *cancel, td_error *err)
 {
     int fd;
-    TD_TRY(td_file_open(&fd, file, err));
+    TD_TRY(td_file_open(&fd, start.file, err));
     td_cursor in;
-    td_cursor_init(&in, file, fd);
+    td_cursor_init_record(&in, &(td_file){0}, start, length, fd);
     td_zip zip = {0};
     td_status status = td_is_zip(td_cursor_peek(&in, 4)) ? td_zip_read(&zip, &in, err) : TD_OK;
     for (size_t i = 0; status == TD_OK && i < TD_ITEM_COUNT(&zip.members, td_zip_member); i++)
-        status = verify_member(&TD_ITEMS(&zip.members, td_zip_member)[i], &in, err);
+        status = verify_member(&TD_ITEMS(&zip.members, td_zip_member)[i], &in, cancel, err);
     td_zip_free(&zip);
     td_cursor_free(&in);
     close(fd);

@@ -43,9 +43,9 @@ td_status td_zip_locate(td_zip_member *member, td_cursor *in, td_error *err);
 td_status td_zip_extract(void *dst, const td_zip_member *member, size_t length, td_cursor *in,
                          td_error *err);
 bool td_zip_crc_matches(const td_zip_member *member, const void *contents);
-/* Checks the CRC of every stored member, which serving never does. Succeeds for a file that is not
- * a zip. */
-td_status td_zip_verify(const td_file *file, td_error *err);
+/* Checks the CRC of every stored member, which serving never does. Succeeds if these bytes of the
+ * file are not a zip. */
+td_status td_zip_verify(td_extent start, uint64_t length, const td_cancel *cancel, td_error *err);
 
 /* Adds a tensor that starts `skip` bytes into the member: in place, or staged if it is deflated.
  * The spec needs no offset or length, but must have strides. */

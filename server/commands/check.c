@@ -1,40 +1,32 @@
 /* tensord check: reads every tensor of every model, and reports on each model as it is done. */
-#include "core/stats/check.h"
-
+#include <ctype.h>
 #include <inttypes.h>
-#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "core/base/log.h"
 #include "core/base/util.h"
 #include "core/catalog/scan.h"
-#include "core/formats/zip.h"
 #include "core/json/json.h"
 #include "server/commands/commands.h"
 #include "server/commands/progress.h"
-#include "server/routes/describe.h"
-#include "server/routes/long_work.h"
+#include "server/routes/check.h"
 
 typedef struct checker {
     bool json;
     td_roots roots;
     td_snapshot *snapshot;
+    td_model **models; /* in the order of checking */
     td_engine engine;
     td_arena plans; /* of the model that is being checked */
-    td_check *batch;
     td_buffer text; /* not yet printed */
-    size_t faulty_models;
+    size_t tensors_read, faulty_models;
+    const char *first_faulty; /* an id; or NULL */
 
     pthread_mutex_t progress_lock;
     td_progress progress;
     uint64_t bytes_read;
 } checker;
-
-/* Of one model's tensors. */
-typedef struct totals {
-    size_t read, faulty, undecoded;
-    td_error error; /* why they cannot be listed, unless the code is TD_OK */
-} totals;
 
 static void show_progress(void *context, uint64_t bytes)
 {
@@ -43,11 +35,6 @@ static void show_progress(void *context, uint64_t bytes)
     c->bytes_read += bytes;
     td_progress_update(&c->progress, c->bytes_read);
     pthread_mutex_unlock(&c->progress_lock);
-}
-
-static double largest_magnitude(const td_summary *summary)
-{
-    return summary->min <= summary->max ? fmax(fabs(summary->min), fabs(summary->max)) : NAN;
 }
 
 /* ---- As lines ---- */
@@ -72,7 +59,7 @@ static void append_findings(td_buffer *text, const td_check *item)
     }
     if (summary->f16_overflow)
         td_buffer_printf(text, "%" PRIu64 " would overflow f16, with magnitudes up to %g",
-                         summary->f16_overflow, largest_magnitude(summary));
+                         summary->f16_overflow, td_largest_magnitude(summary));
 }
 
 static void append_tensor_line(td_buffer *text, const td_check *item)
@@ -89,7 +76,7 @@ static void append_tensor_line(td_buffer *text, const td_check *item)
     td_buffer_puts(text, "\n");
 }
 
-static void append_model_lines(td_buffer *text, const td_model *model, const totals *t)
+static void append_model_lines(td_buffer *text, const td_model *model, const td_checker *t)
 {
     for (size_t i = 0; i < model->warning_count; i++) {
         begin_line(text, model);
@@ -113,42 +100,31 @@ static void append_model_lines(td_buffer *text, const td_model *model, const tot
     td_buffer_puts(text, "\n");
 }
 
-/* ---- As JSON ---- */
+/* ---- The order of models ---- */
 
-static void append_tensor_json(td_buffer *text, const td_check *item)
+/* Takes the digits at *text, and gives them without leading zeros. */
+static td_text take_number(const char **text)
 {
-    const td_summary *summary = &item->summary;
-    td_begin_item(text, item->subject.entry.name);
-    td_buffer_printf(text, ",\"fault\":%s", td_check_is_faulty(item) ? "true" : "false");
-    if (item->error.code != TD_OK) {
-        td_append_error(text, &item->error);
-    } else {
-        td_buffer_printf(text,
-                         ",\"nan\":%" PRIu64 ",\"inf\":%" PRIu64 ",\"f16_overflow\":%" PRIu64
-                         ",\"first_nonfinite\":",
-                         summary->nan, summary->inf, summary->f16_overflow);
-        td_summary_append_index(text, summary, &item->outline);
-        td_append_figure(text, "max_abs", largest_magnitude(summary));
+    const char *digits = *text + strspn(*text, "0");
+    *text = digits + strspn(digits, "0123456789");
+    return (td_text){digits, (size_t)(*text - digits)};
+}
+
+/* Numbers compare by value, so that step-9 comes before step-10. */
+static int natural_order(const void *left, const void *right)
+{
+    const char *first = (*(td_model *const *)left)->id, *second = (*(td_model *const *)right)->id;
+    for (const char *a = first, *b = second; *a || *b;) {
+        if (isdigit((uint8_t)*a) && isdigit((uint8_t)*b)) {
+            td_text x = take_number(&a), y = take_number(&b);
+            int order = x.length == y.length ? td_text_compare(x, y) : x.length < y.length ? -1 : 1;
+            if (order)
+                return order;
+        } else if (*a++ != *b++) {
+            return (uint8_t)a[-1] - (uint8_t)b[-1];
+        }
     }
-    td_buffer_puts(text, "}");
-}
-
-static void begin_model_json(td_buffer *text, const td_model *model, bool first)
-{
-    td_buffer_puts(text, first ? "\n{\"id\":" : ",\n{\"id\":");
-    td_json_append(text, td_json_string(model->id));
-    td_buffer_puts(text, ",\"tensors\":[");
-}
-
-static void end_model_json(td_buffer *text, const td_model *model, const totals *t)
-{
-    const char *status = t->error.code != TD_OK ? "error" : t->faulty ? "faulty" : "ok";
-    td_buffer_printf(text, "],\"status\":\"%s\",\"tensors_read\":%zu,\"warnings\":", status,
-                     t->read);
-    td_json_append(text, td_describe_warnings(model));
-    if (t->error.code != TD_OK)
-        td_append_error(text, &t->error);
-    td_buffer_puts(text, "}");
+    return strcmp(first, second);
 }
 
 /* ---- The run ---- */
@@ -161,58 +137,64 @@ static td_status print(checker *c, td_error *err)
     return TD_OK;
 }
 
-static td_status check_tensors(totals *t, checker *c, td_model *model, td_error *err)
+static td_status check_model(checker *c, const td_model *model, td_error *err)
 {
     td_work work = {&c->engine, .cancel.caller = c, .progress = show_progress};
     td_context context = {&c->engine, .arena = &c->plans};
-    const td_tensor_set *set = NULL;
-    td_status status = model->code == TD_OK ? td_set_dequantized(&set, &context, model, err)
-                                            : td_fail(err, model->code, "%s", model->message);
-    for (size_t i = 0; status == TD_OK && i < model->member_count; i++)
-        if (model->members[i].table && td_zip_verify(&model->members[i].file, err) != TD_OK)
-            status = td_error_context(err, "%s", model->members[i].file.name);
-    if (status != TD_OK) {
-        t->error = *err;
-        return TD_OK;
-    }
-    while (t->read < set->count) {
-        size_t count = td_min(set->count - t->read, TD_BATCH_TENSORS);
-        for (size_t i = 0; i < count; i++)
-            c->batch[i] = (td_check){.subject.entry = td_set_at(set, t->read++)};
-        TD_TRY(td_check_run(c->batch, count, &work, err));
-        for (const td_check *item = c->batch; item < c->batch + count; item++) {
-            t->faulty += td_check_is_faulty(item);
-            t->undecoded += td_check_is_undecoded(item);
-            if (td_check_is_faulty(item) || td_check_is_undecoded(item))
-                (c->json ? append_tensor_json : append_tensor_line)(&c->text, item);
-        }
-    }
-    return TD_OK;
+    td_checker one = {&context, &work, .text = &c->text};
+    TD_TRY(c->json ? td_check_model_as_json(&one, model, err)
+                   : td_check_model(&one, model, append_tensor_line, err));
+    if (!c->json)
+        append_model_lines(&c->text, model, &one);
+    td_arena_free(&c->plans);
+    td_cache_expire(c->engine.plans, UINT64_MAX);
+
+    c->tensors_read += one.read;
+    if ((one.error.code != TD_OK || one.faulty) && !c->faulty_models++)
+        c->first_faulty = model->id;
+    return print(c, err);
 }
 
 static td_status check_models(checker *c, td_error *err)
 {
-    td_model **models = c->snapshot->models;
+    size_t count = c->snapshot->model_count;
     uint64_t total = 0;
-    for (size_t i = 0; i < c->snapshot->model_count; i++)
-        total += models[i]->bytes;
+    for (size_t i = 0; i < count; i++) {
+        c->models[i] = c->snapshot->models[i];
+        total += c->models[i]->bytes;
+    }
+    qsort(c->models, count, sizeof(td_model *), natural_order);
     c->progress = td_progress_begin(total);
 
     td_buffer_puts(&c->text, c->json ? "{\"models\":[" : "");
-    for (size_t i = 0; i < c->snapshot->model_count; i++) {
-        totals t = {0};
+    for (size_t i = 0; i < count; i++) {
         if (c->json)
-            begin_model_json(&c->text, models[i], i == 0);
-        TD_TRY(check_tensors(&t, c, models[i], err));
-        td_arena_free(&c->plans);
-        td_cache_expire(c->engine.plans, UINT64_MAX);
-        (c->json ? end_model_json : append_model_lines)(&c->text, models[i], &t);
-        c->faulty_models += t.error.code != TD_OK || t.faulty;
-        TD_TRY(print(c, err));
+            td_buffer_puts(&c->text, i ? ",\n" : "\n");
+        TD_TRY(check_model(c, c->models[i], err));
     }
-    if (c->json)
-        td_buffer_printf(&c->text, "\n],\"faulty_models\":%zu}\n", c->faulty_models);
+    if (c->json) {
+        td_buffer_printf(&c->text, "\n],\"faulty_models\":%zu,\"first_faulty\":", c->faulty_models);
+        td_json_append(&c->text, td_json_string(c->first_faulty));
+        td_buffer_puts(&c->text, "}\n");
+    }
     return print(c, err);
+}
+
+/* On standard error, so that each line of the output is about one model. */
+static td_status summarize(const checker *c, td_error *err)
+{
+    size_t count = c->snapshot->model_count;
+    if (!count)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "nothing was checked: no file there holds tensors in a format that tensord "
+                       "reads");
+    if (c->faulty_models)
+        return td_fail(err, TD_INVALID_MODEL,
+                       "found faults in %zu of %zu models; the first is %.800s", c->faulty_models,
+                       count, c->first_faulty);
+    if (count > 1 && !c->json)
+        td_log("all %zu models are ok, with %zu tensors", count, c->tensors_read);
+    return TD_OK;
 }
 
 static td_status check(checker *c, const td_config *config, td_error *err)
@@ -222,17 +204,9 @@ static td_status check(checker *c, const td_config *config, td_error *err)
     TD_TRY(td_prepare_scan(&c->roots, config, err));
     TD_TRY(td_scan_roots(&c->snapshot, &(td_scan_options){.roots = &c->roots}, err));
     TD_TRY(td_engine_start(&c->engine, config, NULL, err));
-    c->batch = malloc(TD_BATCH_TENSORS * sizeof *c->batch);
-    TD_TRY(c->batch ? check_models(c, err) : td_fail_memory(err));
-
-    if (!c->snapshot->model_count)
-        return td_fail(err, TD_MODEL_NOT_FOUND,
-                       "nothing was checked: no file there holds tensors in a format that tensord "
-                       "reads");
-    if (c->faulty_models)
-        return td_fail(err, TD_INVALID_MODEL, "found faults in %zu of %zu models", c->faulty_models,
-                       c->snapshot->model_count);
-    return TD_OK;
+    c->models = malloc((c->snapshot->model_count + 1) * sizeof(td_model *));
+    TD_TRY(c->models ? check_models(c, err) : td_fail_memory(err));
+    return summarize(c, err);
 }
 
 int td_check_command(const td_config *config)
@@ -241,7 +215,7 @@ int td_check_command(const td_config *config)
     td_error err;
     td_status status = check(&c, config, &err);
     td_progress_clear(&c.progress);
-    free(c.batch);
+    free(c.models);
     td_buffer_free(&c.text);
     td_arena_free(&c.plans);
     td_engine_stop(&c.engine);

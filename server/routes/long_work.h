@@ -1,5 +1,5 @@
-/* What stats and diff share. They read whole models before they respond, and stop when the client
- * leaves or the daemon does. */
+/* What stats, diff and check share. They read whole models before they respond, and stop when the
+ * client leaves or the daemon does. */
 #pragma once
 
 #include "core/stats/pass.h"

@@ -28,6 +28,7 @@ const td_route td_routes[] = {
     {"GET", "/models/{id}/stats", td_route_model_stats, .params = PARAMS("match", "revision")},
     {"GET", "/models/{id}/stats/{name}", td_route_tensor_stats,
      .params = PARAMS(SELECTION, "revision")},
+    {"GET", "/models/{id}/check", td_route_check, PARAMS("revision"), .flags = TD_ROUTE_BROKEN_OK},
     {"GET", "/models/{id}/diff", td_route_diff, .params = PARAMS("against", "match", "revision")},
     {"GET", "/hf/api/models/{path}", td_route_hub_api, PARAMS("recursive", "blobs"), HUB,
      .repeats = PARAMS("expand")},

@@ -24,6 +24,7 @@ td_status td_route_batch(td_request *request, td_error *err);
 td_status td_route_file(td_request *request, td_error *err);
 td_status td_route_tensor_stats(td_request *request, td_error *err);
 td_status td_route_model_stats(td_request *request, td_error *err);
+td_status td_route_check(td_request *request, td_error *err);
 td_status td_route_diff(td_request *request, td_error *err);
 td_status td_route_hub_api(td_request *request, td_error *err);
 td_status td_route_hub_file(td_request *request, td_error *err);

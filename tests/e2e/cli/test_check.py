@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from support.daemon import BINARY, environment, tensord
+from support.daemon import BINARY, environment, tensord, wait_until
 from support.figures import save, save_quantized
 from support.files import Raw, write_gguf, write_safetensors
 from support.numbers import NUMPY_TYPES
@@ -168,3 +168,40 @@ def test_a_stored_zip_member_is_compared_with_its_crc(tmp_path):
     report(path, status=0)
     path.write_bytes(path.read_bytes().replace(values[-9:].tobytes(), bytes(36)))
     assert "CRC" in report(path, status=1)["m.npz"]["error"]["message"]
+
+
+def test_a_run_is_checked_in_the_order_of_its_steps(tmp_path):
+    steps = ["step-0", "step-2", "step-009", "step-9", "step-10", "step-100", "step-" + "9" * 30]
+    for step in steps:
+        save(tmp_path / step / "m.safetensors", {"w": np.ones(2)})
+    assert tensord("check", tmp_path).stderr == "tensord: all 7 models are ok, with 7 tensors\n"
+
+    for step in steps[3:]:
+        save(tmp_path / step / "m.safetensors", {"w": np.array([np.nan])})
+    assert list(report(tmp_path, status=1)) == [f"{step}/m.safetensors" for step in steps]
+    result = tensord("check", tmp_path, "--json")
+    assert json.loads(result.stdout)["first_faulty"] == "step-9/m.safetensors"
+    assert result.stderr.endswith("4 of 7 models; the first is step-9/m.safetensors\n")
+
+
+def test_the_route_reports_what_the_command_does(serve, tmp_path):
+    save(tmp_path / "good.safetensors", {"w": np.ones(3)})
+    save(tmp_path / "bad.safetensors", {"w": np.array([[1, 2], [np.inf, 1e6]])})
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "bad.safetensors").read_bytes()[:-1])
+    daemon = serve(tmp_path)
+    answers = {id: daemon.get(f"/models/{id}/check").json() for id in daemon.models()}
+    assert answers == report(tmp_path, status=1)
+    assert [answer["status"] for answer in answers.values()] == ["faulty", "error", "ok"]
+    assert answers["bad.safetensors"]["tensors"][0]["first_nonfinite"] == [1, 0]
+    daemon.get("/models/good/check", revision="0" * 32).error(409, "model_changed")
+
+
+def test_the_route_stops_when_its_client_leaves(serve, tmp_path):
+    size = 1 << 40  # a hole, which would take minutes to read
+    write_safetensors(tmp_path / "m.safetensors", {"w": Raw("F32", (size // 4,), size)})
+    daemon = serve(tmp_path, "--max-conversions", 1)
+    client = daemon.connect()
+    client.request("GET", "/models/m/check")
+    wait_until(lambda: daemon.bytes_read() > 64 * MIB)
+    client.close()
+    assert daemon.get("/models/m/stats/w", slice=":4").json()["count"] == 4  # needs the one slot
