@@ -67,7 +67,8 @@ static td_status add_stored(lister *l, const char *folder, const td_model *model
                             const td_member *member, td_error *err)
 {
     const td_file *file = &member->file;
-    if (file->name[0] == '.') /* served because the user named it, but not in a repo */
+    /* A hidden file that the user named is served, but not in a repo. */
+    if (file->name[0] == '.' && strcmp(file->name, TD_DCP_METADATA) != 0)
         return TD_OK;
     td_repo_entry entry = {.bytes = file->stamp.size, .model = model, .file = file};
     td_hash hash = td_hash_begin();

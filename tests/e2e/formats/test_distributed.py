@@ -153,13 +153,15 @@ def test_convert_gives_a_model_that_is_whole(tmp_path, write):
 
 
 @pytest.mark.parametrize("write", WRITERS)
-def test_a_converted_revision_has_whole_tensors_and_no_pieces(serve, tmp_path, write):
+def test_the_hub_offers_the_files_as_they_are_stored(serve, tmp_path, write):
     (write(tmp_path / "m", W, THIRDS) / "config.json").write_text("{}")
     daemon = serve(tmp_path)
-    listed = daemon.get("/hf/api/models/m/revision/f16").json()["siblings"]
-    assert sorted(file["rfilename"] for file in listed) == ["config.json", "model.safetensors"]
-    got = load(daemon.get("/hf/m/resolve/f16/model.safetensors").ok())
-    assert got["w"].tobytes() == W["w"].astype(np.float16).tobytes()
+    listed = {file["rfilename"] for file in daemon.get("/hf/api/models/m").json()["siblings"]}
+    assert listed == set(os.listdir(tmp_path / "m"))
+    for name in listed:
+        got = daemon.get(f"/hf/m/resolve/main/{name}").ok()
+        assert got == (tmp_path / "m" / name).read_bytes()
+    assert daemon.get("/hf/api/models/m/revision/f16").status == 404
 
 
 def test_the_folder_names_consolidated_weights_first(serve, tmp_path):
