@@ -35,6 +35,7 @@ const td_route td_routes[] = {
      .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/diff", td_route_diff, PARAMS(FORM, "against", "match", "revision"),
      .repeats = PARAMS(LORAS)},
+    {"GET", "/models/{id}/check", td_route_check, PARAMS("revision"), .flags = TD_ROUTE_BROKEN_OK},
     {"GET", "/hf/api/models/{path}", td_route_hub_api, PARAMS("recursive", "blobs"), HUB,
      .repeats = PARAMS("expand")},
     {"POST", "/hf/api/models/{path}", td_route_hub_api, NULL, HUB},
