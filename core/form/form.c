@@ -113,8 +113,7 @@ static td_status check_names(const td_tensor_set *set, td_error *err)
                    {"token_embd.", "llama.cpp's"},
                    {"tok_embeddings.", "Meta's and Mistral's own"}};
     const td_model *model = set->model;
-    if (strcmp(model->format, "safetensors") != 0 && strcmp(model->format, "pytorch") != 0 &&
-        strcmp(model->format, "dcp") != 0)
+    if (strcmp(model->format, "safetensors") != 0 && strcmp(model->format, "pytorch") != 0)
         return td_fail(err, TD_UNSUPPORTED_ARCHITECTURE,
                        "names=transformers knows no names of %s files; leave it out",
                        model->format);
