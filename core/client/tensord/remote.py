@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from . import memory
-from .boxes import parse_index
+from .boxes import parse_index, shape_of
 from .errors import Error
 from .fetcher import Fetcher
 from .progress import Progress
@@ -34,11 +34,18 @@ class RemoteTensor:
 
     def __getitem__(self, index: Any) -> memory.Array:
         axes, rest = parse_index(index, self.spec.shape)
-        fetched = self.allocate(self.spec, [sum(map(len, ranges)) for ranges in axes])
+        boxes = list(itertools.product(*axes))
         group = self.fetcher.group()
-        for number, box in enumerate(itertools.product(*axes)):
-            place = [slice(None) if len(r) == 1 else slice(number, number + 1) for r in axes]
-            group.add(self.spec, fetched[(*place, ...)], box)
+        if len(boxes) == 1:
+            fetched = self.allocate(self.spec, shape_of(boxes[0]))
+            group.add(self.spec, fetched, boxes[0])
+        else:  # with the listed axis first, each position has a contiguous place
+            listed = next(axis for axis, ranges in enumerate(axes) if len(ranges) != 1)
+            shape = [1 if axis == listed else len(ranges[0]) for axis, ranges in enumerate(axes)]
+            stacked = self.allocate(self.spec, [len(boxes), *shape])
+            for place, box in zip(stacked, boxes, strict=True):
+                group.add(self.spec, place, box)
+            fetched = stacked.swapaxes(0, listed + 1)[0]
         group.wait()
         return fetched if all(item in (slice(None), ...) for item in rest) else fetched[rest]
 

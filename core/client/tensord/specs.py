@@ -8,6 +8,7 @@ from .errors import Error, bad_response
 from .transport import Stream
 
 MAX_HEADER_BYTES = 100_000_000
+MAX_NDIM, MAX_ELEMENTS = 64, 1 << 58
 
 # The types that an array can hold: their bytes, and their name in torch, NumPy and ml_dtypes.
 DTYPES = {
@@ -55,13 +56,14 @@ class Spec:
         return math.prod(self.shape) * self.item_bytes
 
 
-def is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63
+def _is_shape(sizes: list[object]) -> bool:
+    counts = [max(size, 1) for size in sizes[:MAX_NDIM] if type(size) is int and size >= 0]
+    return len(counts) == len(sizes) and math.prod(counts) < MAX_ELEMENTS
 
 
 def parse_spec(name: object, fields: object) -> Spec:
     match name, fields:
-        case str(), {"dtype": str(dtype), "shape": list(shape)} if all(map(is_size, shape)):
+        case str(), {"dtype": str(dtype), "shape": list(shape)} if _is_shape(shape):
             return Spec(name, dtype, tuple(shape))
     raise bad_response("a tensor is described without a name, a dtype or a shape")
 
