@@ -161,6 +161,16 @@ static void apply_scale_map(float *scales, const row_decoder *r, uint64_t first,
     }
 }
 
+/* The first group has `run` values. A product with 1 / scale would round twice. */
+static void divide_groups(float *values, const row_decoder *r, const float *scales, size_t run,
+                          size_t count)
+{
+    for (; count; values += run, count -= run, run = r->layout->scales.column_span) {
+        run = least(run, count);
+        r->kernels->quant.divide(values, run, *scales++);
+    }
+}
+
 static void apply_groups(float *values, const row_decoder *r, uint64_t column, size_t count)
 {
     const td_quant_layout *layout = r->layout;
@@ -173,6 +183,10 @@ static void apply_groups(float *values, const row_decoder *r, uint64_t column, s
     load_cells(scales, r, TD_PLANE_SCALES, first, n);
     if (td_plane_exists(&layout->scale_map))
         apply_scale_map(scales, r, first, n);
+    if (layout->scales_divide) {
+        divide_groups(values, r, scales, span - column % span, count);
+        return;
+    }
     if (has_biases)
         load_cells(biases, r, TD_PLANE_BIASES, first, n);
     if (has_zeros)
@@ -186,6 +200,14 @@ static void apply_groups(float *values, const row_decoder *r, uint64_t column, s
                                         byte_at(&r->windows[TD_PLANE_GROUP_INDEX], 0, 4 * column));
     else
         r->kernels->quant.scale(values, count, &groups, span - column % span, span);
+}
+
+static void divide_columns(float *values, const row_decoder *r, uint64_t column, size_t count)
+{
+    float divisors[PIECE];
+    load_cells(divisors, r, TD_PLANE_OUTER, column, count);
+    for (size_t i = 0; i < count; i++)
+        values[i] /= divisors[i];
 }
 
 static void apply_last_step(float *values, const row_decoder *r, size_t count)
@@ -208,7 +230,9 @@ void td_quant_decode(uint8_t *dst, const td_kernels *kernels, const td_quant_inp
         n = least(count - done, PIECE);
         load_codes(values, &r, column + done, n);
         apply_groups(values, &r, column + done, n);
-        if (input->layout.last_step != TD_LAST_NONE)
+        if (input->layout.last_step == TD_LAST_DIVIDE && input->layout.outer.column_span == 1)
+            divide_columns(values, &r, column + done, n);
+        else if (input->layout.last_step != TD_LAST_NONE)
             apply_last_step(values, &r, n);
         kernels->convert[TD_F32][to](dst + done * TD_TARGET_BYTES(to), (const uint8_t *)values, n);
     }

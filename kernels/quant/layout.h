@@ -81,8 +81,8 @@ typedef enum td_plane_id {
     TD_PLANE_SCALES, /* the columns that one cell covers are a group */
     TD_PLANE_ZEROS,  /* with the column_span of the scales */
     TD_PLANE_BIASES, /* likewise, and never with a group index */
-    /* The operand of the last step, one for a whole row. Or, with a scale map, the scale of a run
-     * of scales. */
+    /* The operand of the last step: one for a whole row or, as a divisor, one for each column. Or,
+     * with a scale map, the scale of a run of scales. */
     TD_PLANE_OUTER,
     /* An I32 for each column: its group, in place of column / column_span. */
     TD_PLANE_GROUP_INDEX,
@@ -107,6 +107,7 @@ typedef struct td_quant_layout {
     };
     float zero_offset, constant;
     td_last_step last_step;
+    bool scales_divide; /* code / scale, for a layout without zeros, biases and a group index */
 } td_quant_layout;
 
 TD_INLINE bool td_plane_exists(const td_plane *plane)

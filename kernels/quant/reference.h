@@ -62,7 +62,8 @@ TD_INLINE float td_quant_value(const td_quant_layout *layout, const uint8_t *con
         scale =
             td_load_f32(planes[TD_PLANE_SCALE_MAP] + 4 * (size_t)scale) * outer + layout->constant;
 
-    float value = (code - (zero + layout->zero_offset)) * scale;
+    float value =
+        layout->scales_divide ? code / scale : (code - (zero + layout->zero_offset)) * scale;
     if (td_plane_exists(&layout->biases))
         value += td_cell_value(layout, planes, TD_PLANE_BIASES, row, group);
     if (layout->last_step == TD_LAST_NONE)

@@ -122,7 +122,7 @@ static void each_plane_has_its_place_in_the_formula(void **state)
                                [TD_PLANE_SCALES] = FLOATS(2, -10),
                                [TD_PLANE_ZEROS] = FLOATS(1, 4),
                                [TD_PLANE_BIASES] = FLOATS(0.5f, 100),
-                               [TD_PLANE_OUTER] = FLOATS(4, 8),
+                               [TD_PLANE_OUTER] = FLOATS(4, 8, -1, -0.5f),
                                [TD_PLANE_GROUP_INDEX] = (const uint8_t *)(int32_t[]){1, 0, 0, 1},
                                [TD_PLANE_CODE_MAP] = FLOATS(7, 0, 0, -1, 0, 0.25f, 0, 0, 0, 3),
                                [TD_PLANE_SCALE_MAP] = FLOATS(0, 0.5f, -2)};
@@ -146,6 +146,15 @@ static void each_plane_has_its_place_in_the_formula(void **state)
     expect_row(&l, planes, (float[]){1.625f, 2.625f, 25, 2.5f});
     l.last_step = TD_LAST_MULTIPLY;
     expect_row(&l, planes, (float[]){26, 42, 400, 40});
+
+    l = plain;
+    l.scales_divide = true;
+    expect_row(&l, planes, (float[]){1.5f, 2.5f, -0.0f, -0.9f});
+
+    l = plain;
+    l.last_step = TD_LAST_DIVIDE;
+    l.outer = typed(TD_F32, TD_WHOLE, 1, 16);
+    expect_row(&l, planes, (float[]){1.5f, 1.25f, 0, 180});
 
     l = plain;
     l.code_map = td_map_plane(16);
@@ -263,9 +272,13 @@ static td_quant_layout random_layout(void)
         l.group_index = typed(TD_I32, TD_WHOLE, 1, 0);
     else if (one_in(2))
         l.biases = random_numbers(l.scales.row_span, span);
+    else
+        l.scales_divide = !td_plane_exists(&l.zeros) && one_in(2);
     l.last_step = PICK(td_last_step, TD_LAST_NONE, TD_LAST_MULTIPLY, TD_LAST_DIVIDE);
     if (l.last_step != TD_LAST_NONE && one_in(2))
         l.outer = random_numbers(PICK(uint64_t, 1, TD_WHOLE), TD_WHOLE);
+    else if (l.last_step == TD_LAST_DIVIDE && one_in(2))
+        l.outer = random_numbers(TD_WHOLE, 1);
     return l;
 }
 
