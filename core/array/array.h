@@ -36,7 +36,12 @@ typedef struct td_node {
 typedef struct td_reach {
     uint64_t end;         /* they go on up to this block */
     uint64_t left, right; /* and stay within these elements of the last axis; or both 0 */
+    /* Then they start over for other columns. The caller's cost includes up to TD_KEPT_BYTES, in
+     * which the array may keep the stored form of these rows. */
+    bool returns;
 } td_reach;
+
+enum { TD_KEPT_BYTES = 12 << 20 };
 
 /* What reading an array takes, which is known before anything is read. */
 typedef struct td_cost {

@@ -31,6 +31,7 @@ typedef struct decoder {
     /* The area that later reads will want. A transposed plane costs a system call for each line of
      * the file, so as much of this area as fits is read at once. */
     td_area ahead;
+    bool keeps_rows; /* of that area, whole, because the reads will return for other columns */
     td_quant_input input;
 } decoder;
 
@@ -101,10 +102,20 @@ static td_area with_ahead(const decoder *d, td_area area)
     return wide.bottom > area.bottom ? wide : area;
 }
 
+static bool can_keep(const decoder *d, uint64_t rows)
+{
+    uint64_t bytes = 0;
+    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
+        bytes += d->of->weight->tensors[id] ? d->of->weight->tensors[id]->bytes : 0;
+    return td_ceil_div(bytes, d->input.layout.rows) * rows <= TD_KEPT_BYTES;
+}
+
 static td_status load_window(decoder *d, td_plane_id id, td_area area, td_error *err)
 {
     const td_plane *plane = &d->input.layout.planes[id];
-    if (plane->words_transposed || plane->transposed)
+    if (d->keeps_rows)
+        area = (td_area){area.top, d->ahead.bottom, 0, d->input.layout.columns};
+    else if (plane->words_transposed || plane->transposed)
         area = with_ahead(d, area);
     td_window window = td_window_for(&d->input.layout, id, area);
     /* Lines a power of two apart would all compete for one set of the cache. */
@@ -175,6 +186,7 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
     bool is_narrow = reach.right && columns == node->array->shape[node->array->ndim - 1];
     d->ahead = (td_area){0, td_ceil_div(reach.end, columns), is_narrow ? reach.left : 0,
                          is_narrow ? reach.right : columns};
+    d->keeps_rows = reach.returns && is_narrow && can_keep(d, d->ahead.bottom - first / columns);
     while (count) {
         uint64_t row = first / columns, column = first % columns,
                  max_values = td_min(count, AREA_VALUES);
@@ -212,6 +224,7 @@ static void hash_layout(td_hash *hash, const td_array *array)
     uint64_t whole[] = {TD_CONVERTER_VERSION, l->rows, l->columns, l->matrix_rows, l->last_step};
     td_hash_bytes(hash, whole, sizeof whole);
     td_hash_bytes(hash, (float[]){l->zero_offset, l->constant}, 2 * sizeof(float));
+    td_hash_bytes(hash, "/", l->scales_divide);
     for (const td_plane *p = l->planes; p < l->planes + TD_PLANE_COUNT; p++) {
         uint64_t fields[] = {p->bits,  p->row_span, p->column_span, p->line_bytes,
                              p->dtype, p->packing,  p->transposed,  p->words_transposed};
