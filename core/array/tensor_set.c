@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "core/array/weights.h"
 #include "core/base/nearest.h"
 #include "core/model/side_json.h"
 #include "core/quant/schemes.h"
@@ -148,7 +149,17 @@ bool td_may_need_dequantizing(const td_model *model, td_text name)
     return stored && td_may_be_quantized(model, stored);
 }
 
-static td_entry entry_for(td_arena *arena, const td_model *model, const td_tensor *tensor,
+static const td_array *weight_values(const td_context *context, const td_model *model,
+                                     const td_tensor *codes, const td_weight *weight)
+{
+    td_arena *arena = context->arena;
+    if (!weight->has_own_values)
+        return td_dequantize(arena, model, weight);
+    return td_scale_parts(context, td_stored(arena, model, codes),
+                          td_stored(arena, model, weight->companions[0]));
+}
+
+static td_entry entry_for(const td_context *context, const td_model *model, const td_tensor *tensor,
                           const td_weight *weight)
 {
     if (weight && !weight->refusal)
@@ -156,7 +167,7 @@ static td_entry entry_for(td_arena *arena, const td_model *model, const td_tenso
                           TD_F32,
                           weight->ndim,
                           weight->shape,
-                          td_dequantize(arena, model, weight),
+                          weight_values(context, model, tensor, weight),
                           model,
                           tensor,
                           weight,
@@ -187,7 +198,7 @@ static td_status make_dequantized(void *plan, const td_context *context, const v
     TD_TRY(td_arena_check(arena, err));
     for (size_t i = 0; i < model->tensor_count; i++)
         if (!roles[i].is_used_up)
-            *next++ = entry_for(arena, model, &model->tensors[i], roles[i].weight);
+            *next++ = entry_for(context, model, &model->tensors[i], roles[i].weight);
     qsort(entries, count, sizeof *entries, entry_order);
     for (size_t i = 0; i < count; i++)
         aliases[entries[i].stored - model->tensors] = &entries[i];

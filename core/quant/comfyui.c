@@ -29,6 +29,15 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
         return layer->ndim == 2 ? TD_OK : td_refuse(err, "it has more than two axes");
     }
 
+    const td_tensor *scales;
+    if (strcmp(format, "mxfp8") == 0) {
+        TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
+        TD_TRY(td_describe_mxfp8(layer, scales, err));
+        weight->scheme = "comfyui-mxfp8";
+        weight->layout.scales.packing = TD_PACK_TILES;
+        return layer->ndim == 2 ? TD_OK : td_refuse(err, "it does not have two axes");
+    }
+
     td_dtype codes = strcmp(format, "float8_e4m3fn") == 0 ? TD_F8_E4M3
                      : strcmp(format, "float8_e5m2") == 0 ? TD_F8_E5M2
                                                           : TD_DTYPE_UNKNOWN;
@@ -36,7 +45,6 @@ static td_status describe_format(td_layer *layer, json_t *settings, td_error *er
         return td_refuse(err, "tensord does not know ComfyUI's format '%.40s'", format);
     if (layer->stored->dtype != TD_U8)
         TD_TRY(td_expect(layer->stored, codes, 1, err));
-    const td_tensor *scales;
     TD_TRY(td_layer_require(&scales, layer, "weight_scale", err));
     weight->scheme = "fp8";
     return td_describe_bytes(layer, codes, scales, err);

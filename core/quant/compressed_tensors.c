@@ -130,6 +130,8 @@ static td_status describe_by_group(td_layer *layer, const json_t *group, td_erro
     if (strcmp(format, "float-quantized") == 0 || strcmp(format, "int-quantized") == 0 ||
         strcmp(format, "naive-quantized") == 0) {
         TD_TRY(describe_bytes(layer, settings, err));
+    } else if (!layer->is_renamed && strcmp(format, "mxfp8-quantized") == 0) {
+        TD_TRY(td_describe_mxfp8(layer, layer->clue, err));
     } else if (layer->is_renamed && strcmp(format, "pack-quantized") == 0) {
         TD_TRY(describe_packed(layer, settings, err));
     } else if (layer->is_renamed && strcmp(format, "nvfp4-pack-quantized") == 0) {

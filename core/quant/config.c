@@ -23,8 +23,10 @@ static const struct {
 };
 
 /* Two places that differ in one of these leave no way to know which is right. */
-static const char *const decisive_keys[] = {"bits",   "group_size",        "checkpoint_format",
-                                            "format", "weight_block_size", "config_groups"};
+static const char *const decisive_keys[] = {
+    "bits",         "group_size",        "checkpoint_format",
+    "format",       "weight_block_size", "weight_scale_semantics",
+    "config_groups"};
 
 const char *td_quant_text(const json_t *object, const char *key, const char *otherwise)
 {
@@ -43,6 +45,22 @@ bool td_quant_is_set(const json_t *value)
            json_array_size(value) || json_object_size(value);
 }
 
+const char *td_config_type(const json_t *config)
+{
+    return td_quant_text(config, "model_type", td_quant_text(config, "_class_name", NULL));
+}
+
+bool td_config_has_type(const json_t *config, const char *types)
+{
+    if (td_config_type(config) && td_matches_any(td_config_type(config), types))
+        return true;
+    for (void *at = json_object_iter((json_t *)config); at;
+         at = json_object_iter_next((json_t *)config, at))
+        if (td_config_has_type(json_object_iter_value(at), types))
+            return true;
+    return false;
+}
+
 bool td_is_quant_config_file(const char *name)
 {
     for (size_t i = 0; i < TD_COUNT(places); i++)
@@ -57,7 +75,11 @@ static const char *method_of(const json_t *settings, const char *implied)
         implied = "modelopt";
     if (!implied && json_object_get(settings, "load_in_8bit"))
         implied = "bitsandbytes";
+    if (json_object_get(settings, "weight_scale_semantics")) /* GPTQModel's FP8 */
+        implied = td_quant_text(settings, "method", implied);
     const char *method = td_quant_text(settings, "quant_method", implied ? implied : "unnamed");
+    if (strcmp(method, "gptqmodel_fp8") == 0)
+        return "fp8";
     return td_starts_with(method, "modelopt") ? "modelopt" : method; /* as in modelopt_fp4 */
 }
 
@@ -137,6 +159,11 @@ static td_status adopt_from_parts(td_quant_config *config, json_t *parent, size_
     return TD_OK;
 }
 
+static bool says_fp4_experts(const json_t *object)
+{
+    return strcmp(td_quant_text(object, "expert_dtype", ""), "fp4") == 0;
+}
+
 static td_status read_side_files(td_quant_config *config, const td_model *model, td_error *err)
 {
     td_status status = TD_OK;
@@ -148,11 +175,14 @@ static td_status read_side_files(td_quant_config *config, const td_model *model,
             status = read_json(&root, model, places[i].file, err);
         }
         json_t *settings = places[i].key ? json_object_get(root, places[i].key) : root;
+        config->has_fp4_experts |=
+            says_fp4_experts(root) || says_fp4_experts(json_object_get(root, "text_config"));
         if (json_object_size(settings))
             status = adopt(config, settings, i, err);
         if (status == TD_OK && is_in_config(i) && !places[i].implied_method)
             status = adopt_from_parts(config, root, i, err);
     }
+    config->has_fp4_experts |= says_fp4_experts(config->settings);
     json_decref(root);
     return status;
 }

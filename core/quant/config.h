@@ -10,6 +10,7 @@ typedef struct td_quant_config {
     const char *method;      /* quant_method, or what stands for it; NULL without settings */
     json_t *settings;        /* from config.json, completed by the quantizer's own file */
     json_t *comfy;           /* ComfyUI's settings by layer, from the metadata */
+    bool has_fp4_experts;    /* expert_dtype says so, in the settings or beside them */
     td_error unreadable;     /* TD_NEEDS_SCALES if the settings are malformed or contradictory */
     td_error not_understood; /* the result of td_check_settings */
 } td_quant_config;
@@ -25,5 +26,9 @@ void td_quant_config_remove(json_t *root, bool are_applied);
 /* A missing key, like one of another type, gives `otherwise`, or 0 for a number. */
 const char *td_quant_text(const json_t *object, const char *key, const char *otherwise);
 int64_t td_quant_number(const json_t *object, const char *key);
+/* The model_type of a config.json, or diffusers' _class_name; or NULL. */
+const char *td_config_type(const json_t *config);
+/* Whether the model or any of its parts, such as text_config, is of one of these types. */
+bool td_config_has_type(const json_t *config, const char *types);
 /* Whether the value is there and is not null, false, zero or empty. */
 bool td_quant_is_set(const json_t *value);

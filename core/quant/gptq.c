@@ -2,7 +2,7 @@
 #include <strings.h>
 
 #include "core/base/util.h"
-#include "core/quant/layer.h"
+#include "core/quant/neighbours.h"
 
 /* The setting `key`, or `old_key` if that is absent. */
 static int64_t either_number(const json_t *settings, const char *key, const char *old_key)
@@ -110,7 +110,14 @@ static td_status describe_awq(td_layer *layer, td_error *err)
     weight->layout.codes.packing = TD_PACK_AWQ_ROWS;
     weight->layout.codes.bits = 32;
     weight->layout.codes.row_span = 8;
-    return TD_OK;
+
+    /* Dividing the columns instead of the input gives a weight that a plain model can use. */
+    const td_tensor *divisors = td_layer_apply(layer, td_input_divisors(layer));
+    if (!divisors)
+        return TD_OK;
+    td_set_plane(weight, TD_PLANE_OUTER, divisors, TD_WHOLE, 1);
+    weight->layout.last_step = TD_LAST_DIVIDE;
+    return td_expect_float(divisors, err);
 }
 
 td_status td_describe_gptq_or_awq(td_layer *layer, td_error *err)

@@ -67,6 +67,18 @@ static const key_set fp8 = {
     SPECIAL({"fmt", "*e4m3* *e5m2*", NULL, false}, {"scale_fmt", "float* ue8m0", NULL, false},
             {"expert_dtype", "fp8 fp4", NULL, false}, {"store_dtype", "fp8", NULL, false})};
 
+/* A layer's type and the kind of its scales show in its tensors. The size of its blocks does not. */
+static const key_set fp8_overrides = {"bits format fmt weight_scale_method", GPTQ_AND_AWQ, NULL};
+
+static const key_set gptqmodel_fp8 = {
+    "weight_block_size",
+    ANY_METHOD GPTQ_AND_AWQ "bits group_size desc_act activation_quant_method",
+    SPECIAL({"weight_scale_semantics", "inverse multiplier", NULL, false},
+            {"weight_scale_method", "tensor row block", NULL, false},
+            {"format", "fp8 *e4m3* *e5m2*", NULL, false}, {"fmt", "*e4m3* *e5m2*", NULL, false},
+            {"checkpoint_format", "fp8 *e4m3* *e5m2*", NULL, false},
+            {"dynamic", NULL, &fp8_overrides, true})};
+
 /* Each weight has its own quant_state, so no key here is needed. */
 static const key_set bitsandbytes = {
     "",
@@ -111,7 +123,7 @@ static const struct {
 } methods[] = {
     {"gptq", &gptq}, {"awq", &awq}, {"fp8", &fp8}, {"fbgemm_fp8", &no_keys}, {"mxfp4", &no_keys},
     {"bitsandbytes", &bitsandbytes}, {"compressed-tensors", &compressed_tensors},
-    {"modelopt", &modelopt}, {"mlx", &mlx},
+    {"modelopt", &modelopt}, {"mlx", &mlx}, {"mxfp8", &fp8},
 };
 // clang-format on
 
@@ -195,10 +207,14 @@ td_status td_check_settings(const td_quant_config *config, const td_model *model
         return td_refuse(err, "tensord does not know the quant_method '%.60s'", config->method);
 
     td_buffer unknown = {0};
-    if (methods[row].keys == &mlx)
+    const key_set *keys = methods[row].keys;
+    if (strcmp(methods[row].method, "fp8") == 0 &&
+        td_quant_is_set(json_object_get(config->settings, "weight_scale_semantics")))
+        keys = &gptqmodel_fp8;
+    if (keys == &mlx)
         collect_unknown_of_mlx(&unknown, config->settings, model);
     else
-        collect_unknown(&unknown, config->settings, methods[row].keys);
+        collect_unknown(&unknown, config->settings, keys);
     /* GPTQModel's notes are free in form, but its loader looks there for settings too. */
     json_t *notes = json_object_get(config->settings, "meta");
     check_key(&unknown, "rotation", json_object_get(notes, "rotation"), &no_keys);

@@ -204,7 +204,8 @@ static td_status fit_plane(td_layer *layer, td_plane_id id, td_error *err)
 
     uint64_t bytes;
     if (td_mul_size(&bytes, lines, plane->line_bytes) && bytes == tensor->bytes &&
-        has_lines_of(tensor, length, id == TD_PLANE_CODES))
+        has_lines_of(tensor, length * td_dtypes[tensor->dtype].block_elements,
+                     id == TD_PLANE_CODES))
         return TD_OK;
     return refuse_shape(layer, tensor, lines, length, err);
 }

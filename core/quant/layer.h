@@ -30,7 +30,8 @@ typedef td_status td_scheme_fn(td_layer *layer, td_error *err);
 
 td_scheme_fn td_describe_scaled, td_describe_gptq_or_awq, td_describe_compressed,
     td_describe_bitsandbytes_4bit, td_describe_bitsandbytes_8bit, td_describe_gpt_oss,
-    td_describe_modelopt_nvfp4, td_describe_comfy, td_describe_old_comfy, td_describe_mlx;
+    td_describe_modelopt_nvfp4, td_describe_comfy, td_describe_old_comfy, td_describe_mlx,
+    td_describe_gguf_scale;
 
 /* ---- Companions ---- */
 
@@ -77,6 +78,8 @@ td_status td_layer_fit(td_layer *layer, td_error *err);
 /* Codes of one byte each. The settings, or else the shape of `scales`, give the spans. */
 td_status td_describe_bytes(td_layer *layer, td_dtype codes, const td_tensor *scales,
                             td_error *err);
+/* FP8 codes, with an E8M0 scale for each 32. */
+td_status td_describe_mxfp8(td_layer *layer, const td_tensor *scales, td_error *err);
 /* E2M1 codes in bytes, with a one-byte scale of this type for each `group`. */
 td_status td_describe_fp4(td_layer *layer, const td_tensor *scales, td_dtype scale_type,
                           uint64_t group, td_error *err);

@@ -1,5 +1,7 @@
 #include "core/quant/neighbours.h"
 
+#include <stdio.h>
+
 #include "core/base/util.h"
 
 /* What quantizers add to a layer for its inputs and outputs, and to attention for its cache. */
@@ -97,17 +99,42 @@ void td_find_loose_scales(td_buffer *found, const td_model *model)
     }
 }
 
-/* AWQ divides an activation's output by such scales, and multiplies the next weight by them. */
+/* AWQ divides an activation's output by scales, and multiplies the next weight by them. These are
+ * the names of an MLP's layers before and after the activation. */
+static const char before_activation[] = "c_fc. dense_h_to_4h. up_proj. gate_proj. fc_in. fc1.";
+static const char after_activation[] = "c_proj. dense_4h_to_h. down_proj. fc_out. fc2.";
+
+/* The scales of the activation beside the layer, if that has one of these names; or NULL. */
+static const td_tensor *find_divisors(const td_layer *layer, const char *names)
+{
+    static const char *const endings[] = {"act.scales", "gelu_impl.scales", "act_fn.scales",
+                                          "activation_fn.scales"};
+    td_text parent = td_parent_module(layer->stem);
+    char own[32];
+    snprintf(own, sizeof own, "%.*s", (int)(layer->stem.length - parent.length),
+             layer->stem.data + parent.length);
+    const td_tensor *found = NULL;
+    for (size_t i = 0; i < TD_COUNT(endings) && !found; i++)
+        found = td_tensor_named(layer->model, parent, endings[i]);
+    return found && td_method_is(layer, "awq") && td_matches_any(own, names) ? found : NULL;
+}
+
+const td_tensor *td_input_divisors(const td_layer *layer)
+{
+    return find_divisors(layer, after_activation);
+}
+
 static td_status check_loose_scales(const td_layer *layer, td_error *err)
 {
     td_text parent = td_parent_module(layer->stem);
     const td_tensor *loose = TD_ITEMS(layer->loose_scales, td_tensor);
     size_t count = TD_ITEM_COUNT(layer->loose_scales, td_tensor);
     size_t first = td_tensors_seek(loose, count, parent);
+    const td_tensor *later = first < count ? find_divisors(layer, before_activation) : NULL;
     for (size_t i = first; i < count && td_text_starts_with(td_tensor_name(&loose[i]), parent); i++)
         if (i - first == MAX_LOOSE_SCALES ||
             (loose[i].ndim && loose[i].shape[loose[i].ndim - 1] == layer->shape[layer->ndim - 1] &&
-             !is_applied(layer, &loose[i])))
+             !is_applied(layer, &loose[i]) && (!later || later->name != loose[i].name)))
             return td_refuse(err, "'%.200s' may act on its input, and tensord does not apply that",
                              loose[i].name);
     return TD_OK;

@@ -131,6 +131,13 @@ static const td_tensor *scale_of_wide(const td_model *model, const td_tensor *te
     return scale ? scale : td_tensor_named(model, stem, "weight_scale_inv");
 }
 
+static bool is_gguf_scale(const td_layer *layer, const td_tensor *scale)
+{
+    return strcmp(layer->model->format, "gguf") == 0 &&
+           td_ends_with(layer->stored->name, ".weight") &&
+           scale == td_tensor_named(layer->model, stem_of(layer->stored, "weight"), "scale");
+}
+
 static td_status check_scale_is_one(td_layer *layer, const td_tensor *scale, td_error *err)
 {
     uint8_t value[sizeof(float)] = {0};
@@ -209,8 +216,15 @@ td_status td_recognise(td_layer *layer, td_error *err)
     if (stored->flags & TD_TENSOR_NEEDS_SCALES && !found)
         return td_refuse(err, "tensord does not apply the scales that the model pairs it with");
     const td_tensor *doubtful = found ? NULL : scale_of_wide(layer->model, stored);
-    if (doubtful)
-        return check_scale_is_one(layer, doubtful, err);
+    if (doubtful) {
+        td_status status = check_scale_is_one(layer, doubtful, err);
+        if (status != TD_NEEDS_SCALES || !is_gguf_scale(layer, doubtful))
+            return status;
+        layer->stem = stem_of(stored, "weight");
+        layer->clue = doubtful;
+    }
+    if (layer->clue && is_gguf_scale(layer, layer->clue))
+        describe = td_describe_gguf_scale;
     if (config->unreadable.code != TD_OK)
         return (*err = config->unreadable).code;
     if (config->comfy && ends_in_word(td_tensor_name(stored), "weight") && is_narrow(stored)) {

@@ -22,8 +22,10 @@ typedef struct td_weight {
     size_t ndim;
     td_quant_layout layout;
     const td_tensor *tensors[TD_PLANE_COUNT]; /* NULL where the scheme has no such plane */
-    bool may_borrow_zeros;                    /* see check_zeros in weight.c */
-    _Atomic(td_weight_state) state;           /* what td_weight_check found */
+    /* The codes' dtype gives values, which its one companion scales. It has no planes. */
+    bool has_own_values;
+    bool may_borrow_zeros;          /* see check_zeros in weight.c */
+    _Atomic(td_weight_state) state; /* what td_weight_check found */
 
     /* Every tensor but the codes that decoding uses up, whether or not it is a plane. */
     const td_tensor *companions[TD_MAX_COMPANIONS];

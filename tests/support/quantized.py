@@ -109,6 +109,23 @@ def fp8_block(shape: Shape, block: Shape = (128, 128), dtype: str = "F32") -> La
     )
 
 
+def fp8_inverse(shape: Shape, method: str, dtype: str = "F8_E4M3") -> Layer:
+    """With the settings that GPTQModel writes."""
+    block = {"tensor": shape, "row": (1, shape[1]), "block": (16, 32)}[method]
+    weight, scales = codes(shape, 8).view(TYPES[dtype]), floats(grid(shape, block))
+    stored = scales.reshape({"tensor": (), "row": shape[:1], "block": scales.shape}[method])
+    form = np.dtype(TYPES[dtype]).name
+    settings = {
+        **{"quant_method": "fp8", "method": "fp8", "format": form, "checkpoint_format": form},
+        **{"bits": 8, "group_size": -1, "sym": True, "pack_dtype": "int32", "meta": {"a": 1}},
+        "weight_scale_method": method,
+        "weight_block_size": block if method == "block" else None,
+        "weight_scale_semantics": "inverse",
+    }
+    values = f32(weight) / spread(scales, shape, block)
+    return Layer("fp8-inverse", {"weight": weight, "weight_scale_inv": stored}, values, settings)
+
+
 def compressed_settings(form: str, **weights: object) -> dict[str, Any]:
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
@@ -211,6 +228,15 @@ def awq(shape: Shape, group: int = 128) -> Layer:
     )
 
 
+def awq_after_activation(shape: Shape, own: str = "c_proj", activation: str = "act") -> Layer:
+    layer, divisors = awq(shape, 32), floats(shape[1:], "F16", 5)
+    layer.tensors = {f"{own}.{name}": tensor for name, tensor in layer.tensors.items()}
+    layer.tensors[f"{activation}.scales"] = divisors
+    layer.stored, layer.name = f"{own}.qweight", f"{own}.weight"
+    layer.values = layer.values / f32(divisors)
+    return layer
+
+
 def bitsandbytes_4bit(shape: Shape, kind: str, nested: bool, storage: str = "U8") -> Layer:
     count = int(np.prod(shape))
     q, table, blocks = codes([count + count % 2], 4), floats([16]) - 0.05, -(-count // 64)
@@ -254,6 +280,25 @@ def gpt_oss(shape: Shape, joint: str = "_") -> Layer:
     }
     settings = {"quant_method": "mxfp4"} if joint == "_" else None
     return Layer("mxfp4", tensors, values, settings, name, name)
+
+
+def deepseek_fp4(shape: Shape, scale: str = "scale", dtype: str = "F8_E8M0") -> Layer:
+    q, scales, values = mx(shape, 32, "F8_E8M0")
+    name = "experts.0.w1.weight"
+    tensors = {
+        name: stream(q, 4, "I8"),
+        f"experts.0.w1.{scale}": f32(scales) if dtype == "F32" else scales.view(TYPES[dtype]),
+    }
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    config = {"expert_dtype": "fp4", "quantization_config": settings}
+    return Layer("mxfp4", tensors, values, None, name, name, files={"config.json": config})
+
+
+def mxfp8(shape: Shape, settings: dict[str, Any] | None, scale: str = "weight_scale") -> Layer:
+    weight, scales = codes(shape, 8).view(TYPES["F8_E4M3"]), codes(grid(shape, (1, 32)), 8, 2)
+    with np.errstate(over="ignore"):
+        values = f32(weight) * spread(scales.view(TYPES["F8_E8M0"]), shape, (1, 32))
+    return Layer("mxfp8", {"weight": weight, scale: scales}, values, settings)
 
 
 def compressed_mxfp4(shape: Shape) -> Layer:

@@ -133,7 +133,7 @@ def compress(name: str, form: str, rtol: float = 0, **arguments: object) -> None
 
 
 def compressed_tensors() -> None:
-    from compressed_tensors.quantization.quant_scheme import MXFP4A16, NVFP4A16
+    from compressed_tensors.quantization.quant_scheme import MXFP4A16, MXFP8A16, NVFP4A16
 
     strategies: dict[str, dict[str, Any]] = {
         "tensor": {},
@@ -150,6 +150,7 @@ def compressed_tensors() -> None:
     # It decodes NVFP4 in bf16.
     compress("nvfp4", "nvfp4-pack-quantized", 2**-6, **NVFP4A16["weights"].model_dump())
     compress("mxfp4", "mxfp4-pack-quantized", **MXFP4A16["weights"].model_dump())
+    compress("mxfp8", "mxfp8-quantized", **MXFP8A16["weights"].model_dump())
 
 
 def linear_on_a_grid(bits: int, groups: Any) -> tuple[Any, Any, Any]:
@@ -217,9 +218,36 @@ def comfy_kitchen() -> None:
     tensors = {"weight": codes, "weight_scale": outer} | marker("float8_e4m3fn")
     save("comfy-kitchen-fp8", "comfy-kitchen", tensors, want, {})
 
+    codes, scales = eager.quantize_mxfp8(weights(160, 96))
+    want = eager.dequantize_mxfp8(codes, scales, torch.bfloat16)
+    tensors = {"weight": codes, "weight_scale": scales.view(torch.uint8)} | marker("mxfp8")
+    save("comfy-kitchen-mxfp8", "comfy-kitchen", tensors, want, {})
+
+
+def deepseek() -> None:
+    """transformers only decodes FP4 experts, so these codes are random."""
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes = (weights(8, 64) * 2000).to(torch.int32).to(torch.int8)
+    scales = (weights(8, 4) * 40 + 120).to(torch.uint8).view(torch.float8_e8m0fnu)
+    want = Fp8Dequantize(None)._dequantize_one(codes, scales)
+    settings = settings_of(FineGrainedFP8Config(scale_fmt="ue8m0", expert_dtype="fp4"))
+    tensors = {"experts.0.w1.weight": codes, "experts.0.w1.scale": scales}
+    save("deepseek-fp4", "transformers", tensors, want, settings, weight="experts.0.w1.weight")
+
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     GOLDEN.mkdir(exist_ok=True)
-    for write in mlx, bitsandbytes, compressed_tensors, auto_gptq, autoawq, gpt_oss, comfy_kitchen:
+    for write in (
+        mlx,
+        bitsandbytes,
+        compressed_tensors,
+        auto_gptq,
+        autoawq,
+        gpt_oss,
+        comfy_kitchen,
+        deepseek,
+    ):
         write()

@@ -100,6 +100,32 @@ LAYERS = {
     "bitsandbytes-8": q.bitsandbytes_8bit((37, 50)),
     "gpt-oss": q.gpt_oss((3, 20, 96)),
     "gpt-oss-original": q.gpt_oss((3, 20, 96), "."),
+    **{f"inverse-{m}": q.fp8_inverse((48, 96), m) for m in ("tensor", "row", "block")},
+    "inverse-square": q.fp8_inverse((32, 32), "row", "F8_E5M2"),
+    "inverse-alias": configured(
+        q.fp8_inverse((8, 32), "row"),
+        lambda s: {"quantization_config": s | {"quant_method": "gptqmodel_fp8"}},
+    ),
+    "fp8-multiplier": configured(
+        q.fp8_block((200, 300)),
+        lambda s: {"quantization_config": s | {"weight_scale_semantics": "multiplier"}},
+    ),
+    "deepseek-fp4": q.deepseek_fp4((37, 96)),
+    "deepseek-fp4-bytes": q.deepseek_fp4((37, 96), "weight_scale_inv", "U8"),
+    "deepseek-fp4-floats": q.deepseek_fp4((3, 5, 96), "weight_scale_inv", "F32"),
+    "mxfp8-modelopt": q.mxfp8((37, 96), {"quant_method": "modelopt", "quant_algo": "MXFP8"}),
+    "mxfp8-mixed": q.mxfp8((3, 5, 96), {"quant_algo": "MIXED_PRECISION"}),
+    "mxfp8-transformers": q.mxfp8(
+        (37, 96), {"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "weight_scale_inv"
+    ),
+    "fp8-exponents-as-bytes": replace(
+        q.mxfp8(
+            (37, 96), {"quant_method": "fp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"}
+        ),
+        scheme="fp8",
+    ),
+    "awq-activation": q.awq_after_activation((24, 4160)),
+    "awq-activation-of-bloom": q.awq_after_activation((24, 96), "dense_4h_to_h", "gelu_impl"),
     "mxfp4": q.compressed_mxfp4((37, 96)),
     "nvfp4-compressed": q.compressed_nvfp4((37, 80)),
     "nvfp4-modelopt": q.modelopt_nvfp4((37, 80)),

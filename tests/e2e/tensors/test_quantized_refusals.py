@@ -8,7 +8,7 @@ from safetensors.numpy import load
 
 from support import quantized as q
 from support.daemon import Daemon
-from support.files import Raw, write_gguf, write_safetensors
+from support.files import Raw, write_safetensors
 
 GPTQ, AWQ = q.gptq((64, 256)), q.awq((64, 256))
 BLOCK, FP8 = q.fp8_block((256, 256)), q.fp8_tensor((8, 8))
@@ -16,6 +16,7 @@ PACKED, MLX = q.compressed_packed((8, 64), 4, 32), q.mlx((8, 128), 4, 64)
 NF4, NVFP4 = q.bitsandbytes_4bit((8, 64), "nf4", True), q.modelopt_nvfp4((128, 64))
 OSS, INT8 = q.gpt_oss((8, 64)), q.compressed_bytes((8, 64), "I8", "channel")
 MODELOPT = replace(NVFP4, settings={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+INVERSE, MXFP8 = q.fp8_inverse((48, 96), "block"), q.mxfp8((8, 64), {"quant_method": "mxfp8"})
 STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
@@ -114,7 +115,7 @@ CASES = [
     (having(FP8, {"weight_scale": q.codes([1], 8)}), "is U8"),
     (having(FP8, {"weight_zero_point": q.floats([1])}), "'l.weight_zero_point' lies beside"),
     (having(FP8, {"scale_weight": q.floats([1])}), "lies beside"),
-    (q.as_comfy(q.fp8_tensor((8, 8)), {"format": "mxfp8"}, True), "mxfp8"),
+    (q.as_comfy(q.fp8_tensor((8, 8)), {"format": "mxfp6"}, True), "mxfp6"),
     (
         q.as_comfy(q.fp8_tensor((8, 8)), {"format": "float8_e4m3fn", "convrot": True}, False),
         "convrot",
@@ -181,7 +182,16 @@ CASES += [
     for value in [True, {"a": 1}]
 ]
 CASES += [
-    (saying(BLOCK, weight_scale_semantics="inverse"), "'weight_scale_semantics' (inverse)"),
+    (saying(BLOCK, weight_scale_semantics="log2"), "'weight_scale_semantics' (log2)"),
+    (saying(BLOCK, weight_scale_method="block"), "'weight_scale_method' (block)"),
+    (saying(INVERSE, dynamic={"l": {"weight_block_size": [24, 48]}}), "'weight_block_size'"),
+    (saying(FP8, **INVERSE.settings), "GPTQModel's inverse scales"),
+    (saying(MXFP8, weight_scale_semantics="inverse"), "'weight_scale_semantics'"),
+    (saying(MXFP8, quant_method="modelopt", quant_algo="FP8"), "is U8"),
+    (saying(MXFP8, quant_method="fp8", weight_block_size=[1, 32]), "is U8"),
+    (having(MXFP8, {"weight_scale": q.codes((8, 4), 8)}), "needs [8,2]"),
+    (replace(q.deepseek_fp4((8, 64)), files={}, settings=BLOCK.settings), "expert_dtype fp4"),
+    (q.awq_after_activation((8, 64), "unheard_of"), "'l.act.scales' may act"),
     (saying(BLOCK, scale_fmt="log2"), "'scale_fmt' (log2)"),
     (saying(GPTQ, rotation="random"), "'rotation'"),
     (saying(GPTQ, meta={"rotation": "hadamard"}), "'rotation'"),
@@ -313,6 +323,15 @@ def test_an_activations_scales_refuse_only_the_layer_that_they_feed(serve, tmp_p
     assert name in message
 
 
+def test_known_activation_scales_divide_only_the_layer_that_they_feed(serve, tmp_path):
+    """Even where the layer before them is as wide."""
+    up, down = q.awq((64, 64), 32), q.awq_after_activation((64, 64))
+    layer = having(down, {f"c_fc.{name}": tensor for name, tensor in up.tensors.items()})
+    got = load(serve(layer.write(tmp_path / "m")).get("/models/m/export", dtype="f32").ok())
+    want = {"l.c_fc.weight": up.values.tobytes(), "l.c_proj.weight": down.values.tobytes()}
+    assert {name: array.tobytes() for name, array in got.items()} == want
+
+
 @pytest.mark.parametrize(
     ("beside", "status"),
     [
@@ -332,19 +351,3 @@ def test_a_file_of_scales_refuses_a_bare_cast(serve, tmp_path, beside, status):
     server = serve(tmp_path)
     assert server.tensor("dit_fp8.safetensors", "l.weight", dtype="f32").status == status
     server.tensor("dit_fp8.safetensors", "l.bias", dtype="f32").ok()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size", "scales", "status"),
-    [("Q4_0", 36, 1, 422), ("TQ2_0", 0, 1, 422), ("F16", 128, 1, 422), ("F16", 128, 32, 200)],
-)
-def test_a_scale_in_a_gguf_refuses_its_weight(serve, tmp_path, dtype, size, scales, status):
-    """A vector for the input of a plain matrix is a parameter of its own, as in Gemma's router."""
-    weight = Raw(dtype, (2, 32), size) if size else Raw(dtype, (1, 256), 66)
-    scale = Raw("F32", (scales,), np.full(scales, 0.5, "f4").tobytes())
-    write_gguf(tmp_path / "m.gguf", {"a.weight": weight, "a.scale": scale, "b.weight": weight})
-    server = serve(tmp_path)
-    assert server.tensor("m", "a.weight", dtype="f32").status == status
-    assert server.get("/models/m/export", dtype="f32").status == status
-    server.tensor("m", "a.weight").ok()
-    server.tensor("m", "b.weight", dtype="f32").ok()
