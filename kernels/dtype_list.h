@@ -69,7 +69,8 @@
     X(MXFP4,   mxfp4,    32,  17,  32, false, 39) \
     X(NVFP4,   nvfp4,    64,  36,  16, false, 40) \
     X(Q1_0,    q1_0,    128,  18, 128, false, 41) \
-    X(Q2_0,    q2_0,     64,  18,  64, false, 42)
+    X(Q2_0,    q2_0,     64,  18,  64, false, 42) \
+    X(MXFP4_OLLAMA, mxfp4_ollama, 32, 17, 32, false, TD_NO_GGML_ID)
 
 /* Types that are served as stored and never converted.
  *    ID, class, elements, bytes, ggml id, NumPy descr */

@@ -336,8 +336,18 @@ const td_array *td_stored(td_arena *arena, const td_model *model, const td_tenso
 
 const td_array *td_stored_values(td_arena *arena, const td_model *model, const td_tensor *tensor)
 {
-    return make(arena, (td_array){&packed_ops, TD_F32, tensor->ndim, .shape = tensor->shape}, model,
-                td_model_extent_of(model, tensor), tensor);
+    const uint64_t *strides = tensor->extra->strides;
+    td_array fields = {&packed_ops, TD_F32, tensor->ndim, .shape = tensor->shape};
+    if (strides) { /* as above, over the values of the storage */
+        uint64_t elements = 1;
+        for (size_t axis = 0; axis < tensor->ndim; axis++)
+            elements += (tensor->shape[axis] - 1) * strides[axis];
+        fields.ndim = 1;
+        if (!(fields.shape = td_arena_copy(arena, &elements, sizeof elements)))
+            return NULL;
+    }
+    const td_array *array = make(arena, fields, model, td_model_extent_of(model, tensor), tensor);
+    return strides ? td_gather_strided(arena, array, strides, tensor->shape, tensor->ndim) : array;
 }
 
 const td_array *td_stored_bytes(td_arena *arena, const td_model *model, td_extent extent,

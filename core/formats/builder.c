@@ -110,6 +110,8 @@ static td_status measure(td_tensor *tensor, td_tensor_extra *extra, const td_ten
     TD_TRY(count_elements(&elements, spec, err));
     uint64_t stated = spec->flags & TD_TENSOR_UNSIZED ? 0 : spec->bytes;
     tensor->bytes = extra->storage_bytes = extra->file_bytes = stated;
+    if (spec->flags & TD_TENSOR_PACKED && elements && !is_row_major(spec))
+        extra->strides = spec->strides;
     if (tensor->dtype == TD_DTYPE_UNKNOWN)
         return TD_OK;
 
@@ -168,14 +170,15 @@ static void choose_dtype(td_tensor *tensor, td_tensor_extra *extra, td_builder *
     extra->dtype_name = name;
 }
 
-static td_status check_spec(const td_tensor_spec *spec, const td_importer *importer, td_error *err)
+static td_status check_spec(const td_tensor_spec *spec, const td_builder *builder, td_error *err)
 {
+    const td_importer *importer = builder->table->importer;
     if (spec->rank > TD_MAX_RANK)
         return td_fail_limit(err, "axes in a tensor", TD_MAX_RANK);
     bool staged = spec->flags & TD_TENSOR_STAGED, packed = spec->flags & TD_TENSOR_PACKED;
     bool streams = importer->stream_open && importer->stream_read && importer->stream_close;
     bool plain_packed = !(spec->flags & ~(unsigned)(TD_TENSOR_PACKED | TD_TENSOR_HAS_PARAM_ID)) &&
-                        !spec->strides && importer->read_values;
+                        (!spec->strides || builder->may_stride_packed) && importer->read_values;
     if (!spec->dtype || (spec->rank && !spec->shape) || (spec->detail_size && !spec->detail) ||
         spec->flags & ~(unsigned)KNOWN_FLAGS || (staged && !streams) || (packed && !plain_packed))
         return td_fail(err, TD_INVALID_MODEL,
@@ -193,7 +196,7 @@ static td_status describe(td_tensor *tensor, td_builder *builder, const td_tenso
     td_tensor_extra extra = {.importer = builder->table->importer,
                              .detail_size = spec->detail_size,
                              .param_id = spec->param_id};
-    TD_TRY(check_spec(spec, extra.importer, err));
+    TD_TRY(check_spec(spec, builder, err));
     tensor->ndim = (uint8_t)spec->rank;
     tensor->flags = (uint8_t)spec->flags;
     tensor->offset = spec->offset;
@@ -247,6 +250,23 @@ td_status td_builder_add(td_builder *table, const td_tensor_spec *tensor, td_err
     if (status != TD_OK && status != TD_UNSUPPORTED_DTYPE && table->first_error.code == TD_OK)
         table->first_error = *err;
     return status;
+}
+
+td_status td_builder_reshape(td_builder *builder, const uint64_t *shape, size_t ndim, td_error *err)
+{
+    td_tensor *tensor = (td_tensor *)td_builder_last(builder);
+    uint64_t elements = 0;
+    td_error unused;
+    if (count_elements(&elements, &(td_tensor_spec){.rank = ndim, .shape = shape}, &unused) !=
+            TD_OK ||
+        elements != td_tensor_elements(tensor)) {
+        td_builder_warn(builder, "the original shape of '%.200s' does not fit it, and is ignored",
+                        tensor->name);
+        return TD_OK;
+    }
+    tensor->ndim = (uint8_t)ndim;
+    tensor->shape = td_arena_copy(&builder->table->arena, shape, ndim * sizeof *shape);
+    return td_arena_check(&builder->table->arena, err);
 }
 
 td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err)

@@ -16,6 +16,9 @@ struct td_builder {
     /* Set for GGUF, whose forks reuse type numbers for other block sizes, and which states no
      * tensor's length. */
     bool may_have_foreign_blocks;
+    /* Set for PyTorch, whose packed tensors may have strides. Its read_values then counts the
+     * elements of the storage, and it checks that the strides stay within that. */
+    bool may_stride_packed;
     td_error first_error; /* from td_builder_add, in case the importer ignores it */
 };
 
@@ -25,6 +28,11 @@ static inline const td_tensor *td_builder_last(const td_builder *builder)
     size_t count = TD_ITEM_COUNT(&builder->tensors, td_tensor);
     return count ? &TD_ITEMS(&builder->tensors, td_tensor)[count - 1] : NULL;
 }
+
+/* Gives the last tensor, which has no strides, a shape whose rows need not be whole blocks. One
+ * with another number of elements is ignored, with a warning. */
+td_status td_builder_reshape(td_builder *builder, const uint64_t *shape, size_t ndim,
+                             td_error *err);
 
 /* For shard indexes: the tensor `name` lies in `file`. */
 td_status td_builder_place(td_builder *builder, td_text name, const char *file, td_error *err);

@@ -28,7 +28,15 @@ typedef struct header {
     uint32_t version;
     uint64_t tensor_count, key_count;
     uint64_t alignment, split_index, split_count, split_tensors;
+    bool is_ollamas_gpt_oss;
+    json_t *true_shapes; /* tensor name -> a string of uint64_t; NULL while metadata is read */
 } header;
+
+/* ggml has retired this number. */
+enum { OLLAMA_MXFP4_ID = 4 };
+
+/* ComfyUI stores a tensor in other rows if its own are not whole blocks, or it has over 4 axes. */
+static const char true_shape_key[] = "comfy.gguf.orig_shape.";
 
 static bool recognises(td_text head)
 {
@@ -181,6 +189,46 @@ static uint64_t *layout_field(header *h, td_text key)
                                                     : NULL;
 }
 
+/* These two look at a value and then go back to its start. They pass over one that is malformed. */
+
+static void peek_architecture(header *h)
+{
+    uint64_t start = td_tell(h->in);
+    char name[16];
+    if (td_take_u32(h->in) == STRING) {
+        td_text text = {name, read_count(h)};
+        td_take_into(h->in, name, td_min(text.length, sizeof name));
+        h->is_ollamas_gpt_oss = td_text_is(text, "gptoss") || td_text_is(text, "gpt-oss");
+    }
+    td_seek(h->in, start);
+}
+
+static td_status peek_true_shape(header *h, td_text tensor, td_error *err)
+{
+    char name[TD_MAX_NAME_BYTES + 1];
+    snprintf(name, sizeof name, "%.*s", (int)tensor.length, tensor.data);
+    uint64_t start = td_tell(h->in), shape[TD_MAX_RANK];
+    uint32_t type = td_take_u32(h->in) == ARRAY ? td_take_u32(h->in) : TYPE_COUNT;
+    uint64_t ndim = is_integer(type) ? read_count(h) : UINT64_MAX;
+    for (size_t axis = 0; ndim <= TD_MAX_RANK && axis < ndim; axis++)
+        shape[axis] = read_bits(h->in, type);
+    td_seek(h->in, start);
+    if (ndim > TD_MAX_RANK)
+        return TD_OK;
+    json_t *value = json_stringn_nocheck((const char *)shape, ndim * sizeof *shape);
+    return json_object_set_new_nocheck(h->true_shapes, name, value) ? td_fail_memory(err) : TD_OK;
+}
+
+static td_status peek_value(header *h, td_text key, td_error *err)
+{
+    size_t skip = strlen(true_shape_key);
+    if (td_text_starts_with(key, td_text_of(true_shape_key)))
+        return peek_true_shape(h, (td_text){key.data + skip, key.length - skip}, err);
+    if (td_text_is(key, "general.architecture"))
+        peek_architecture(h);
+    return TD_OK;
+}
+
 static td_status read_keys(td_meta *out, header *h, td_error *err)
 {
     for (uint64_t i = 0; i < h->key_count; i++) {
@@ -192,6 +240,8 @@ static td_status read_keys(td_meta *out, header *h, td_error *err)
             return td_cursor_check(h->in, err);
         td_meta_key(out, key.data, key.length);
         uint64_t *field = layout_field(h, key);
+        if (h->true_shapes)
+            TD_TRY(peek_value(h, key, err));
 
         uint32_t type = td_take_u32(h->in);
         TD_TRY(check_type(type, err));
@@ -204,6 +254,16 @@ static td_status read_keys(td_meta *out, header *h, td_error *err)
                            "its alignment or a split.* key is not an integer" TD_CORRUPT);
     }
     return td_cursor_check(h->in, err);
+}
+
+static td_status restore_shape(td_builder *table, const header *h, td_error *err)
+{
+    const json_t *value = json_object_get(h->true_shapes, td_builder_last(table)->name);
+    uint64_t shape[TD_MAX_RANK];
+    if (!value)
+        return TD_OK;
+    memcpy(shape, json_string_value(value), json_string_length(value));
+    return td_builder_reshape(table, shape, json_string_length(value) / sizeof *shape, err);
 }
 
 static td_status read_tensor(td_builder *table, const header *h, td_error *err)
@@ -226,39 +286,51 @@ static td_status read_tensor(td_builder *table, const header *h, td_error *err)
     spec.offset = td_take_u64(h->in);
     TD_TRY(td_cursor_check(h->in, err));
 
-    td_dtype dtype = td_dtype_by_ggml_id(type_id);
+    td_dtype dtype = type_id == OLLAMA_MXFP4_ID && h->is_ollamas_gpt_oss
+                         ? TD_MXFP4_OLLAMA
+                         : td_dtype_by_ggml_id(type_id);
     snprintf(unknown_type, sizeof unknown_type, "GGML_TYPE_%" PRIu32, type_id);
     spec.dtype = dtype == TD_DTYPE_UNKNOWN ? unknown_type : td_dtypes[dtype].name;
     if (spec.offset % h->alignment != 0)
         return td_fail(err, TD_INVALID_MODEL,
                        "tensor '%.*s' is not at a multiple of the alignment %" PRIu64 TD_CORRUPT,
                        TD_SHOW(((td_text){name, spec.name_length})), h->alignment);
-    return td_builder_add(table, &spec, err);
+    TD_TRY(td_builder_add(table, &spec, err));
+    return restore_shape(table, h, err);
+}
+
+static td_status read_keys_and_tensors(td_builder *table, header *h, td_error *err)
+{
+    TD_TRY(read_keys(NULL, h, err));
+    /* The specification asks for a multiple of 8, and ggml for a power of two. Either will do. */
+    if (!h->alignment || h->alignment > INT32_MAX ||
+        (h->alignment % 8 != 0 && (h->alignment & (h->alignment - 1)) != 0))
+        return td_fail(err, TD_INVALID_MODEL, "its alignment %" PRIu64 " is impossible" TD_CORRUPT,
+                       h->alignment);
+    if (h->split_count > TD_MAX_FILES || (h->split_count && h->split_index >= h->split_count))
+        return td_fail(err, TD_INVALID_MODEL,
+                       "its split.no or split.count is impossible" TD_CORRUPT);
+
+    for (uint64_t i = 0; i < h->tensor_count; i++)
+        TD_TRY(read_tensor(table, h, err));
+    td_builder_set_data_start(table, td_ceil_div(td_tell(h->in), h->alignment) * h->alignment);
+    td_builder_set_version(table, h->version);
+    td_builder_set_alignment(table, (uint32_t)h->alignment);
+    td_builder_set_split(table, (uint32_t)h->split_index, (uint32_t)h->split_count,
+                         h->split_tensors);
+    td_builder_forbid_overlap(table);
+    table->may_have_foreign_blocks = true;
+    return TD_OK;
 }
 
 static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
 {
     header h;
     TD_TRY(read_preamble(&h, in, err));
-    TD_TRY(read_keys(NULL, &h, err));
-    /* The specification asks for a multiple of 8, and ggml for a power of two. Either will do. */
-    if (!h.alignment || h.alignment > INT32_MAX ||
-        (h.alignment % 8 != 0 && (h.alignment & (h.alignment - 1)) != 0))
-        return td_fail(err, TD_INVALID_MODEL, "its alignment %" PRIu64 " is impossible" TD_CORRUPT,
-                       h.alignment);
-    if (h.split_count > TD_MAX_FILES || (h.split_count && h.split_index >= h.split_count))
-        return td_fail(err, TD_INVALID_MODEL,
-                       "its split.no or split.count is impossible" TD_CORRUPT);
-
-    for (uint64_t i = 0; i < h.tensor_count; i++)
-        TD_TRY(read_tensor(table, &h, err));
-    td_builder_set_data_start(table, td_ceil_div(td_tell(in), h.alignment) * h.alignment);
-    td_builder_set_version(table, h.version);
-    td_builder_set_alignment(table, (uint32_t)h.alignment);
-    td_builder_set_split(table, (uint32_t)h.split_index, (uint32_t)h.split_count, h.split_tensors);
-    td_builder_forbid_overlap(table);
-    table->may_have_foreign_blocks = true;
-    return TD_OK;
+    h.true_shapes = json_object();
+    td_status status = h.true_shapes ? read_keys_and_tensors(table, &h, err) : td_fail_memory(err);
+    json_decref(h.true_shapes);
+    return status;
 }
 
 static td_status read_metadata(td_meta *out, td_cursor *in, td_error *err)

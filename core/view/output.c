@@ -74,6 +74,10 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
                        "its values are computed from %s, which cannot hold them; add dtype=f32, "
                        "f16 or bf16",
                        entry->weight ? "a quantized weight" : td_tensor_dtype_name(stored));
+    if (is_packed && !as_numbers && !td_tensor_is_extent(stored))
+        return td_fail(err, TD_DTYPE_REQUIRED,
+                       "this %s has strides, so only its values are served; add dtype=f32",
+                       td_tensor_dtype_name(stored));
     td_dtype source = is_packed ? TD_F32 : entry->dtype;
     if (source == TD_DTYPE_UNKNOWN)
         return td_fail(err, TD_UNSUPPORTED_DTYPE,

@@ -281,12 +281,31 @@ TD_UNPACKER(iq4_xs)
         td_unpack_levels(codes + 32 * g, block + 8 + 16 * g, td_levels_iq4);
 }
 
-/* E8M0 scale, 16 bytes of nibbles. To ggml 255 is an exponent like any other, not a NaN. */
+/* Half, because the levels are doubled. To ggml 255 is an exponent like any other, not a NaN. */
+TD_INLINE float td_half_of_e8m0(uint32_t exponent)
+{
+    return td_float_of(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
+}
+
+/* E8M0 scale, 16 bytes of nibbles. */
 TD_UNPACKER(mxfp4)
 {
-    uint32_t exponent = block[0];
-    scales[0] = td_float_of(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
+    scales[0] = td_half_of_e8m0(block[0]);
     td_unpack_levels(codes, block + 1, td_levels_fp4);
+}
+
+/* Ollama's first MXFP4, in which a byte holds neighbours:
+ *
+ *     byte i   | code 2i + 1 | code 2i | */
+TD_UNPACKER(mxfp4_ollama)
+{
+    scales[0] = td_half_of_e8m0(block[0]);
+    for (int i = 0; i < 16; i++) {
+        codes[2 * i] = (int8_t)(block[1 + i] & 15);
+        codes[2 * i + 1] = (int8_t)(block[1 + i] >> 4);
+    }
+    td_look_up(codes, 16, td_levels_fp4);
+    td_look_up(codes + 16, 16, td_levels_fp4);
 }
 
 /* 4 unsigned E4M3 scales, 32 bytes of nibbles. To ggml 0x7F is zero, and 0xFF a number. */

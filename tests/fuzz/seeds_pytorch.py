@@ -37,6 +37,13 @@ roots = {
         Call("torch._tensor._rebuild_from_type_v2", (Global(weight.function), None, plain, {})),
         tensor(Storage("0", 6, view=("v", 1, 2)), (9, 2), (0, 1), 0, {"neg": False}),
     ],
+    "quantized": [
+        Call("torch._utils._rebuild_qtensor", (Storage("0", 24, "QInt8"), 0, (2, 3), (1, 2), how))
+        for how in [
+            (Global("torch.per_tensor_affine"), 0.5, 3),
+            (Global("torch.per_channel_affine"), *[tensor(storage, (3,), (1,))] * 2, 1),
+        ]
+    ],
     "metadata": {
         "w": weight,
         "args": argparse.Namespace(lr=0.5, big=-(2**70), tags={"é"}, raw=b"\xff", on=True),
@@ -44,7 +51,7 @@ roots = {
     },
 }
 for number, (name, root) in enumerate(roots.items()):
-    protocol = 1 + number
+    protocol = 1 + number % 5
     legacy = [c.legacy_header(root, ["0"], protocol), c.legacy_storage(6, data)]
     write_pieces(corpus / "pytorch" / f"legacy-{name}", legacy)
     c.write_checkpoint(corpus / "pytorch" / name, root, {"0": data})

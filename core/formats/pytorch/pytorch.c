@@ -6,6 +6,7 @@
 #include "core/formats/builder.h"
 #include "core/formats/limits.h"
 #include "core/formats/pytorch/checkpoint.h"
+#include "core/formats/pytorch/qtensor.h"
 #include "core/formats/pytorch/tree.h"
 #include "core/formats/pytorch/types.h"
 #include "core/formats/registry.h"
@@ -14,7 +15,10 @@
 /* ---- Tensors: from the calls that would rebuild them to their places in the file ---- */
 
 /* The arguments of _rebuild_tensor, of its later versions and of _rebuild_qtensor. */
-enum { STORAGE, OFFSET, SHAPE, STRIDES, V2_FLAGS = 6, V3_DTYPE = 6, V3_FLAGS = 7 };
+enum { STORAGE, OFFSET, SHAPE, STRIDES, QUANTIZER, V2_FLAGS = 6, V3_DTYPE = 6, V3_FLAGS = 7 };
+
+/* So that a code of one byte, less the zero point, fits an int. */
+enum { MAX_ZERO_POINT = INT32_MAX - UINT8_MAX };
 
 typedef struct tensor_reporter {
     td_builder *table;
@@ -31,6 +35,8 @@ typedef struct tensor {
     const td_zip_member *storage; /* NULL for a tensor that is listed but not served */
     uint64_t skip;
     char dtype[64];
+    bool is_quantized; /* its storage holds codes */
+    td_qtensor quantizer;
 } tensor;
 
 static td_status read_size(uint64_t *size, td_py value, td_error *err)
@@ -101,7 +107,7 @@ static td_status place(tensor *t, tensor_reporter *r, td_py id, td_py type_name,
     if (!td_is_storage(id))
         return td_fail(err, TD_INVALID_MODEL, "it has no storage" TD_CORRUPT);
     const td_torch_type *type = td_torch_type_of(type_name);
-    if (!type || td_starts_with(type->dtype, "torch.") ||
+    if (!type || td_starts_with(type->dtype, "torch.") != t->is_quantized ||
         (strcmp(type->dtype, "F4") == 0 && !unpair(t))) {
         mark_unserved(t, type ? type->name : td_py_text(type_name).data);
         return TD_OK;
@@ -150,6 +156,58 @@ static td_status describe_strided(tensor *t, tensor_reporter *r, td_py arguments
                  offset, err);
 }
 
+/* Finds the scales or the zero points of a tensor's channels, unless they cannot be read in place.
+ */
+static td_status find_channels(td_qtensor_list *list, tensor_reporter *r, td_py value,
+                               uint64_t count, td_error *err)
+{
+    tensor t = {.spec.shape = t.shape};
+    if (strcmp(td_py_maker(value), "torch._utils._rebuild_tensor_v2") != 0)
+        return TD_OK;
+    TD_TRY(describe_strided(&t, r, value.node->arguments, false, err));
+    if (!t.storage || t.storage->method != TD_ZIP_STORED || t.spec.rank != 1 ||
+        t.shape[0] != count || (count > 1 && t.strides[0] != 1))
+        return TD_OK;
+    td_dtype dtype = td_dtype_by_name(t.spec.dtype);
+    if (t.skip <= t.storage->bytes &&
+        count <= (t.storage->bytes - t.skip) / td_dtypes[dtype].block_bytes)
+        *list = (td_qtensor_list){t.storage->offset + t.skip, dtype};
+    return TD_OK;
+}
+
+/* The quantizer is (scheme, scale, zero point), or (scheme, scales, zero points, axis). */
+static td_status describe_quantized(tensor *t, tensor_reporter *r, td_py arguments, td_error *err)
+{
+    t->is_quantized = true;
+    TD_TRY(describe_strided(t, r, arguments, false, err));
+    if (!t->storage)
+        return TD_OK;
+    td_qtensor *q = &t->quantizer;
+    td_py quantizer = td_py_item(arguments, QUANTIZER), scale = td_py_item(quantizer, 1);
+    td_py zero = td_py_item(quantizer, 2), axis = td_py_item(quantizer, 3);
+    const char *scheme = td_py_text(td_py_item(quantizer, 0)).data;
+    bool is_known = strcmp(scheme, "torch.per_tensor_affine") == 0 && scale.kind == TD_PY_FLOAT &&
+                    zero.kind == TD_PY_INT && zero.integer > -MAX_ZERO_POINT &&
+                    zero.integer < MAX_ZERO_POINT;
+    if (is_known) {
+        *q = (td_qtensor){.scale = scale.real, .zero = (int)zero.integer};
+    } else if (td_matches_any(scheme,
+                              "torch.per_channel_affine torch.per_channel_affine_float_qparams") &&
+               axis.kind == TD_PY_INT && (uint64_t)axis.integer < t->spec.rank) {
+        *q = (td_qtensor){.has_channels = true, .axis = (size_t)axis.integer};
+        TD_TRY(find_channels(&q->scales, r, scale, t->shape[q->axis], err));
+        TD_TRY(find_channels(&q->zeros, r, zero, t->shape[q->axis], err));
+        is_known = true;
+    }
+    t->spec.strides = t->strides;
+    if (is_known && t->storage->method == TD_ZIP_STORED && !r->checkpoint->big_endian &&
+        td_qtensor_plan(q, &t->spec, t->storage, t->skip))
+        return TD_OK;
+    t->spec.strides = NULL;
+    mark_unserved(t, t->spec.dtype);
+    return TD_OK;
+}
+
 /* Tensors that are not dense, such as sparse ones. They have a shape only if the call gives one. */
 static td_status describe_other(tensor *t, td_rebuild call, td_error *err)
 {
@@ -173,8 +231,9 @@ static td_status describe(tensor *t, tensor_reporter *r, td_rebuild call, td_err
     if (!call.function)
         return describe_storage(t, r, call.arguments, err);
     bool is_v3 = strcmp(call.function, "tensor_v3") == 0;
-    if (is_v3 || strcmp(call.function, "tensor_v2") == 0 || strcmp(call.function, "tensor") == 0 ||
-        strcmp(call.function, "qtensor") == 0)
+    if (strcmp(call.function, "qtensor") == 0)
+        return describe_quantized(t, r, call.arguments, err);
+    if (is_v3 || strcmp(call.function, "tensor_v2") == 0 || strcmp(call.function, "tensor") == 0)
         return describe_strided(t, r, call.arguments, is_v3, err);
     return describe_other(t, call, err);
 }
@@ -228,6 +287,8 @@ static td_status report_tensor(td_tree *tree, td_text name, td_rebuild call, td_
         t.spec.flags = TD_TENSOR_STAGED; /* no run of the file holds its values */
         return td_builder_add(r->table, &t.spec, err);
     }
+    if (t.is_quantized)
+        return td_builder_add(r->table, &t.spec, err);
     t.spec.strides = t.strides;
     t.spec.flags = r->checkpoint->big_endian ? TD_TENSOR_BIG_ENDIAN : 0;
     return td_zip_add_tensor(r->table, t.spec, t.storage, t.skip, err);
@@ -238,6 +299,7 @@ static td_status report_tensors(td_builder *table, td_checkpoint *checkpoint, td
     if (checkpoint->fails_crc)
         td_builder_warn(table, "its pickle fails the CRC check, so names and shapes may be wrong; "
                                "download it again");
+    table->may_stride_packed = true;
     tensor_reporter r = {table, checkpoint, "data/", .named = json_object()};
     td_tree tree = {.on_tensor = report_tensor, .context = &r};
     td_status status = r.named
@@ -437,7 +499,8 @@ const td_format td_format_pytorch = {
                  .read_metadata = read_metadata,
                  .stream_open = td_zip_stream_open,
                  .stream_read = td_zip_stream_read,
-                 .stream_close = td_zip_stream_close},
+                 .stream_close = td_zip_stream_close,
+                 .read_values = td_qtensor_read_values},
     .recognises = td_checkpoint_recognises,
     .recognises_zip = td_checkpoint_recognises_zip,
     /* Any program may write a .bin, so only the names that Hugging Face gives weights count. */

@@ -5,7 +5,7 @@
 
 typedef struct td_torch_type {
     const char *name, *storage_class; /* without their module; newer types have no class */
-    const char *dtype;                /* not in the dtype table, for types that are not served */
+    const char *dtype;                /* not in the dtype table, for quantized types */
     unsigned bytes;
 } td_torch_type;
 

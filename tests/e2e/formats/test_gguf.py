@@ -202,3 +202,30 @@ def test_listing_a_gibibyte_and_fetching_a_row_read_little(serve, tmp_path, writ
     assert daemon.tensors("m")["w"]["bytes"] == 1 << 30
     assert daemon.tensor("m", "w", rows=40000, dtype="f16").ok() == bytes(8192)
     assert daemon.bytes_read() < (1 << 30) // 100
+
+
+def test_comfyuis_tensors_have_their_original_shapes(serve, tmp_path):
+    kind = gguf.GGMLQuantizationType.Q8_0
+    values = np.random.default_rng(0).standard_normal((9, 256), np.float32)
+    blocks = gguf.quantize(values, kind)
+    shapes = {"blocks": [64, 4, 3, 3], "video": [8, 8, 4, 3, 3], "misfit": [5, 5], "text": "9"}
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "sdxl")
+    for name, shape in shapes.items():
+        (writer.add_string if name == "text" else writer.add_array)(
+            f"comfy.gguf.orig_shape.{name}", shape
+        )
+        writer.add_tensor(name, *((blocks, None, kind) if name == "blocks" else (values,)))
+    finish(writer)
+
+    daemon = serve(tmp_path)
+    listed = {name: info["shape"] for name, info in daemon.tensors("m").items()}
+    assert listed == shapes | {"misfit": [9, 256], "text": [9, 256]}
+    assert "'misfit' does not fit" in daemon.model("m")["warnings"][0]
+    real = gguf.dequantize(blocks, kind).reshape(shapes["blocks"])
+    part = daemon.tensor("m", "blocks", dtype="f32", slice="3:,1,:,1:").ok()
+    assert part == real[3:, 1, :, 1:].tobytes()
+    assert daemon.tensor("m", "blocks").ok() == blocks.tobytes()
+    assert daemon.tensor("m", "blocks", slice="8:16").ok() == blocks.tobytes()[9 * 34 : 18 * 34]
+    daemon.tensor("m", "blocks", slice="1").error(422, "dtype_required")
+    assert daemon.get("/models/m/stats/blocks").json()["max"] == pytest.approx(real.max())
+    assert daemon.tensor("m", "video", slice="2").ok() == values.reshape(8, -1)[2].tobytes()

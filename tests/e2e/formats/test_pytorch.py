@@ -185,7 +185,6 @@ def test_tensors_whose_bytes_are_not_their_values_are_refused(tmp_path, serve, t
     odd = {
         "conj": complex.conj(),
         "neg": complex.clone().conj().imag,
-        "qint8": torch.quantize_per_tensor(dense, 0.1, 3, torch.qint8),
         "sparse_tensor": dense.to_sparse(),
         "csr.sparse_tensor": dense.to_sparse_csr(),
         "meta_tensor_no_storage": dense.to("meta"),
@@ -193,7 +192,7 @@ def test_tensors_whose_bytes_are_not_their_values_are_refused(tmp_path, serve, t
     }
     save(odd | {"z": dense})
     daemon = serve(tmp_path)
-    assert "7 of its tensors cannot be served" in warnings(daemon)
+    assert "6 of its tensors cannot be served" in warnings(daemon)
     assert daemon.tensor("m.pt", "z").ok() == dense.numpy().tobytes()
     infos = daemon.tensors("m.pt")
     for name in odd:
@@ -201,6 +200,62 @@ def test_tensors_whose_bytes_are_not_their_values_are_refused(tmp_path, serve, t
         assert {key: infos[name][key] for key in want} == want
         daemon.tensor("m.pt", name).error(422, "unsupported_dtype")
         daemon.tensor("m.pt", name, dtype="f32").error(422, "unsupported_dtype")
+
+
+def quantized_tensors(torch):
+    torch.manual_seed(0)
+    wide, kernel = torch.randn(7, 1501) * 3, torch.randn(40, 17, 3, 3) * 3
+
+    def by_channel(values, axis, dtype, step=0.03, floats=False):
+        scales = (torch.rand(values.shape[axis], dtype=torch.double) + 0.5) * step
+        zeros = torch.randint(0, 3, scales.shape)
+        lists = (scales.float(), zeros + 0.3) if floats else (scales, zeros)
+        return torch.quantize_per_channel(values, *lists, axis, dtype)
+
+    steps = {"qint8": 0.0371, "quint8": 0.0371, "qint32": 1e-8, "quint4x2": 0.371, "quint2x4": 1.3}
+    found = {n: torch.quantize_per_tensor(wide, s, 1, getattr(torch, n)) for n, s in steps.items()}
+    large = torch.randint(-(2**30), 2**30, (5000,), dtype=torch.int32)
+    return found | {
+        "large": torch._make_per_tensor_quantized_tensor(large, 0.0371, 123456789),
+        "rows": by_channel(wide, 0, torch.qint8),
+        "columns": by_channel(wide, 1, torch.quint8),
+        "middle": by_channel(kernel, 1, torch.qint32, 1e-8),
+        "embedding": by_channel(wide, 0, torch.quint8, floats=True),
+        "embedding4": by_channel(wide, 0, torch.quint4x2, 0.3, True),
+        "one_channel": by_channel(wide[:1], 0, torch.qint8),
+        "channels_last": by_channel(kernel.to(memory_format=torch.channels_last), 0, torch.qint8),
+        "last_inputs": by_channel(kernel.to(memory_format=torch.channels_last), 1, torch.qint8),
+        "transposed": found["qint8"].t(),
+        "part": found["qint32"][2:, 5::3],
+        "scalar": torch.quantize_per_tensor(torch.tensor(1.0), 0.3, 1, torch.qint8),
+        "empty": torch.quantize_per_tensor(wide[:0], 0.3, 1, torch.qint8),
+    }
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_quantized_tensors_give_what_torch_dequantizes(tmp_path, serve, torch, is_zip):
+    tensors = quantized_tensors(torch)
+    torch.save(tensors, tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
+    daemon = serve(tmp_path)
+    infos = daemon.tensors("m.pt")
+    for name, t in tensors.items():
+        want = t.dequantize().numpy()
+        assert (infos[name]["dtype"], infos[name]["shape"]) == (str(t.dtype), list(t.shape))
+        assert_same_bytes(daemon.tensor("m.pt", name, dtype="f32").ok(), want.tobytes(), name)
+        if want.ndim > 1:
+            part = daemon.tensor("m.pt", name, dtype="f32", slice="1::2,3:").ok()
+            assert_same_bytes(part, want[1::2, 3:].tobytes(), name)
+    assert daemon.tensor("m.pt", "rows").ok() == tensors["rows"].int_repr().numpy().tobytes()
+    assert "strides" in daemon.tensor("m.pt", "transposed").error(422, "dtype_required")
+    stats = daemon.get("/models/m.pt/stats/transposed").json()
+    assert stats["max"] == pytest.approx(float(tensors["transposed"].dequantize().max()))
+
+
+def test_quantized_tensors_that_cannot_be_read_in_place_are_only_listed(tmp_path, serve, torch):
+    path = tmp_path / "m.pt"
+    torch.save({"w": torch.quantize_per_tensor(torch.eye(2), 0.1, 3, torch.qint8)}, path)
+    c.write_zip(path, c.read_zip(path), zipfile.ZIP_DEFLATED)
+    serve(tmp_path).tensor("m.pt", "w", dtype="f32").error(422, "unsupported_dtype")
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 
 from support.daemon import ROOT
-from support.files import Raw, write_gguf
+from support.files import STRING, Raw, write_gguf
 from support.ggml import TYPE_IDS
 from support.isas import ISAS, daemon_on
 from support.numbers import assert_same_bytes, converted
@@ -115,6 +115,22 @@ def test_quantized_real_weights_decode_to_the_bits_of_libggml(serve, isa, real_m
 @pytest.mark.parametrize("isa", ISAS)
 def test_types_that_libggml_cannot_decode_follow_their_formula(serve, isa, formula_model):
     check_model(serve, isa, formula_model)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_ollamas_mxfp4_is_ggmls_in_another_order(serve, isa, ggml, tmp_path):
+    blocks = random_blocks("MXFP4", 10 * WIDTH // 32, 17)
+    codes = np.concatenate([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], 1)
+    stored = np.concatenate([blocks[:, :1], codes[:, ::2] | codes[:, 1::2] << 4], 1)
+    for architecture in "gptoss", "llama":
+        keys = {"general.architecture": (STRING, architecture)}
+        write_gguf(
+            tmp_path / f"{architecture}.gguf", {"w": Raw(4, (10, WIDTH), stored.tobytes())}, keys
+        )
+    daemon, want = daemon_on(serve, isa, tmp_path), ggml.dequantize("MXFP4", blocks.tobytes())
+    for to in TARGETS:
+        assert_same_bytes(daemon.tensor("gptoss", "w", dtype=to).ok(), converted(want, to), to)
+    daemon.tensor("llama", "w", dtype="f32").error(422, "unsupported_dtype")
 
 
 def test_a_slice_may_cut_the_blocks_of_every_type(serve, random_model):
