@@ -1,5 +1,5 @@
 /* A quantized transformers model as the plain one would be saved. A quantizer may rename a weight,
- * transpose it, or fold scales into its neighbour. */
+ * or transpose it. */
 #pragma once
 
 #include "core/array/tensor_set.h"

@@ -45,9 +45,6 @@ static const char keeps_too_many[] =
     "deepseek_v4 ergo esmfold2 hy_v4* inkling* nemo_speechlm nemotron3_5_transcribe slanext "
     "weathernext2 *MiniMaxH3* *PH3* PAN2* RFD4*";
 
-/* Their Conv1D layers hold [in, out]. Quantizers replace them by linear ones. */
-static const char with_conv1d[] = "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*";
-
 /* These architectures load one matrix for each expert. Others load one stacked tensor, which
  * quantizers split up. */
 static const char with_separate_experts[] =
@@ -74,23 +71,6 @@ static bool is_dequantized(const td_entry *entry)
     return entry->weight && entry->values;
 }
 
-static const char *type_of(const json_t *config)
-{
-    return td_quant_text(config, "model_type", td_quant_text(config, "_class_name", NULL));
-}
-
-/* Whether the model or any of its parts, such as text_config, is of one of these types. */
-static bool has_type(const json_t *config, const char *types)
-{
-    if (type_of(config) && td_matches_any(type_of(config), types))
-        return true;
-    for (void *at = json_object_iter((json_t *)config); at;
-         at = json_object_iter_next((json_t *)config, at))
-        if (has_type(json_object_iter_value(at), types))
-            return true;
-    return false;
-}
-
 /* If a checkpoint was saved in 16 bits or fewer, its F32 tensors are F32 on purpose. */
 static bool has_f32_on_purpose(const json_t *config, const td_tensor_set *set)
 {
@@ -111,13 +91,14 @@ td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_
                                const td_tensor_set *set, td_error *err)
 {
     facts->dtype = dtype;
-    facts->keeps_plain = has_type(config, keeps_too_many);
-    facts->has_conv1d = has_type(config, with_conv1d);
-    facts->transposes_stacked_experts = has_type(config, "llama4* gpt_oss");
-    facts->is_same_in_mlx = !type_of(config) || td_matches_any(type_of(config), same_in_mlx);
+    facts->keeps_plain = td_config_has_type(config, keeps_too_many);
+    facts->transposes_stacked_experts = td_config_has_type(config, "llama4* gpt_oss");
+    facts->is_same_in_mlx =
+        !td_config_type(config) || td_matches_any(td_config_type(config), same_in_mlx);
     /* A model with remote code is loaded into the same modules that the quantizer saw. */
-    facts->reads_separate_experts = !type_of(config) || json_object_get(config, "auto_map") ||
-                                    has_type(config, with_separate_experts);
+    facts->reads_separate_experts = !td_config_type(config) ||
+                                    json_object_get(config, "auto_map") ||
+                                    td_config_has_type(config, with_separate_experts);
     facts->has_f32_on_purpose = has_f32_on_purpose(config, set);
     for (size_t i = 0; i < set->count; i++) {
         td_entry t = td_set_at(set, i);
@@ -126,7 +107,7 @@ td_status td_loader_facts_init(td_loader_facts *facts, const json_t *config, td_
     }
     td_buffer_puts(&facts->kept, kept_everywhere);
     for (size_t i = 0; i < TD_COUNT(kept_by_type); i++)
-        if (has_type(config, kept_by_type[i].types))
+        if (td_config_has_type(config, kept_by_type[i].types))
             td_buffer_printf(&facts->kept, " %s %s", kept_by_type[i].kept,
                              dtype == TD_F16 ? kept_by_type[i].kept_in_f16 : "");
     return td_buffer_check(&facts->kept, err);
@@ -148,23 +129,33 @@ td_dtype td_loader_dtype(const td_loader_facts *facts, const td_entry *tensor)
     return is_plain && stays ? TD_DTYPE_UNKNOWN : facts->dtype;
 }
 
+/* Whether stacked experts have a plain model's name and axes. */
+static bool is_plain_stack(const td_loader_facts *facts, const td_entry *tensor)
+{
+    const char *name = tensor->name.data;
+    if (td_ends_with(tensor->stored->name,
+                     "blocks")) /* td_set_unquantized renames those it knows */
+        return !td_ends_with(name, "blocks");
+    return td_matches_any(tensor->weight->scheme, "fp8 mxfp8 mxfp4") &&
+           !td_ends_with(name, ".weight") && !facts->transposes_stacked_experts;
+}
+
 static const char *find_misfit(const td_loader_facts *facts, const td_entry *tensor)
 {
     const char *name = tensor->name.data;
     if (facts->is_mlx && !facts->is_same_in_mlx)
         return "MLX's names and axes are not known to be transformers' for this model_type";
+    if (tensor->stored->flags & TD_TENSOR_PACKED)
+        return "it is one of torch's quantized tensors, whose modules a plain model lacks";
     if (!is_dequantized(tensor))
         return facts->is_quantized && td_matches_any(name, of_a_quantizer)
                    ? "it is a quantizer's, and no decoded weight has used it"
                    : NULL;
 
     bool is_stacked = tensor->ndim > 2 && strstr(name, "expert");
-    bool is_plain_stack = strcmp(tensor->weight->scheme, "fp8") == 0 &&
-                          !td_ends_with(name, ".weight") && !facts->transposes_stacked_experts;
-    if (is_stacked ? !is_plain_stack : !td_ends_with(name, "weight") || strstr(name, "switch_mlp"))
+    if (is_stacked ? !is_plain_stack(facts, tensor)
+                   : !td_ends_with(name, "weight") || strstr(name, "switch_mlp"))
         return "a plain model has it under another name, or with other axes";
-    if (facts->has_conv1d && td_matches_any(name, "*.c_[apf]* *.q_attn.*"))
-        return "a plain model holds its transpose";
     if (!facts->reads_separate_experts && td_matches_any(name, "*expert*[._][0-9]*"))
         return "this model_type is not known to read its experts one by one";
     return NULL;

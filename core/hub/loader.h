@@ -13,7 +13,7 @@ typedef struct td_loader_facts {
     bool has_f32_on_purpose;
     bool is_quantized; /* some weight is decoded */
     bool is_mlx, is_same_in_mlx;
-    bool has_conv1d, reads_separate_experts, transposes_stacked_experts;
+    bool reads_separate_experts, transposes_stacked_experts;
 } td_loader_facts;
 
 /* `set` is the dequantized one. The facts are to be freed even after a failure. */

@@ -213,7 +213,8 @@ def write_layer(folder, layer, prefix, more=None, **config):
 
 def test_a_revision_that_would_not_load_as_its_source_does_not_exist(serve, tmp_path):
     gptq, mlx, mlp = q.gptq((64, 256)), q.mlx((16, 128), 4, 64), "model.layers.0.mlp."
-    write_layer(tmp_path / "conv1d", gptq, "h.0.mlp.c_fc.", model_type="gpt2")
+    write_layer(tmp_path / "conv1d", q.fp8_block((64, 64)), "h.0.attn.c_proj.", model_type="gpt2")
+    write_layer(tmp_path / "code", gptq, "h.0.mlp.c_fc.", model_type="gpt2", auto_map={"a": "b"})
     write_layer(tmp_path / "blocks", q.gpt_oss((2, 8, 64)), mlp + "experts.", model_type="gpt_oss")
     write_layer(tmp_path / "unstacked", gptq, mlp + "experts.0.up_proj.", model_type="llama4")
     write_layer(tmp_path / "mlx", mlx, mlp + "up_proj.", model_type="qwen3_next")
@@ -225,7 +226,8 @@ def test_a_revision_that_would_not_load_as_its_source_does_not_exist(serve, tmp_
     write_layer(tmp_path / "mlx-llama", mlx, mlp + "up_proj.", model_type="llama")
     api = client(serve(tmp_path))
     reasons = {
-        "conv1d": "transpose",
+        "conv1d": "transpose.*no bias",
+        "code": "transpose.*auto_map",
         "blocks": "up_blocks.*another name",
         "unstacked": "experts one by one",
         "mlx": "MLX's names",
