@@ -87,6 +87,8 @@ td_status td_read_heads(td_heads *heads, const td_context *context, const td_ten
         const char *file, *query, *key_value;
     } configs[] = {
         {"config.json", "num_attention_heads", "num_key_value_heads"},
+        {"config.json", "n_head", "n_head_kv"},                    /* GPT-J */
+        {"config.json", "attention_heads", "num_key_value_heads"}, /* XGLM */
         {"params.json", "n_heads", "n_kv_heads"},
     };
     TD_TRY(read_from_metadata(heads, context, set, err));

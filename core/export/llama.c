@@ -45,6 +45,13 @@ static const layer_kind kinds[] = {
     {"ffn_gate_exps", FUSED, NULL}, {"ffn_up_exps", FUSED, NULL}, {"ffn_down_exps", FUSED, NULL},
     {"ffn_gate_up_exps", FUSED, NULL},
 };
+
+/* Phi, OPT, GPT-J and their kin. Other families use these words for other things, so they count
+ * only in a layer whose attention has q_proj and one of the first two. */
+static const layer_kind kinds_of_opt[] = {
+    {"dense", ATTENTION_OUT, NULL}, {"out_proj", ATTENTION_OUT, NULL},
+    {"fc1", UP, "fc2"}, {"fc2", DOWN, NULL}, {"fc_in", UP, "fc_out"}, {"fc_out", DOWN, NULL},
+};
 // clang-format on
 
 /* The head counts are those of the language model, and not of these. */
@@ -54,6 +61,7 @@ static const char *const other_towers[] = {"vision", "visual", "audio"};
  * whole. */
 static const char outside_the_cut[] =
     "input_layernorm.* post_attention_layernorm.* rotary_emb.*inv_freq inner_attention.rope.freqs "
+    "self_attn_layer_norm.* encoder_attn_layer_norm.* final_layer_norm.* "
     "bias masked_bias *_ids ids mask causal_mask attention_mask";
 static const char outside_in_gguf[] =
     "attn_norm.* attn_norm_2.* attn_post_norm.* attn_output_norm.* attn_rot_embd* ffn_norm.* "
@@ -71,7 +79,81 @@ typedef struct layer {
     td_text prefix, member;
 } layer;
 
-static layer layer_of(const td_entry *tensor)
+/* Goes through the entries whose names have one prefix. */
+typedef struct run {
+    const td_tensor_set *set;
+    td_text prefix;
+    size_t next;
+} run;
+
+static run run_of(const td_llama_plan *plan, td_text prefix)
+{
+    return (run){plan->set, prefix, td_set_seek(plan->set, prefix)};
+}
+
+static bool next_in_run(td_entry *entry, run *r)
+{
+    if (r->next == r->set->count)
+        return false;
+    *entry = td_set_at(r->set, r->next++);
+    return td_text_starts_with(entry->name, r->prefix);
+}
+
+static bool is_other_tower(td_text prefix)
+{
+    for (size_t i = 0; i < TD_COUNT(other_towers); i++)
+        if (memmem(prefix.data, prefix.length, other_towers[i], strlen(other_towers[i])))
+            return true;
+    return false;
+}
+
+/* The last tensor of this layer, which is its weight if it has a plain one. False if it has none.
+ */
+static bool find_layer(td_entry *last, const td_llama_plan *plan, td_text prefix,
+                       const char *module, const char *word)
+{
+    char name[TD_MAX_NAME_BYTES + 32];
+    snprintf(name, sizeof name, "%.*s%s%s.", (int)prefix.length, prefix.data, module, word);
+    bool is_found = false;
+    td_entry member;
+    for (run r = run_of(plan, td_text_of(name)); next_in_run(&member, &r); is_found = true)
+        *last = member;
+    return is_found;
+}
+
+/* A client that decides on the attention with splits of its own expects the rest to stay whole. */
+static bool has_attention_of_opt(const td_llama_plan *plan, td_text prefix, const char *module)
+{
+    td_entry tensor;
+    return !find_layer(&tensor, plan, prefix, module, "o_proj") &&
+           (find_layer(&tensor, plan, prefix, module, "dense") ||
+            find_layer(&tensor, plan, prefix, module, "out_proj")) &&
+           find_layer(&tensor, plan, prefix, module, "q_proj") &&
+           !td_rank_find_split(plan->rank, tensor.name);
+}
+
+static bool is_in_layer_of_opt(const td_llama_plan *plan, const layer *l)
+{
+    if (is_other_tower(l->prefix))
+        return false;
+    if (l->kind->role == ATTENTION_OUT)
+        return has_attention_of_opt(plan, l->prefix, "");
+    td_text parent = td_parent_module(l->prefix);
+    td_text module = {l->prefix.data + parent.length, l->prefix.length - parent.length};
+    td_text prefix = td_text_is(module, "mlp.") ? parent : l->prefix;
+    return has_attention_of_opt(plan, prefix, "self_attn.") ||
+           has_attention_of_opt(plan, prefix, "attn.");
+}
+
+static const layer_kind *find_kind(const layer_kind *list, size_t count, td_text word)
+{
+    for (const layer_kind *kind = list; kind < list + count; kind++)
+        if (word.length && word.data[0] == kind->word[0] && td_text_is(word, kind->word))
+            return kind;
+    return NULL;
+}
+
+static layer layer_of(const td_llama_plan *plan, const td_entry *tensor)
 {
     layer found = {0};
     for (td_text word, rest = tensor->name; td_text_next(&word, &rest, '.');) {
@@ -80,10 +162,13 @@ static layer layer_of(const td_entry *tensor)
         if (td_text_is(word, "output") &&
             (memchr(member.data, '.', member.length) || strpbrk(tensor->name.data, "0123456789")))
             continue;
-        for (const layer_kind *kind = kinds; kind < kinds + TD_COUNT(kinds); kind++)
-            if (word.length && word.data[0] == kind->word[0] && td_text_is(word, kind->word))
-                found = (layer){
-                    kind, {tensor->name.data, (size_t)(word.data - tensor->name.data)}, member};
+        td_text prefix = {tensor->name.data, (size_t)(word.data - tensor->name.data)};
+        layer usual = {find_kind(kinds, TD_COUNT(kinds), word), prefix, member};
+        layer of_opt = {find_kind(kinds_of_opt, TD_COUNT(kinds_of_opt), word), prefix, member};
+        if (usual.kind)
+            found = usual;
+        else if (of_opt.kind && is_in_layer_of_opt(plan, &of_opt))
+            found = of_opt;
     }
     return found;
 }
@@ -108,26 +193,6 @@ static const uint64_t *partner_shape(const td_llama_plan *plan, const layer *l)
     bool is_plain = td_text_is(weight.name, name) && weight.ndim == 2 && weight.shape[1] > 1 &&
                     td_dtype_is_real(weight.dtype);
     return is_plain ? weight.shape : NULL;
-}
-
-/* Goes through the entries whose names have one prefix. */
-typedef struct run {
-    const td_tensor_set *set;
-    td_text prefix;
-    size_t next;
-} run;
-
-static run run_of(const td_llama_plan *plan, td_text prefix)
-{
-    return (run){plan->set, prefix, td_set_seek(plan->set, prefix)};
-}
-
-static bool next_in_run(td_entry *entry, run *r)
-{
-    if (r->next == r->set->count)
-        return false;
-    *entry = td_set_at(r->set, r->next++);
-    return td_text_starts_with(entry->name, r->prefix);
 }
 
 static td_status fail_fused(td_error *err)
@@ -174,9 +239,8 @@ static td_status check_weight(const td_llama_plan *plan, const td_entry *weight,
 
 static uint64_t count_heads(const td_llama_plan *plan, const layer *l)
 {
-    for (size_t i = 0; i < TD_COUNT(other_towers); i++)
-        if (memmem(l->prefix.data, l->prefix.length, other_towers[i], strlen(other_towers[i])))
-            return 0;
+    if (is_other_tower(l->prefix))
+        return 0;
     return l->kind->role == KEY_VALUE ? plan->heads.key_value : plan->heads.query;
 }
 
@@ -250,7 +314,7 @@ static void note_projection(block *b, const layer *l, const td_entry *tensor)
 static bool account_for(block *b, const td_llama_plan *plan, const layer *l, const td_entry *other)
 {
     const char *rest = other->name.data + l->prefix.length;
-    layer its = layer_of(other);
+    layer its = layer_of(plan, other);
     if (its.kind && (its.prefix.length != l->prefix.length || its.kind->role == VOCABULARY))
         return true; /* it is in another block, which is checked separately */
     if (its.kind && its.kind->role != FUSED &&
@@ -285,7 +349,7 @@ static td_status check_surroundings(const td_llama_plan *plan, const layer *l, t
     bool is_numbered = l->prefix.length && isdigit((unsigned char)l->prefix.data[parent.length]);
     td_entry other;
     for (run r = run_of(plan, is_numbered ? l->prefix : parent); next_in_run(&other, &r);)
-        if (other.ndim > 1 && td_dtype_is_real(other.dtype) && !layer_of(&other).kind &&
+        if (other.ndim > 1 && td_dtype_is_real(other.dtype) && !layer_of(plan, &other).kind &&
             !td_rank_find_split(plan->rank, other.name))
             return fail_unaccounted(&other, err);
     return TD_OK;
@@ -325,7 +389,7 @@ static td_status check_size(const td_llama_plan *plan, const layer *l, uint64_t 
 td_status td_llama_plan_cut(td_cut *cut, const td_llama_plan *plan, const td_entry *tensor,
                             td_error *err)
 {
-    layer l = layer_of(tensor);
+    layer l = layer_of(plan, tensor);
     *cut = (td_cut){0};
     if (!l.kind)
         return TD_OK;
@@ -348,7 +412,7 @@ td_status td_llama_plan_init(td_llama_plan *plan, const td_context *context, td_
 {
     for (size_t i = 0; i < plan->set->count; i++) {
         td_entry entry = td_set_at(plan->set, i);
-        if (layer_of(&entry).kind)
+        if (layer_of(plan, &entry).kind)
             return td_read_heads(&plan->heads, context, plan->set, err);
     }
     if (plan->rank->split_count)

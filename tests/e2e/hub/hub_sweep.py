@@ -7,6 +7,7 @@ its ranks. RESULTS gets each check's outcome: "served", "refused", or what went 
 import fnmatch
 import json
 import os
+import re
 import shutil
 import sys
 import traceback
@@ -22,9 +23,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 DAEMON = os.environ["HF_ENDPOINT"].removesuffix("/hf")
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 TOKENS = torch.tensor([[3, 5, 9, 4]])
-MEGATRON = dict.fromkeys(["o_proj", "down_proj", "w2"], "rowwise") | dict.fromkeys(
-    ["_proj", "w[13]"], "colwise"
-)
+MEGATRON = dict.fromkeys(
+    ["o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out"], "rowwise"
+) | dict.fromkeys(["_proj", "w[13]", "fc1", "fc_in"], "colwise")
 SIZES = {
     64: "hidden_size n_embd d_model word_embed_proj_dim embedding_size attention_hidden_size",
     96: "vocab_size intermediate_size ffn_dim d_ff n_inner intermediate_size_mlp encoder_ffn_dim "
@@ -34,7 +35,8 @@ SIZES = {
     16: "head_dim d_kv v_head_dim d_head",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_attention_heads num_key_value_heads n_head num_heads num_experts num_local_experts "
-    "n_routed_experts moe_num_experts encoder_attention_heads decoder_attention_heads",
+    "n_routed_experts moe_num_experts encoder_attention_heads decoder_attention_heads "
+    "attention_heads",
     2: "num_hidden_layers n_layer num_layers num_decoder_layers encoder_layers decoder_layers "
     "num_experts_per_tok moe_k",
     1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
@@ -116,8 +118,9 @@ def check_rank(config, repo, on_disk):
         return "refused"
     whole, rank = load_file(on_disk / "model.safetensors"), load(answer.content)
     cut = [name for name in whole if rank[name].shape != whole[name].shape]
-    blocks = {name.rsplit(".", 2)[0] + "." for name in cut if ".layers." in name}
+    blocks = {name.rsplit(".", 2)[0] + "." for name in cut if re.search(r"\.\d+\.", name)}
     assert cut
+    assert all(name in cut for name in whole if re.search(r"\.fc(1|2|_in|_out)\.weight", name))
     for name in whole:
         if not name.startswith(tuple(blocks)):
             continue

@@ -332,6 +332,19 @@ def test_plan_llama_refuses_what_it_would_cut_wrongly(serve, tmp_path, tensors, 
     assert_same_tensors(whole.tensors, tensors)
 
 
+def test_the_names_of_opt_are_cut_only_beside_its_attention(serve, tmp_path):
+    def layer(prefix, out):
+        names = [f"self_attn.{n}" for n in ["q_proj", "k_proj", "v_proj", out]] + ["fc1", "fc2"]
+        return {f"{prefix}.{name}.weight": zeros("F16", 64, 64) for name in names}
+
+    tensors = layer("0", "out_proj") | layer("1", "o_proj") | layer("2", "dense")
+    tensors |= {f"{n}.weight": zeros("F16", 64, 64) for n in ["3.mixer.out_proj", "pooler.dense"]}
+    daemon = serve(write_llama(tmp_path / "m", tensors))
+    rank = export(daemon, "m", shard="0/2", plan="llama", split="2.self_attn.*:0").tensors
+    whole = {name.removesuffix(".weight") for name, t in rank.items() if list(t.shape) == [64, 64]}
+    assert whole == {"1.fc1", "1.fc2", "2.fc1", "2.fc2", "3.mixer.out_proj", "pooler.dense"}
+
+
 def test_one_scale_for_a_whole_weight_holds_for_every_rank(serve, tmp_path):
     codes, scale = RNG.integers(-99, 99, (8, 4), np.int8), np.array(0.5, np.float32)
     daemon = serve(
