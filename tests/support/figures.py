@@ -60,7 +60,9 @@ def assert_distance(got: dict[str, Any], here: NDArray[Any], there: NDArray[Any]
     assert (got["nonfinite"], got["max_abs"]) == ((~finite).sum(), np.abs(a - b).max()), got
     assert_close(got["rmse"], np.sqrt(np.mean((a - b) ** 2)), 0, got)
     if b.any():
-        assert_close(got["relative_error"], np.linalg.norm(a - b) / np.linalg.norm(b), 0, got)
+        assert_close(
+            got["relative_error"], float(np.linalg.norm(a - b) / np.linalg.norm(b)), 0, got
+        )
     cosine = (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())
     assert_close(got["cosine"], cosine, 1e-14, got)
 

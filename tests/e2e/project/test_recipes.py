@@ -193,12 +193,11 @@ def test_a_download_never_mixes_two_revisions(download):
 
 
 @pytest.mark.slow
+@pytest.mark.external
 def test_transformers(daemon, models, torch, tmp_path):
     """In a process of its own, since the endpoint is read when transformers is imported."""
     comparison = f"""
 import torch
-
-pytestmark = pytest.mark.external
 disk = AutoModelForCausalLM.from_pretrained({str(models / "llama")!r}, dtype=torch.bfloat16)
 ids = tokenizer("a b a", return_tensors="pt").input_ids
 assert ids.tolist() == [[1, 2, 1]]
