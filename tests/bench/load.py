@@ -18,7 +18,7 @@ NGINX_CONFIG = """
 daemon off; worker_processes {workers}; pid {scratch}/nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
-    access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
+    access_log off; sendfile on; tcp_nopush {nopush}; keepalive_requests 100000000;
     {temp_paths}
     server {{ listen 127.0.0.1:{port} {tls}; root {root}; }}
 }}
@@ -31,8 +31,11 @@ def _accepts(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def nginx(root: Path, scratch: Path, certificate: tuple[Path, Path] | None = None) -> Iterator[int]:
-    """Serves `root` with sendfile and a worker for each core; yields the port."""
+def nginx(
+    root: Path, scratch: Path, certificate: tuple[Path, Path] | None = None, corks: bool = True
+) -> Iterator[int]:
+    """Serves `root` with sendfile and a worker for each core; yields the port. `corks` is
+    tcp_nopush, which slows large bodies on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -44,6 +47,7 @@ def nginx(root: Path, scratch: Path, certificate: tuple[Path, Path] | None = Non
             temp_paths=" ".join(f"{kind}_temp_path {scratch}/{kind};" for kind in kinds),
             scratch=scratch,
             port=port,
+            nopush="on" if corks else "off",
             root=root,
             tls=tls.format(*certificate) if certificate else "",
         )

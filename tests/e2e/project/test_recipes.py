@@ -5,44 +5,38 @@ import os
 import re
 import subprocess
 import sys
-import threading
 
 import gguf
 import numpy as np
 import pytest
-import requests
-import safetensors.numpy
-from ml_dtypes import bfloat16
 
 from support.containers import raws
 from support.daemon import ROOT, Daemon
 from support.files import Raw, write_gguf, write_safetensors
-from support.numbers import assert_same_bytes
 
 SECTIONS = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
 RECIPES = {
     section.split("\n")[0]: "".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
     for section in SECTIONS
 }
-NUMPY, PYTORCH, RANK, EMBEDDINGS, DOWNLOAD, TRANSFORMERS = RECIPES.values()  # no more, no fewer
+NUMPY, PYTORCH, RANK, EMBEDDINGS, TRANSFORMERS = RECIPES.values()  # no more, no fewer
 
 VOCABULARY, WIDTH, INNER = 512, 64, 96
-# Each tensor's shape, and the axis that Megatron-style tensor parallelism cuts.
-LAYER = {f"self_attn.{p}_proj": ((WIDTH, WIDTH), 0) for p in "qkv"} | {
-    "self_attn.o_proj": ((WIDTH, WIDTH), 1),
-    "mlp.gate_proj": ((INNER, WIDTH), 0),
-    "mlp.up_proj": ((INNER, WIDTH), 0),
-    "mlp.down_proj": ((WIDTH, INNER), 1),
-    "input_layernorm": ((WIDTH,), None),
-    "post_attention_layernorm": ((WIDTH,), None),
+LAYER = {f"self_attn.{p}_proj": (WIDTH, WIDTH) for p in "qkv"} | {
+    "self_attn.o_proj": (WIDTH, WIDTH),
+    "mlp.gate_proj": (INNER, WIDTH),
+    "mlp.up_proj": (INNER, WIDTH),
+    "mlp.down_proj": (WIDTH, INNER),
+    "input_layernorm": (WIDTH,),
+    "post_attention_layernorm": (WIDTH,),
 }
 LLAMA = {f"model.layers.{n}.{name}.weight": t for n in (0, 1) for name, t in LAYER.items()} | {
-    "model.embed_tokens.weight": ((VOCABULARY, WIDTH), 0),
-    "model.norm.weight": ((WIDTH,), None),
-    "lm_head.weight": ((VOCABULARY, WIDTH), 0),
+    "model.embed_tokens.weight": (VOCABULARY, WIDTH),
+    "model.norm.weight": (WIDTH,),
+    "lm_head.weight": (VOCABULARY, WIDTH),
 }
 RNG = np.random.default_rng(0)
-WEIGHTS = {name: RNG.normal(0, 0.3, shape).astype(np.float16) for name, (shape, _) in LLAMA.items()}
+WEIGHTS = {name: RNG.normal(0, 0.3, shape).astype(np.float16) for name, shape in LLAMA.items()}
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
 BLOCKS = gguf.quantize(WEIGHTS["model.embed_tokens.weight"].astype(np.float32), Q4_0)
 SIDE_FILES = {
@@ -121,75 +115,14 @@ def test_pytorch(daemon, torch):
 def test_a_rank(daemon, torch, monkeypatch, rank):
     monkeypatch.setenv("RANK", str(rank))
     monkeypatch.setenv("WORLD_SIZE", "4")
-    want = {name: torch.from_numpy(array) for name, array in WEIGHTS.items()}
-    for name, (_, axis) in LLAMA.items():
-        if axis is not None:
-            want[name] = want[name].chunk(4, axis)[rank]
-    assert_same_state(torch, run(RANK, daemon)["state_dict"], want)
+    want = torch.from_numpy(WEIGHTS["model.layers.0.mlp.down_proj.weight"]).chunk(4, 1)[rank]
+    assert torch.equal(run(RANK, daemon)["columns"], want)
 
 
 def test_embedding_rows(daemon):
     result = run(EMBEDDINGS, daemon)
     want = gguf.dequantize(BLOCKS, Q4_0)[result["token_ids"]]
     np.testing.assert_array_equal(result["embeddings"], want, strict=True)
-
-
-class Download:
-    """The download recipe on a model of three pieces, over a line that can be made to fail."""
-
-    SECOND_PIECE = f"bytes={16 << 20}-"
-
-    def __init__(self, serve, directory, monkeypatch):
-        self.directory, self.asked, self.before_second_piece = directory, [], lambda: None
-        self.line = threading.Lock()  # so that a mishap falls between requests, not in one
-        self.replace_model()
-        self.daemon, self.get = serve(directory / "models"), requests.get
-        monkeypatch.setattr(requests, "get", self.watched_get)
-
-    def replace_model(self):
-        self.values = RNG.random(9 << 20, np.float32).astype(bfloat16)
-        model = self.directory / "models/llama/model.safetensors"
-        write_safetensors(model.with_name(".new"), raws({"w": self.values})).replace(model)
-
-    def watched_get(self, url, headers):
-        with self.line:
-            self.asked.append(headers["Range"])
-            if headers["Range"].startswith(self.SECOND_PIECE):
-                self.before_second_piece()
-            return self.get(url, headers=headers)
-
-    def fail(self, mishap, error, message):
-        self.before_second_piece = mishap
-        with pytest.raises(error, match=message):
-            run(DOWNLOAD, self.daemon)
-        assert not list(self.directory.glob("*.safetensors"))
-
-    def finish(self):
-        """Checks the file, and returns the ranges that it took."""
-        self.asked, self.before_second_piece = [], lambda: None
-        got = safetensors.numpy.load_file(run(DOWNLOAD, self.daemon)["target"])
-        assert_same_bytes(got["w"].tobytes(), self.values.astype(np.float32).tobytes())
-        return self.asked
-
-
-@pytest.fixture
-def download(serve, tmp_path, monkeypatch):
-    return Download(serve, tmp_path, monkeypatch)
-
-
-def test_an_interrupted_download_fetches_only_what_it_lacks(download, tmp_path):
-    def cut_the_line():
-        raise requests.ConnectionError("cut")
-
-    download.fail(cut_the_line, requests.ConnectionError, "cut")
-    arrived = {text for text in download.asked if not text.startswith(Download.SECOND_PIECE)}
-    assert arrived and not arrived & set(download.finish())
-    assert sorted(os.listdir(tmp_path)) == ["llama-f32.safetensors", "models"]
-
-
-def test_a_download_never_mixes_two_revisions(download):
-    download.fail(download.replace_model, AssertionError, "precondition_failed")
-    assert len(download.finish()) == 3
 
 
 @pytest.mark.slow

@@ -1,0 +1,120 @@
+"""tensord.load beside local loaders and a bare reader of nginx, on a model of over 2 GB."""
+
+import functools
+import http.client
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tensord
+from bench.load import nginx
+from bench.report import Row, seconds, take_turns
+from support.daemon import ROOT, Daemon
+from support.files import Raw, write_safetensors
+
+WIDTH, INNER, VOCABULARY, LAYERS = 2048, 8192, 32768, 14
+ROUNDS = 7
+# Each weight's shape, and the axis that tensor parallelism cuts.
+LAYER = {f"self_attn.{p}_proj": ((WIDTH, WIDTH), int(p == "o")) for p in "qkvo"} | {
+    "mlp.gate_proj": ((INNER, WIDTH), 0),
+    "mlp.up_proj": ((INNER, WIDTH), 0),
+    "mlp.down_proj": ((WIDTH, INNER), 1),
+    "input_layernorm": ((WIDTH,), None),
+    "post_attention_layernorm": ((WIDTH,), None),
+}
+LLAMA = {f"model.layers.{n}.{k}.weight": t for n in range(LAYERS) for k, t in LAYER.items()} | {
+    "model.embed_tokens.weight": ((VOCABULARY, WIDTH), 0),
+    "model.norm.weight": ((WIDTH,), None),
+    "lm_head.weight": ((VOCABULARY, WIDTH), 0),
+}
+PEAK_SCRIPT = """
+import re, sys, tensord, torch
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+before = peak()
+loaded = tensord.load(sys.argv[1])
+print(peak() - before - sum(tensor.nbytes for tensor in loaded.values()))
+"""
+
+
+def write_llama(path: Path) -> Path:
+    noise = functools.cache(np.random.default_rng(0).bytes)
+    tensors = {k: Raw("BF16", s, noise(2 * int(np.prod(s)))) for k, (s, _) in LLAMA.items()}
+    return write_safetensors(path, tensors)
+
+
+def read_bare(port: int, name: str, size: int, connections: int) -> object:
+    """The least that a client can do: ranges into one flat array, with no names and no checks."""
+    piece, result = 32 << 20, np.empty(size, np.uint8)
+
+    def work(first: int) -> None:
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        for at in range(first * piece, size, connections * piece):
+            connection.request("GET", f"/{name}", headers={"Range": f"bytes={at}-{at + piece - 1}"})
+            connection.getresponse().readinto(result[at : at + piece].data)
+        connection.close()
+
+    with ThreadPoolExecutor(connections) as pool:
+        list(pool.map(work, range(connections)))
+    return result
+
+
+def rate(size: int, work: Callable[[], object]) -> float:
+    """In GB/s. Freeing the result is not timed."""
+    kept = []
+    return size / 1e9 / seconds(lambda: kept.append(work()))
+
+
+def compare(
+    work: str, size: int, ours: Callable[[], object], peers: dict[str, Any], target: float
+) -> Row:
+    """Against whichever of the peer's settings proves fastest."""
+    best = max(peers, key=lambda name: max(rate(size, peers[name]) for _ in range(2)))
+    a, b, ratio = take_turns(lambda: rate(size, ours), lambda: rate(size, peers[best]), ROUNDS)
+    return Row(work, f"{a:.2f} GB/s", f"{best}, {b:.2f} GB/s", ratio, target)
+
+
+def local_loaders(path: Path, device: str) -> dict[str, Callable[[], object]]:
+    from safetensors.torch import load_file
+
+    def mapped() -> object:  # until it is copied, a mapped tensor has not been read
+        return {k: v.clone() if v.is_cpu else v for k, v in load_file(path, device).items()}
+
+    return {
+        "safetensors, mapped": mapped,
+        "safetensors, pread": lambda: load_file(path, device, backend="pread"),
+    }
+
+
+def gpu_rows(url: str, path: Path) -> Iterator[Row]:
+    import torch
+
+    if torch.cuda.is_available():
+        load = functools.partial(tensord.load, url, device="cuda", progress=False)
+        work = f"load to {torch.cuda.get_device_name()}"
+        yield compare(work, path.stat().st_size, load, local_loaders(path, "cuda"), 2.5)
+
+
+def run(scratch: Path) -> Iterator[Row]:
+    path = write_llama(scratch / "served/llama.safetensors")
+    size = path.stat().st_size
+    with Daemon(path.parent) as daemon, nginx(path.parent, scratch, corks=False) as port:
+        url = f"{daemon.url}/models/llama"
+        load = functools.partial(tensord.load, url, progress=False)
+        work = f"load of {size / 1e9:.2f} GB to CPU memory"
+        yield compare(work, size, load, local_loaders(path, "cpu"), 1)
+        bare = {
+            f"nginx, {n} connections": functools.partial(read_bare, port, path.name, size, n)
+            for n in (1, 2, 4, 8)
+        }
+        yield compare(work, size, load, bare, 1)
+        command = [sys.executable, "-c", PEAK_SCRIPT, url]
+        beyond = json.loads(subprocess.check_output(command, cwd=ROOT / "core/client")) / 2**20
+        yield Row("peak memory beyond the result", "", "", beyond, 128, " MiB", at_most=True)
+        yield from gpu_rows(url, path)
