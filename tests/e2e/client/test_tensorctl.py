@@ -349,7 +349,7 @@ def stalled(proxy, out, *flags):
     proxy.meddle = stall
     with start("get", f"{proxy.url}/models/big", out, *flags) as process:
         try:
-            wait_until(has_both)
+            wait_until(lambda: has_both() and any(e.cut_at for e in proxy.exchanges))
             proxy.meddle = lambda _: None
             yield process
         finally:
