@@ -109,7 +109,7 @@ def _writing(target: Path, may_replace: bool) -> Iterator[PartFile]:
         raise Error(error.code, error.message + sequel()) from None
     except OSError as error:
         cure = CURES.get(error.errno or 0, "name a file in another place")
-        message = f"cannot write {target}: {error.strerror}; {cure}{sequel()}"
+        message = f"cannot write {error.filename or target}: {error.strerror}; {cure}{sequel()}"
         raise Error("io_error", message) from None
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"interrupted{sequel()}") from None
