@@ -123,7 +123,8 @@ td_status td_set_derive(td_tensor_set *set, const td_tensor_set *from, td_buffer
     TD_TRY(td_arena_adopt(arena, entries, err));
     td_buffer_sort(entries, sizeof(td_entry), entry_order);
     *set = (td_tensor_set){from->model, TD_ITEM_COUNT(entries, td_entry),
-                           .entries = TD_ITEMS(entries, td_entry)};
+                           .entries = TD_ITEMS(entries, td_entry),
+                           .is_translated = from->is_translated};
     for (size_t i = 1; i < set->count; i++)
         if (entry_order(&set->entries[i - 1], &set->entries[i]) == 0)
             return td_fail(err, TD_INVALID_MODEL, "two of its tensors would be named '%.*s'",

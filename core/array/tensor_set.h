@@ -33,6 +33,7 @@ typedef struct td_tensor_set {
     /* Or NULL. A name that no entry has is looked for here, with the prefix before it. */
     const struct td_tensor_set *outer;
     td_text prefix;
+    bool is_translated; /* it, or a set that it is made from, is a GGUF as transformers saves it */
 } td_tensor_set;
 
 /* ---- Constructors. The context's arena holds the set. One that has `entries` must be a kept plan.

@@ -178,7 +178,8 @@ static td_status write_container(td_view *view, planner *p, const td_meta *meta,
     td_contents contents = {TD_ITEMS(&p->outputs, td_output), TD_ITEM_COUNT(&p->outputs, td_output),
                             NULL};
     unsigned changes = TD_CHANGED_FILE | (keeps_data(p, &contents) ? 0 : TD_CHANGED_DATA) |
-                       (td_export_dequantizes(p->export) ? TD_CHANGED_TYPES : 0);
+                       (td_export_dequantizes(p->export) ? TD_CHANGED_TYPES : 0) |
+                       (p->set->is_translated ? TD_CHANGED_NAMES : 0);
     contents.metadata = td_export_metadata(meta, p->set->model, changes);
     td_status status = contents.metadata ? td_container_write(view, container, &contents, err)
                                          : td_fail_memory(err);

@@ -30,6 +30,7 @@ static const struct {
     {"gptq_*", TD_CHANGED_TYPES},
     {"group_size", TD_CHANGED_TYPES},
     {"torch_dtype", TD_CHANGED_TYPES},
+    {"tokenizer.*", TD_CHANGED_NAMES}, /* transformers keeps these in files of their own */
 };
 
 static bool stays_true(const char *key, unsigned changes)
@@ -84,7 +85,7 @@ json_t *td_export_metadata(const td_meta *meta, const td_model *model, unsigned 
 {
     json_t *strings = keep_values(meta->values, changes);
     /* This names the framework whose conventions the tensors follow, and transformers checks it. */
-    if (strcmp(model->format, "pytorch") == 0)
+    if (strcmp(model->format, "pytorch") == 0 || changes & TD_CHANGED_NAMES)
         strings = td_json_with(strings, "format", json_string("pt"));
     return strings;
 }

@@ -9,6 +9,7 @@ enum {
     TD_CHANGED_FILE = 1 << 0,  /* true of every export */
     TD_CHANGED_DATA = 1 << 1,  /* the tensors' bytes, end to end, are not the source's */
     TD_CHANGED_TYPES = 1 << 2, /* so whatever was quantized no longer is */
+    TD_CHANGED_NAMES = 1 << 3, /* from a GGUF's to those of transformers */
 };
 
 /* A new object of strings, made from all of the model's metadata. NULL when out of memory. */

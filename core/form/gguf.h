@@ -23,7 +23,8 @@ typedef struct td_text_files {
     size_t count;
 } td_text_files;
 
-/* The tokenizer's files and generation_config.json. It is a kept plan. */
+/* The tokenizer's files and generation_config.json; none if it has no tokenizer. It is a kept plan.
+ */
 td_status td_gguf_side_files(const td_text_files **files, const td_context *context,
                              const td_model *model, td_error *err);
 

@@ -78,27 +78,27 @@ static const td_gguf_module gpt2_block[] = {
     {0}};
 
 #define LAYERS(...) "model.layers.", outer, .block = {__VA_ARGS__}
-enum { ATTENTION_BIASES = TD_BIAS_QKV | TD_BIAS_O };
 
 static const td_gguf_architecture architectures[] = {
     {"llama", "llama", "LlamaForCausalLM", LAYERS(norms, attention, mlp), TD_GGUF_PERMUTED,
-     .optional_biases = ATTENTION_BIASES | TD_BIAS_MLP},
+     .optional_biases = TD_BIAS_ATTENTION | TD_BIAS_MLP, .left_out = "rope_freqs.weight"},
     {"llama", "mixtral", "MixtralForCausalLM", LAYERS(norms, attention, mixtral_experts),
-     TD_GGUF_PERMUTED, .experts_key = "num_local_experts"},
+     TD_GGUF_PERMUTED, .left_out = "rope_freqs.weight", .experts_key = "num_local_experts"},
     {"qwen2", "qwen2", "Qwen2ForCausalLM", LAYERS(norms, attention, mlp), .biases = TD_BIAS_QKV},
     {"qwen3", "qwen3", "Qwen3ForCausalLM", LAYERS(norms, attention, head_norms, mlp),
-     .optional_biases = ATTENTION_BIASES},
+     .optional_biases = TD_BIAS_ATTENTION},
     {"qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM",
      LAYERS(norms, attention, head_norms, qwen_experts), TD_GGUF_EXPERT_MLP,
-     .optional_biases = ATTENTION_BIASES, .experts_key = "num_experts"},
+     .optional_biases = TD_BIAS_ATTENTION, .experts_key = "num_experts"},
     {"gemma2", "gemma2", "Gemma2ForCausalLM", LAYERS(gemma_norms, attention, mlp), TD_GGUF_GEMMA,
-     .optional_biases = ATTENTION_BIASES, .full_every = 2, .blocks_of_27b = 46},
+     .optional_biases = TD_BIAS_ATTENTION, .window = 4096, .full_every = 2, .blocks_of_27b = 46},
     {"gemma3", "gemma3_text", "Gemma3ForCausalLM", LAYERS(gemma_norms, attention, head_norms, mlp),
-     TD_GGUF_GEMMA, .optional_biases = ATTENTION_BIASES, .theta = 1e6, .full_every = 6,
-     .blocks_of_27b = 62},
-    {"phi3", "phi3", "Phi3ForCausalLM", LAYERS(norms, phi3_block), .traits = TD_GGUF_LONG_ROPE},
+     TD_GGUF_GEMMA | TD_GGUF_LOCAL_ROPE, .optional_biases = TD_BIAS_ATTENTION,
+     .left_out = "v.* mm.*", .theta = 1e6, .full_every = 6, .blocks_of_27b = 62},
+    {"phi3", "phi3", "Phi3ForCausalLM", LAYERS(norms, phi3_block), TD_GGUF_LONG_ROPE,
+     .left_out = "rope_factors_long.weight rope_factors_short.weight"},
     {"gpt2", "gpt2", "GPT2LMHeadModel", "transformer.h.", gpt2_outer, .block = {gpt2_block},
-     TD_GGUF_GPT2, .biases = ATTENTION_BIASES | TD_BIAS_MLP | TD_BIAS_NORM},
+     TD_GGUF_GPT2, .biases = TD_BIAS_ATTENTION | TD_BIAS_MLP | TD_BIAS_NORM},
 };
 
 td_status td_gguf_find_architecture(const td_gguf_architecture **architecture, const char *name,

@@ -22,6 +22,7 @@ typedef enum td_gguf_size {
 
 /* The groups of modules that have biases together. */
 enum { TD_BIAS_QKV = 1, TD_BIAS_O = 2, TD_BIAS_MLP = 4, TD_BIAS_NORM = 8 };
+enum { TD_BIAS_ATTENTION = TD_BIAS_QKV | TD_BIAS_O };
 
 /* A weight, and perhaps a bias. Lists of these end with a zeroed one. */
 typedef struct td_gguf_module {
@@ -35,7 +36,8 @@ enum {
     TD_GGUF_GEMMA = 1 << 1,      /* norms are stored plus one; windows and soft caps */
     TD_GGUF_GPT2 = 1 << 2,       /* matrices are transposed, and the config has its own keys */
     TD_GGUF_LONG_ROPE = 1 << 3,  /* phi3's two lists of factors, and partial rotation */
-    TD_GGUF_EXPERT_MLP = 1 << 4, /* the experts' size has a key of its own */
+    TD_GGUF_EXPERT_MLP = 1 << 4, /* the experts have a size of their own */
+    TD_GGUF_LOCAL_ROPE = 1 << 5, /* layers with a window have a theta of their own */
 };
 
 enum { TD_GGUF_MAX_GROUPS = 4 };
@@ -46,8 +48,10 @@ typedef struct td_gguf_architecture {
     const td_gguf_module *outer, *block[TD_GGUF_MAX_GROUPS];
     unsigned traits;
     unsigned biases, optional_biases;
+    const char *left_out;    /* globs of the tensors that are not weights of the language model */
     const char *experts_key; /* in config.json; NULL for a dense model */
     double theta;            /* if none is stored; 0 means 10,000 */
+    unsigned window;         /* if none is stored */
     unsigned full_every;     /* each such layer attends to everything, and the rest to a window */
     unsigned blocks_of_27b;  /* Gemma's one size that scales queries by width / heads */
 } td_gguf_architecture;

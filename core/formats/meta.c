@@ -130,6 +130,7 @@ static void append_text(td_meta *meta, td_text text)
         td_append_redacted(redacted, text);
     td_json_append(&meta->value, td_json_text(redacted->length ? td_text_in(redacted) : text));
     meta->value.failed |= redacted->failed;
+    meta->is_repaired |= meta->is_verbatim && !td_is_utf8(text);
 
     /* In a list such as ["--token", "abc"], this string may be the name of the next one. */
     if (meta->depth && !meta->is_verbatim) {

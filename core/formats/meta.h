@@ -31,6 +31,7 @@ struct td_meta {
     td_buffer key, value, redacted;
     bool key_wanted;
     bool is_verbatim;   /* tokenizer text, which is not searched for secrets */
+    bool is_repaired;   /* some such text was not UTF-8, and has U+FFFD instead */
     td_secrecy secrecy; /* of the next value */
     td_meta_level levels[TD_MAX_NESTING];
     size_t depth, ignored_depth;
