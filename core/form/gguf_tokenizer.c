@@ -17,7 +17,7 @@
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define WORDS_AND(digits)                                       \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|" LEAD "\\p{L}+|" digits "| " \
-                                                           "?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
+    "?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
 #define TEKKEN                                     \
     LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER \
                "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
@@ -84,14 +84,14 @@ static td_status find_splitter(tokenizer *t, td_error *err)
     return td_gguf_keys_check(&t->keys, err);
 }
 
-/* Converters name padding "[PAD7]". Ollama's, and llama.cpp's of old, type it as user-defined. */
+/* Converters name padding "[PAD7]". Ollama's types it as user-defined, and old ones as unknown. */
 static bool is_padding(const tokenizer *t, uint32_t id)
 {
     td_text text = td_token_text(&t->vocabulary, id);
     td_token_type type = t->vocabulary.tokens[id].type;
     if (!text.length || (type == TD_TOKEN_UNUSED && t->splitter))
         return true;
-    return (type == TD_TOKEN_UNUSED || type == TD_TOKEN_USER_DEFINED) &&
+    return type != TD_TOKEN_NORMAL && type != TD_TOKEN_CONTROL &&
            td_text_starts_with(text, td_text_of("[PAD")) && text.data[text.length - 1] == ']' &&
            td_parse_u64(&(uint64_t){0}, (td_text){text.data + 4, text.length - 5});
 }

@@ -289,7 +289,7 @@ static td_status append_ranked(td_buffer *out, const td_vocabulary *v, const ran
                                size_t count, const td_cancel *cancel, td_error *err)
 {
     enum { TOKENS_PER_CHECK = 1024 };
-    if (count > 1 && ranks[0].score == ranks[count - 1].score)
+    if (!count || (count > 1 && ranks[0].score == ranks[count - 1].score))
         return td_fail(err, TD_UNSUPPORTED_ARCHITECTURE,
                        "its tokenizer.ggml.scores are all equal, so the order of merges is lost; "
                        "convert the model again with its tokenizer.model beside it");
