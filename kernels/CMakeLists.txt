@@ -1,6 +1,6 @@
 # td_kernels: every CPU kernel. It needs nothing but a C compiler.
 add_library(td_kernels STATIC dtype.c kernels.c cpu/scalar.c quant/decode.c reduce/reduce.c)
-target_link_libraries(td_kernels PRIVATE td_warnings)
+target_link_libraries(td_kernels PUBLIC m PRIVATE td_warnings)
 target_include_directories(td_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(td_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 

@@ -48,3 +48,18 @@ TD_BLOCK_TYPES(TD_DECLARE_DECODER)
     TD_USE_KERNEL(ID, name, F32)      \
     TD_USE_KERNEL(ID, name, F16)      \
     TD_USE_KERNEL(ID, name, BF16)
+
+/* The same for td_lora_fn, from add(tile, type). */
+#define TD_DEFINE_LORA_KERNEL(add, TARGET)                  \
+    static void add_lora_##TARGET(const td_lora_tile *tile) \
+    {                                                       \
+        add(tile, TD_TO_##TARGET);                          \
+    }
+#define TD_DEFINE_LORA_KERNELS(add) \
+    TD_DEFINE_LORA_KERNEL(add, F32) \
+    TD_DEFINE_LORA_KERNEL(add, F16) \
+    TD_DEFINE_LORA_KERNEL(add, BF16)
+#define TD_USE_LORA_KERNELS                      \
+    kernels->add_lora[TD_TO_F32] = add_lora_F32; \
+    kernels->add_lora[TD_TO_F16] = add_lora_F16; \
+    kernels->add_lora[TD_TO_BF16] = add_lora_BF16;

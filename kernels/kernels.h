@@ -80,6 +80,10 @@ typedef struct td_reducers {
                  const td_pair_scales *scales);
 } td_reducers;
 
+/* lora/reference.h defines the tile and the arithmetic. */
+typedef struct td_lora_tile td_lora_tile;
+typedef void td_lora_fn(const td_lora_tile *tile);
+
 typedef enum td_isa { TD_ISA_SCALAR, TD_ISA_AVX2, TD_ISA_AVX512, TD_ISA_NEON, TD_ISA_COUNT } td_isa;
 
 extern const char *const td_isa_names[TD_ISA_COUNT];
@@ -89,6 +93,7 @@ typedef struct td_kernels {
     td_convert_fn *convert[TD_DTYPE_COUNT][TD_TARGET_COUNT]; /* NULL unless td_can_convert */
     td_quant_loops quant;
     td_reducers reduce;
+    td_lora_fn *add_lora[TD_TO_BF16 + 1]; /* by the type of the tile's values */
 } td_kernels;
 
 /* The instruction sets that this build can use on this CPU, as a mask of 1 << td_isa. */

@@ -30,6 +30,11 @@ TD_INLINE v_pair widen_f16(v_u16 bits)
                     _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1))};
 }
 
+TD_INLINE v_f32 multiply_add(float factor, v_f32 values, v_f32 sums)
+{
+    return _mm256_fmadd_ps(_mm256_set1_ps(factor), values, sums);
+}
+
 TD_INLINE v_f32 with_one_nan(v_f32 values)
 {
     return _mm256_blendv_ps(values, (v_f32)_mm256_set1_epi32(TD_NAN_F32),

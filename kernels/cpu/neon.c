@@ -31,6 +31,11 @@ TD_INLINE v_pair widen_f16(v_u16 bits)
     return (v_pair){vcvt_f32_f16(vget_low_f16(both)), vcvt_high_f32_f16(both)};
 }
 
+TD_INLINE v_f32 multiply_add(float factor, v_f32 values, v_f32 sums)
+{
+    return vfmaq_n_f32(sums, values, factor);
+}
+
 TD_INLINE v_f32 with_one_nan(v_f32 values)
 {
     return vbslq_f32(vceqq_f32(values, values), values, (v_f32)vdupq_n_u32(TD_NAN_F32));

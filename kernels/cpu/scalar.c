@@ -1,6 +1,7 @@
 /* Plain C: the reference for every other instruction set. */
 #include "kernels/blocks/blocks.h"
 #include "kernels/isa.h"
+#include "kernels/lora/reference.h"
 #include "kernels/plain.h"
 
 TD_INLINE void store_groups(uint8_t *restrict dst, const td_unpacked *restrict block, size_t groups,
@@ -63,6 +64,13 @@ TD_BLOCK_TYPES(DEFINE_BLOCK_KERNELS)
 TD_PLAIN_TYPES(DEFINE_PLAIN_KERNELS)
 TD_SUBBYTE_TYPES(DEFINE_SUBBYTE_KERNELS)
 
+static void add_lora(const td_lora_tile *tile, td_target type)
+{
+    td_lora_add_columns(tile, 0, tile->columns, type);
+}
+
+TD_DEFINE_LORA_KERNELS(add_lora)
+
 #define USE_BLOCK_KERNELS(ID, name, ...) TD_USE_KERNELS(ID, name, ) TD_USE_KERNEL(ID, name, F64)
 #define USE_ELEMENT_KERNELS(ID, name, ...) \
     USE_BLOCK_KERNELS(ID, name, ) TD_USE_KERNEL(ID, name, I64)
@@ -72,4 +80,5 @@ void td_kernels_use_scalar(td_kernels *kernels)
     TD_PLAIN_TYPES(USE_ELEMENT_KERNELS)
     TD_SUBBYTE_TYPES(USE_ELEMENT_KERNELS)
     TD_BLOCK_TYPES(USE_BLOCK_KERNELS)
+    TD_USE_LORA_KERNELS
 }

@@ -7,6 +7,7 @@
  *   load_f16          LANES f16, widened
  *   widen_f16         the same for a register of STEP
  *   with_one_nan      makes every NaN TD_NAN_F32
+ *   multiply_add      a float times a register, plus another, rounded once
  *   store_f16         rounds LANES floats to nearest even
  *   high_halves       the top 16 bits of each lane of two registers, in order */
 #pragma once
@@ -294,9 +295,12 @@ TD_INLINE v_pair read_e4m3fnuz(const uint8_t *src)
 
 VECTOR_TYPES(DEFINE_PLAIN_KERNELS)
 
+#include "kernels/cpu/lora.h"
+
 static void use_vector_kernels(td_kernels *kernels, td_isa isa)
 {
     kernels->isa = isa;
     VECTOR_TYPES(TD_USE_KERNELS)
     TD_BLOCK_TYPES(TD_USE_KERNELS)
+    TD_USE_LORA_KERNELS
 }

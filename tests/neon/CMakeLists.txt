@@ -11,7 +11,7 @@ target_compile_options(td_warnings INTERFACE
   -Wall -Wextra -Wconversion -Wshadow -Wmissing-prototypes -Wvla -Werror)
 add_subdirectory(../../kernels kernels)
 
-foreach(name test_kernels test_quant test_reduce)
+foreach(name test_kernels test_lora test_quant test_reduce)
   add_executable(${name} ../unit/${name}.c)
   target_include_directories(${name} PRIVATE .)
   target_link_libraries(${name} PRIVATE td_kernels td_warnings -static)
