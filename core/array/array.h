@@ -52,6 +52,11 @@ typedef struct td_cost {
     double per_byte;  /* further memory for each byte of a read */
 } td_cost;
 
+/* Of one axis, `count` indices from `start` on, `step` apart. Neither is 0. */
+typedef struct td_span {
+    uint64_t start, count, step;
+} td_span;
+
 /* `name`, `read` and `hash` are required, and so is `cost` if there are buffers. */
 typedef struct td_array_ops {
     const char *name;
@@ -75,8 +80,12 @@ typedef struct td_array_ops {
 
     /* Whether a file holds its bytes as they are. */
     bool (*find_extent)(td_extent *extent, const td_array *array);
-    /* For an F32 array: its values as another float type, if that is faster than converting. */
+    /* For an F32 array: its values as another float type, if that is faster than converting.
+     * If it is not, the array itself. */
     const td_array *(*with_dtype)(td_arena *arena, const td_array *array, td_dtype dtype);
+    /* A part of it, given a span for each axis, as an array that computes only that part. */
+    const td_array *(*slice)(const td_context *context, const td_array *array,
+                             const td_span *spans);
 } td_array_ops;
 
 /* ---- Making and describing ---- */

@@ -70,8 +70,11 @@ const td_array *td_convert(const td_context *context, const td_array *input, td_
 {
     if (!input || input->dtype == dtype)
         return input;
-    if (td_array_converts_itself(input))
-        return input->ops->with_dtype(context->arena, input, dtype);
+    if (td_array_converts_itself(input)) {
+        const td_array *own = input->ops->with_dtype(context->arena, input, dtype);
+        if (own != input)
+            return own;
+    }
     convert *made = td_array_new(context->arena, sizeof *made,
                                  (td_array){&ops, dtype, .ndim = input->ndim, .shape = input->shape,
                                             .inputs = &input, .input_count = 1});

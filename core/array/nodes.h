@@ -54,7 +54,59 @@ bool td_gather_bounds(uint64_t *first, td_reach *reach, const td_array *array);
 const td_array *td_convert(const td_context *context, const td_array *input, td_dtype dtype,
                            td_device device, uint64_t elements);
 
+static inline const td_array *td_as_f32(const td_context *context, const td_array *input)
+{
+    return td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0);
+}
+
 /* ---- dequantize.c ---- */
 
 /* A quantized weight's values as F32. It must pass td_weight_check before it is read. */
 const td_array *td_dequantize(td_arena *arena, const td_model *model, const td_weight *weight);
+
+/* ---- slice.c ---- */
+
+/* A span for each of the array's axes, which takes all of it. */
+td_span *td_whole_spans(td_arena *arena, const td_array *array);
+/* A part of the input, with as many axes. It is F32 if the spans cut through blocks. */
+const td_array *td_slice(const td_context *context, const td_array *input, const td_span *spans);
+/* The same for one span of one axis. */
+const td_array *td_slice_axis(const td_context *context, const td_array *input, size_t axis,
+                              td_span span);
+/* The input's elements, which must be its blocks, with a copy of another shape. */
+const td_array *td_reshape(td_arena *arena, const td_array *input, const uint64_t *shape,
+                           size_t ndim);
+
+/* ---- patched.c. These are F32, and no input may be empty or hold what F32 cannot. ---- */
+
+enum { TD_MAX_LORA_RANK = 1 << 16 };
+
+/* base + scale * up * down, as kernels/lora/reference.h defines it. The shapes are
+ *
+ *   base [rows, columns...]       up [rows, rank]       down [rank, columns...]
+ *
+ * or, for a stack of matrices, each of these after one more axis. */
+const td_array *td_add_product(const td_context *context, const td_array *base, const td_array *up,
+                               const td_array *down, float scale);
+/* base + scale * difference, which have one shape. */
+const td_array *td_add_difference(const td_context *context, const td_array *base,
+                                  const td_array *difference, float scale);
+/* It borrows the shape. */
+const td_array *td_zeros(td_arena *arena, const uint64_t *shape, size_t ndim);
+
+/* ---- renormed.c ---- */
+
+/* DoRA: each index of `axis` is scaled so that its values have the norm that `magnitudes` gives. */
+const td_array *td_renorm(const td_context *context, const td_array *input,
+                          const td_array *magnitudes, size_t axis);
+
+/* ---- overlay.c ---- */
+
+/* `count` rows of the base, from `row` on, come from those of the other array from `source` on. */
+typedef struct td_row_run {
+    uint64_t row, source, count;
+} td_row_run;
+
+/* The base as F32, with some rows replaced. It copies the runs, which are in order and apart. */
+const td_array *td_overlay(const td_context *context, const td_array *base, const td_array *other,
+                           const td_row_run *runs, size_t run_count);

@@ -99,8 +99,11 @@ td_status td_parse_shard(td_selection *selection, td_text text, td_text axis, td
 
 /* ---- Applying ---- */
 
-static void narrow(td_walk *walk, size_t axis, uint64_t start, uint64_t count, uint64_t step)
+static void narrow(td_region *r, size_t axis, uint64_t start, uint64_t count, uint64_t step)
 {
+    td_walk *walk = &r->walk;
+    if (r->spans)
+        r->spans[axis] = (td_span){start, count, count > 1 ? step : 1};
     walk->starts[0] += start * walk->axes[axis].stride;
     walk->axes[axis].count = count;
     if (count > 1)
@@ -153,7 +156,7 @@ static td_status apply_slice(td_region *r, const td_selection *selection, td_err
         } else if (!find_index(&start, item->start, size)) {
             return fail_index(item->start, axis, size, err);
         }
-        narrow(&r->walk, axis++, start, count, (uint64_t)item->step);
+        narrow(r, axis++, start, count, (uint64_t)item->step);
     }
     while (axis < ndim)
         r->shape[kept++] = r->walk.axes[axis++].count;
@@ -179,11 +182,12 @@ static td_status apply_rows(td_region *r, const td_selection *selection, td_aren
     }
     r->shape[0] = count;
     if (consecutive) {
-        narrow(&r->walk, 0, count ? rows[0] : 0, count, 1);
+        narrow(r, 0, count ? rows[0] : 0, count, 1);
         return TD_OK;
     }
     for (size_t i = 0; i < count; i++)
         rows[i] *= r->walk.axes[0].stride;
+    r->spans = NULL;
     r->walk.starts = rows;
     r->walk.start_count = count;
     r->walk.axes[0].count = 1;
@@ -203,7 +207,7 @@ static td_status apply_shard(td_region *r, const td_selection *selection, td_err
                        " equal parts; use slice= for uneven ones",
                        axis, r->shape[axis], parts);
     r->shape[axis] /= parts;
-    narrow(&r->walk, axis, selection->shard.part * r->shape[axis], r->shape[axis], 1);
+    narrow(r, axis, selection->shard.part * r->shape[axis], r->shape[axis], 1);
     return TD_OK;
 }
 
@@ -216,6 +220,8 @@ td_status td_select(td_region *region, const td_array *array, const td_selection
                     .shape = td_arena_copy(arena, array->shape, array->ndim * sizeof(uint64_t)),
                     .ndim = array->ndim};
     if (!region->shape || !td_walk_init(&region->walk, array->shape, strides, array->ndim, arena))
+        return td_fail_memory(err);
+    if (array->ops->slice && !(region->spans = td_whole_spans(arena, array)))
         return td_fail_memory(err);
     if (selection->kind == TD_SELECT_SLICE)
         TD_TRY(apply_slice(region, selection, err));

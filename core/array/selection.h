@@ -41,6 +41,8 @@ typedef struct td_region {
     td_walk walk;          /* simplified, and in elements */
     uint64_t *shape;
     size_t ndim;
+    /* The same selection for an array that can slice itself; or NULL, as for a list of rows. */
+    td_span *spans;
 } td_region;
 
 td_status td_select(td_region *region, const td_array *array, const td_selection *selection,

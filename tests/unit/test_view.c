@@ -120,7 +120,7 @@ static void a_slice_is_in_blocks_exactly_when_it_cuts_none(void **state)
         {":,1:33", false, false, 0, 0}, {":,:33", false, false, 0, 0},
         {":,::2", false, false, 0, 0},  {"0,0", false, false, 0, 0},
     };
-    td_array array = {.shape = (const uint64_t[]){6, 128}, .ndim = 2, .dtype = TD_Q8_0};
+    td_array array = {&(td_array_ops){0}, TD_Q8_0, 2, .shape = (const uint64_t[]){6, 128}};
     td_arena arena = {0};
     for (size_t i = 0; i < TD_COUNT(cases); i++) {
         td_selection selection;
