@@ -9,8 +9,9 @@
 // clang-format off
 typedef enum part {
     WEIGHT, QWEIGHT, PACKED_WEIGHT, SCALES, FP4_SCALE, BIASES, ABSMAX, GROUP_INDEX, BIAS, COMPANION,
+    DIFF_BIAS, NORM_DIFF, ALPHA, UP_BIAS, MAGNITUDE, DORA_SCALE,
     DIFF, DOWN, UP, DOWN_BY_COLUMN, UP_BY_COLUMN, EMBEDDING_DOWN, EMBEDDING_UP,
-    HADA_A, HADA_B, KRON_1, KRON_1A, KRON_1B, KRON_2, KRON_2A, KRON_2B, CORE,
+    HADA_A, HADA_B, KRON_1, KRON_1A, KRON_1B, KRON_2, KRON_2A, KRON_2B, CORE, MID,
     PART_COUNT
 } part;
 
@@ -21,9 +22,11 @@ static const struct ending {
     size_t kept; /* letters that stay with the module's name */
 } endings[] = {
     {".{weight,weight_v,scale,gamma}", WEIGHT, 0},
-    {".{bias,diff_b}", BIAS, 0},
-    {".{alpha,dora_scale,scalar,diff_m,lora_B.bias,lora_up.bias}", COMPANION, 0},
-    {".{lora_magnitude_vector{,.weight},hada_w2_a,hada_w2_b,hada_t2}", COMPANION, 0},
+    {".bias", BIAS, 0},
+    {".{diff_b,b_norm}", DIFF_BIAS, 0}, {".w_norm", NORM_DIFF, 0},
+    {".alpha", ALPHA, 0}, {".{lora_B,lora_up}.bias", UP_BIAS, 0},
+    {".lora_magnitude_vector{,.weight}", MAGNITUDE, 0}, {".dora_scale", DORA_SCALE, 0},
+    {".{scalar,diff_m,hada_w2_a,hada_w2_b,hada_t2}", COMPANION, 0},
     {".{scale_weight,scale_input,input_scale,comfy_quant,qzeros}", COMPANION, 0},
     {".weight{_g,_shape,_scale_inv,.quant_map,.nested_absmax,.nested_quant_map}", COMPANION, 0},
     {".weight.quant_state.bitsandbytes__{nf4,fp4}", COMPANION, 0},
@@ -49,7 +52,16 @@ static const struct ending {
     {".hada_w1_a", HADA_A, 0}, {".hada_w1_b", HADA_B, 0},
     {".lokr_w1", KRON_1, 0}, {".lokr_w1_a", KRON_1A, 0}, {".lokr_w1_b", KRON_1B, 0},
     {".lokr_w2", KRON_2, 0}, {".lokr_w2_a", KRON_2A, 0}, {".lokr_w2_b", KRON_2B, 0},
-    {".{lora_mid.weight,hada_t1,lokr_t2}", CORE, 0}, /* a Tucker core holds the kernel */
+    {".{hada_t1,lokr_t2}", CORE, 0}, {".lora_mid.weight", MID, 0}, /* these hold the kernel */
+};
+
+static const td_ending public_endings[PART_COUNT] = {
+    [WEIGHT] = TD_ENDING_WEIGHT, [BIAS] = TD_ENDING_BIAS,
+    [DOWN] = TD_ENDING_DOWN, [UP] = TD_ENDING_UP, [MID] = TD_ENDING_MID,
+    [EMBEDDING_DOWN] = TD_ENDING_EMBEDDING_DOWN, [EMBEDDING_UP] = TD_ENDING_EMBEDDING_UP,
+    [ALPHA] = TD_ENDING_ALPHA, [UP_BIAS] = TD_ENDING_UP_BIAS,
+    [MAGNITUDE] = TD_ENDING_MAGNITUDE, [DORA_SCALE] = TD_ENDING_DORA_SCALE,
+    [DIFF] = TD_ENDING_DIFF, [NORM_DIFF] = TD_ENDING_DIFF, [DIFF_BIAS] = TD_ENDING_DIFF_BIAS,
 };
 
 static const char wrappers[] =
@@ -134,6 +146,12 @@ static part split_name(td_text *name, const td_tensor *tensor)
     return found;
 }
 
+td_ending td_ending_of(td_text *name, const td_tensor *tensor)
+{
+    pthread_once(&tries_filled, fill_tries);
+    return public_endings[split_name(name, tensor)];
+}
+
 /* 0 is unknown, and so is what overflows. */
 static uint64_t times(uint64_t a, uint64_t b)
 {
@@ -179,10 +197,25 @@ static void measure_kronecker(td_module *module, const td_tensor *const *p)
         times(columns(p[p[KRON_2] ? KRON_2 : KRON_2B]), columns(p[p[KRON_1] ? KRON_1 : KRON_1B])));
 }
 
+/* llama.cpp's token table has a [tokens, rank] and b [width, rank]. Its experts have one more axis
+ * before the usual two. */
+static void measure_lora(td_module *module, const td_tensor *down, const td_tensor *up)
+{
+    bool is_gguf = down && up && td_ends_with(down->name, ".weight.lora_a");
+    if (is_gguf && td_text_is(module->name, "token_embd")) {
+        set_delta(module, "LoRA", rows(down), rows(up));
+    } else if (is_gguf && down->ndim == 3 && up->ndim == 3) {
+        set_delta(module, "LoRA", rows(up), times(up->shape[1], down->shape[2]));
+    } else {
+        set_delta(module, "LoRA", rows(up), columns(down));
+        module->rank = rows(down);
+    }
+}
+
 static void measure_delta(td_module *module, const td_tensor *const *p)
 {
     if (p[DOWN] || p[UP])
-        set_delta(module, "LoRA", rows(p[UP]), columns(p[DOWN]));
+        measure_lora(module, p[DOWN], p[UP]);
     else if (p[DOWN_BY_COLUMN] || p[UP_BY_COLUMN])
         set_delta(module, "LoRA", columns(p[UP_BY_COLUMN]), rows(p[DOWN_BY_COLUMN]));
     else if (p[EMBEDDING_DOWN] || p[EMBEDDING_UP])
@@ -194,8 +227,8 @@ static void measure_delta(td_module *module, const td_tensor *const *p)
         set_delta(module, "diff", rows(p[DIFF]), columns(p[DIFF]));
     else if (p[KRON_1] || p[KRON_1A] || p[KRON_2] || p[KRON_2A])
         measure_kronecker(module, p);
-    if (p[CORE])
-        module->in = times(module->in, axes_from(p[CORE], 2));
+    if (p[CORE] || p[MID])
+        module->in = times(module->in, axes_from(p[p[CORE] ? CORE : MID], 2));
     module->length = vector_length(p[DIFF]);
 }
 
@@ -216,6 +249,7 @@ static void measure_weight(td_module *module, const td_tensor *const *p)
         module->out = rows(weight);
         module->in = times(columns(weight), p[FP4_SCALE] ? 2 : !packed);
         module->length = vector_length(weight);
+        module->weight = weight;
     }
 }
 
@@ -243,7 +277,7 @@ void td_module_read(td_module *module, const td_tensor *first, const td_tensor *
         measure_delta(module, parts);
     else
         measure_weight(module, parts);
-    module->bias_length = vector_length(parts[BIAS]);
+    module->bias_length = vector_length(parts[parts[BIAS] ? BIAS : DIFF_BIAS]);
 }
 
 void td_append_matrix(td_buffer *text, uint64_t out, uint64_t in)

@@ -9,17 +9,20 @@
  * the rows before it left. */
 typedef struct renaming {
     const char *from, *to;
-    td_share share;
+    td_spelling spelling; /* a '?' gives the place */
 } renaming;
 
 // clang-format off
-#define ROW(from, to) {from, to, TD_ALL_ROWS}
-#define THIRD(from, to) {from, to, TD_THIRD_OF_ROWS}
-#define SOME(from, to) {from, to, TD_SOME_ROWS}
+#define ROW(from, to) {from, to, {0}}
+#define THIRD(from, to) {from, to, {.share = TD_THIRD_OF_ROWS}}
+#define SOME(from, to) {from, to, {.share = TD_SOME_ROWS}}
+#define MLP(from, to) {from, to, {TD_SOME_ROWS, .place = TD_PLACE_MLP}}
+#define SWAP(from, to) {from, to, {.swaps_halves = true}}
+#define META(from, to) {from, to, {.has_metas_order = true}}
 #define END {0}
 
 static const renaming any_family[] = {
-    ROW("*_base_layer", "*"),
+    ROW("*_base_layer", "*"), ROW("*_base_layer", "*"), /* PEFT wraps once for each parameter */
     ROW("*_processor_to_q", "*_to_q"), ROW("*_processor_to_k", "*_to_k"),
     ROW("*_processor_to_v", "*_to_v"), ROW("*_processor_to_out", "*_to_out_0"),
     END};
@@ -65,14 +68,14 @@ static const renaming flux[] = {
     ROW("*_attn_norm_added_q", "*_txt_attn_norm_query_norm"),
     ROW("*_attn_norm_added_k", "*_txt_attn_norm_key_norm"),
     ROW("single_*_attn_norm_q", "single_*_norm_query_norm"), ROW("single_*_attn_norm_k", "single_*_norm_key_norm"),
-    SOME("single_*_attn_to_?", "single_*_linear1"), SOME("single_*_proj_mlp", "single_*_linear1"),
+    SOME("single_*_attn_to_?", "single_*_linear1"), MLP("single_*_proj_mlp", "single_*_linear1"),
     ROW("*_attn_to_qkv_mlp_proj", "*_linear1"), ROW("single_*_attn_to_out", "single_*_linear2"),
     ROW("single_*_proj_out", "single_*_linear2"), ROW("single_*_norm_linear", "single_*_modulation_lin"),
     ROW("*_processor_qkv_lora1", "*_img_attn_qkv"), ROW("*_processor_proj_lora1", "*_img_attn_proj"),
     ROW("*_processor_qkv_lora2", "*_txt_attn_qkv"), ROW("*_processor_proj_lora2", "*_txt_attn_proj"),
     SOME("single_*_processor_qkv", "single_*_linear1"), ROW("single_*_processor_proj", "single_*_linear2"),
     ROW("x_embedder*", "img_in*"), ROW("context_embedder", "txt_in"),
-    ROW("proj_out", "final_layer_linear"), ROW("norm_out_linear", "final_layer_adaLN_modulation_1"),
+    ROW("proj_out", "final_layer_linear"), SWAP("norm_out_linear", "final_layer_adaLN_modulation_1"),
     ROW("time_guidance_embed_*", "time_text_embed_*"),
     ROW("time_text_embed_timestep_embedder_*", "time_in_*"), ROW("time_text_embed_text_embedder_*", "vector_in_*"),
     ROW("time_text_embed_guidance_embedder_*", "guidance_in_*"),
@@ -92,9 +95,9 @@ static const renaming sd3[] = {
     ROW("*_ff_net_0_proj", "*_x_block_mlp_fc1"), ROW("*_ff_net_2", "*_x_block_mlp_fc2"),
     ROW("*_ff_context_net_0_proj", "*_context_block_mlp_fc1"), ROW("*_ff_context_net_2", "*_context_block_mlp_fc2"),
     ROW("*_norm1_linear", "*_x_block_adaLN_modulation_1"),
-    ROW("*_norm1_context_linear", "*_context_block_adaLN_modulation_1"),
+    SWAP("*_norm1_context_linear", "*_context_block_adaLN_modulation_1"),
     ROW("pos_embed_proj", "x_embedder_proj"),
-    ROW("proj_out", "final_layer_linear"), ROW("norm_out_linear", "final_layer_adaLN_modulation_1"),
+    ROW("proj_out", "final_layer_linear"), SWAP("norm_out_linear", "final_layer_adaLN_modulation_1"),
     ROW("time_text_embed_timestep_embedder_*", "t_embedder_*"), ROW("time_text_embed_text_embedder_*", "y_embedder_*"),
     ROW("*_embedder_linear_1", "*_embedder_mlp_0"), ROW("*_embedder_linear_2", "*_embedder_mlp_2"),
     END};
@@ -157,7 +160,7 @@ static const renaming llm[] = {
     ROW("*_mlp_gate_proj", "*_ffn_gate"), ROW("*_mlp_up_proj", "*_ffn_up"), ROW("*_mlp_down_proj", "*_ffn_down"),
     ROW("*_attn_c_attn", "*_attn_qkv"), ROW("*_attn_c_proj", "*_attn_output"),
     ROW("*_mlp_c_fc", "*_ffn_up"), ROW("*_mlp_c_proj", "*_ffn_down"),
-    ROW("*_attention_wq", "*_attn_q"), ROW("*_attention_wk", "*_attn_k"),
+    META("*_attention_wq", "*_attn_q"), META("*_attention_wk", "*_attn_k"),
     ROW("*_attention_wv", "*_attn_v"), ROW("*_attention_wo", "*_attn_output"),
     ROW("*_feed_forward_w1", "*_ffn_gate"), ROW("*_feed_forward_w2", "*_ffn_down"), ROW("*_feed_forward_w3", "*_ffn_up"),
     ROW("embed_tokens", "token_embd"), ROW("wte", "token_embd"), ROW("tok_embeddings", "token_embd"),
@@ -252,7 +255,15 @@ static void rewrite(td_buffer *key, td_text head, td_text middle, const char *ta
     *key = renamed;
 }
 
-static bool rename_by(td_buffer *key, const renaming *row)
+static td_place place_of(char letter)
+{
+    return letter == 'q'   ? TD_PLACE_Q
+           : letter == 'k' ? TD_PLACE_K
+           : letter == 'v' ? TD_PLACE_V
+                           : TD_PLACE_UNKNOWN;
+}
+
+static void rename_by(td_buffer *key, td_spelling *spelling, const renaming *row)
 {
     const char *text = td_buffer_text(key);
     size_t head = strcspn(row->from, "*"), to_head = strcspn(row->to, "*");
@@ -261,19 +272,23 @@ static bool rename_by(td_buffer *key, const renaming *row)
     size_t tail = strlen(suffix);
     if ((has_star ? key->length < head + tail : key->length != head) ||
         !matches(text, row->from, head) || !matches(text + key->length - tail, suffix, tail))
-        return false;
+        return;
+    const td_spelling *own = &row->spelling;
+    if (own->share != TD_ALL_ROWS || own->swaps_halves || own->has_metas_order)
+        *spelling = *own;
+    const char *wildcard = strchr(suffix, '?');
+    if (own->share != TD_ALL_ROWS && wildcard)
+        spelling->place = place_of(text[key->length - strlen(wildcard)]);
     rewrite(key, (td_text){row->to, to_head}, (td_text){text + head, key->length - head - tail},
             row->to + to_head + has_star);
-    return true;
 }
 
-static td_share rename_by_all(td_buffer *key, const renaming *rows)
+static td_spelling rename_by_all(td_buffer *key, const renaming *rows)
 {
-    td_share share = TD_ALL_ROWS;
+    td_spelling spelling = {0};
     for (; rows->from; rows++)
-        if (rename_by(key, rows) && rows->share != TD_ALL_ROWS)
-            share = rows->share;
-    return share;
+        rename_by(key, &spelling, rows);
+    return spelling;
 }
 
 static bool take_digit(unsigned *digit, td_text *text)
@@ -298,17 +313,28 @@ static void renumber_unet(td_buffer *key)
     }
 }
 
-td_share td_translate(td_buffer *key, td_component component, const char *family)
+/* transformers 5 calls Mixtral's block_sparse_moe "mlp", and so do the adapters that it trains. */
+static void rename_mixtral(td_buffer *key)
+{
+    static const char old[] = "_block_sparse_moe_";
+    const char *text = td_buffer_text(key), *at = strstr(text, old);
+    if (at)
+        rewrite(key, (td_text){text, (size_t)(at - text)}, td_text_of("_mlp_"), at + strlen(old));
+}
+
+td_spelling td_translate(td_buffer *key, td_component component, const char *family)
 {
     rename_by_all(key, any_family);
     if (component != TD_MAIN_MODEL)
-        return component == TD_T5 ? TD_ALL_ROWS : rename_by_all(key, clip);
+        return component == TD_T5 ? (td_spelling){0} : rename_by_all(key, clip);
     for (size_t i = 0; family && i < TD_COUNT(dialects); i++) {
         if (strcmp(family, dialects[i].family) != 0)
             continue;
         if (dialects[i].rows == unet)
             renumber_unet(key);
+        if (dialects[i].rows == llm)
+            rename_mixtral(key);
         return rename_by_all(key, dialects[i].rows);
     }
-    return TD_ALL_ROWS;
+    return (td_spelling){0};
 }

@@ -20,8 +20,25 @@ typedef enum td_share {
     TD_SOME_ROWS,
 } td_share;
 
+/* The order of those parts. */
+typedef enum td_place {
+    TD_PLACE_Q,
+    TD_PLACE_K,
+    TD_PLACE_V,
+    TD_PLACE_MLP,
+    TD_PLACE_UNKNOWN
+} td_place;
+
+/* How a module's rows lie among those of the matrix that its key names. */
+typedef struct td_spelling {
+    td_share share;
+    td_place place;
+    bool swaps_halves;    /* if they are a shift and a scale, diffusers has the scale first */
+    bool has_metas_order; /* of the rows of q and k, which transformers changes */
+} td_spelling;
+
 /* Sets `key` to the name without its wrappers, and with '_' for '.'. Dots cannot be put back. */
 td_component td_flatten(td_buffer *key, td_text name);
 
 /* Turns a key into the one that the family's original code would have. `family` may be NULL. */
-td_share td_translate(td_buffer *key, td_component component, const char *family);
+td_spelling td_translate(td_buffer *key, td_component component, const char *family);

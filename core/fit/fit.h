@@ -1,20 +1,10 @@
 /* Whether a delta fits a base. */
 #pragma once
 
+#include "core/fit/sites.h"
 #include "core/model/model.h"
 
 typedef enum td_verdict { TD_UNSURE, TD_FITS, TD_DOES_NOT_FIT } td_verdict;
-
-/* What becomes of one of the delta's modules, best first. */
-typedef enum td_outcome {
-    TD_MATCHED,
-    TD_MATCHED_BY_NAME, /* and neither side of the shape can be compared */
-    TD_WIDENS_INPUT,    /* it gives the first layer more channels, as control LoRAs do */
-    TD_WRONG_SHAPE,
-    TD_ABSENT,
-    TD_SKIPPED, /* it is for a text encoder that the base lacks */
-    TD_OUTCOME_COUNT
-} td_outcome;
 
 typedef struct td_fit {
     td_verdict verdict;
@@ -27,6 +17,12 @@ typedef struct td_fit {
 td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, td_error *err);
 /* Finds each of the delta's modules in the base, and compares their shapes. */
 td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err);
+
+/* The family whose spellings are translated between the two; or NULL. */
+static inline const char *td_fit_spelling(const td_model *delta, const td_model *base)
+{
+    return base->kind.family ? base->kind.family : delta->kind.family;
+}
 
 /* About the most memory that td_fit_base takes: a few spellings of each of the base's modules. */
 static inline uint64_t td_fit_memory(const td_model *base)
