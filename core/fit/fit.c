@@ -182,6 +182,20 @@ static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta,
     return TD_OK;
 }
 
+const char *td_fit_spelling(const td_model *delta, const td_model *base)
+{
+    if (base->kind.family || delta->kind.family)
+        return base->kind.family ? base->kind.family : delta->kind.family;
+    /* Flux's relatives of other sizes have no family, but its names mean the same in them. */
+    for (size_t i = 0; i < base->tensor_count; i++) {
+        td_text name = td_strip_wrappers(td_tensor_name(&base->tensors[i]));
+        if (td_starts_with(name.data, "double_blocks.0.img_attn.qkv.") ||
+            td_starts_with(name.data, "single_transformer_blocks.0.proj_mlp."))
+            return "flux";
+    }
+    return NULL;
+}
+
 td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err)
 {
     *fit = (td_fit){0};

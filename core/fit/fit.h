@@ -19,10 +19,7 @@ td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, 
 td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err);
 
 /* The family whose spellings are translated between the two; or NULL. */
-static inline const char *td_fit_spelling(const td_model *delta, const td_model *base)
-{
-    return base->kind.family ? base->kind.family : delta->kind.family;
-}
+const char *td_fit_spelling(const td_model *delta, const td_model *base);
 
 /* About the most memory that td_fit_base takes: a few spellings of each of the base's modules. */
 static inline uint64_t td_fit_memory(const td_model *base)
