@@ -8,7 +8,7 @@ enum {
     STEP_VALUES = 512 * 1024,
     WINDOW_VALUES = 4 << 20, /* of `down`, which is read again for each step if it is larger */
     UP_VALUES = 256 * 1024,
-    JOB_PRODUCTS = 1 << 21,
+    JOB_PRODUCTS = 1 << 20,
     JOB_ROWS = 24, /* a multiple of every kernel's rows */
 };
 
@@ -68,15 +68,16 @@ static td_status load_window(td_node *node, uint64_t matrix, uint64_t column, td
         return TD_OK;
     uint64_t width = window_columns(p), left = column / width * width;
     uint64_t columns = td_min(width, p->columns - left);
+    td_target type = td_target_of(p->array.dtype);
     w->columns = 0;
     TD_TRY(td_scratch_reserve(&node->buffers[WINDOW_BUFFER], width * p->rank * sizeof(float), err));
     for (uint64_t k = 0; k < p->rank; k++) {
         TD_TRY(load(node, LINE_BUFFER, DOWN, (matrix * p->rank + k) * p->columns + left, columns,
                     (matrix + 1) * p->rank * p->columns, err));
-        for (uint64_t i = 0; i < columns; i += TD_LORA_PANEL)
-            memcpy(floats_in(node, WINDOW_BUFFER) + i * p->rank + k * TD_LORA_PANEL,
-                   floats_in(node, LINE_BUFFER) + i,
-                   td_min(TD_LORA_PANEL, columns - i) * sizeof(float));
+        float *row = floats_in(node, WINDOW_BUFFER) + k * TD_LORA_PANEL;
+        const float *line = floats_in(node, LINE_BUFFER);
+        for (uint64_t i = 0; i < columns; i++)
+            row[td_lora_column_at(i, p->rank, type)] = line[i];
     }
     *w = (window){matrix, left, columns};
     return TD_OK;
@@ -188,8 +189,7 @@ static const td_array *slice_product(const td_context *context, const td_array *
 static td_status read_difference(uint8_t *dst, td_node *node, uint64_t first, size_t count,
                                  td_reach reach, td_error *err)
 {
-    size_t size = td_dtypes[node->array->dtype].block_bytes;
-    for (size_t step; count; dst += step * size, first += step, count -= step) {
+    for (size_t step; count; dst += step * sizeof(float), first += step, count -= step) {
         step = td_min(count, UP_VALUES);
         TD_TRY(td_node_read(dst, &node->inputs[BASE], first, step, reach, err));
         TD_TRY(load(node, UP_BUFFER, DIFFERENCE, first, step, reach.end, err));
@@ -227,9 +227,7 @@ static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dty
     const patched *p = (const patched *)array;
     if (dtype != p->base->dtype || !td_target_is_half(td_target_of(dtype)))
         return array;
-    const td_array *inputs[DOWN + 1] = {p->base};
-    for (size_t i = UP; i < array->input_count; i++)
-        inputs[i] = array->inputs[i];
+    const td_array *inputs[] = {p->base, array->inputs[UP], array->inputs[DOWN]};
     td_array fields = *array;
     fields.dtype = dtype;
     fields.inputs = inputs;
@@ -242,9 +240,9 @@ static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dty
 static const td_array_ops product_ops = {
     "product",        sizeof(window),           BUFFER_COUNT, read_product, hash_scale,
     add_product_cost, .with_dtype = with_dtype, slice_product};
-static const td_array_ops difference_ops = {
-    "difference",        .buffer_count = 1,        read_difference, hash_scale,
-    add_difference_cost, .with_dtype = with_dtype, slice_difference};
+static const td_array_ops difference_ops = {"difference",        .buffer_count = 1,
+                                            read_difference,     hash_scale,
+                                            add_difference_cost, .slice = slice_difference};
 
 static patched *make(const td_context *context, const td_array_ops *ops, const td_array *base,
                      const td_array *up, const td_array *down, float scale)

@@ -35,6 +35,11 @@ TD_INLINE v_f32 multiply_add(float factor, v_f32 values, v_f32 sums)
     return _mm256_fmadd_ps(_mm256_set1_ps(factor), values, sums);
 }
 
+TD_INLINE bool has_nan(v_f32 values)
+{
+    return _mm256_movemask_ps(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+}
+
 TD_INLINE v_f32 with_one_nan(v_f32 values)
 {
     return _mm256_blendv_ps(values, (v_f32)_mm256_set1_epi32(TD_NAN_F32),

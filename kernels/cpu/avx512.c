@@ -42,6 +42,11 @@ TD_INLINE v_f32 multiply_add(float factor, v_f32 values, v_f32 sums)
     return _mm512_fmadd_ps(_mm512_set1_ps(factor), values, sums);
 }
 
+TD_INLINE bool has_nan(v_f32 values)
+{
+    return _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
+}
+
 TD_INLINE v_f32 with_one_nan(v_f32 values)
 {
     return _mm512_mask_mov_ps(values, _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q),

@@ -36,6 +36,11 @@ TD_INLINE v_f32 multiply_add(float factor, v_f32 values, v_f32 sums)
     return vfmaq_n_f32(sums, values, factor);
 }
 
+TD_INLINE bool has_nan(v_f32 values)
+{
+    return !vminvq_u32(vceqq_f32(values, values));
+}
+
 TD_INLINE v_f32 with_one_nan(v_f32 values)
 {
     return vbslq_f32(vceqq_f32(values, values), values, (v_f32)vdupq_n_u32(TD_NAN_F32));

@@ -6,6 +6,7 @@
  *   load_bf16         LANES bf16, widened
  *   load_f16          LANES f16, widened
  *   widen_f16         the same for a register of STEP
+ *   has_nan           whether any lane is a NaN
  *   with_one_nan      makes every NaN TD_NAN_F32
  *   multiply_add      a float times a register, plus another, rounded once
  *   store_f16         rounds LANES floats to nearest even

@@ -10,7 +10,9 @@
 /* `down` is kept in panels of this many columns, so that a kernel reads it in order:
  *
  *   | row 0 of columns 0-31 | row 1 of them | ... | row 0 of columns 32-63 | ...
- */
+ *
+ * For BF16 values, a panel's row has its even columns and then its odd ones. Two neighbours fill a
+ * 32-bit lane, so they can then be widened and narrowed without moving between lanes. */
 enum { TD_LORA_PANEL = 32 };
 
 /* A rectangle of W, which is changed in place. */
@@ -25,15 +27,16 @@ struct td_lora_tile {
 };
 
 /* Where a column of `down` begins. Its rows are TD_LORA_PANEL apart. */
-TD_INLINE size_t td_lora_column_at(size_t column, size_t rank)
+TD_INLINE size_t td_lora_column_at(size_t column, size_t rank, td_target type)
 {
-    return column / TD_LORA_PANEL * TD_LORA_PANEL * rank + column % TD_LORA_PANEL;
+    size_t i = column % TD_LORA_PANEL;
+    return (column - i) * rank + (type == TD_TO_BF16 ? i / 2 + i % 2 * (TD_LORA_PANEL / 2) : i);
 }
 
 TD_INLINE void td_lora_add_one(const td_lora_tile *t, size_t row, size_t column, td_target type)
 {
     const float *up = t->up + row * t->rank;
-    const float *down = t->down + td_lora_column_at(t->left + column, t->rank);
+    const float *down = t->down + td_lora_column_at(t->left + column, t->rank, type);
     float sum = 0;
     for (size_t k = 0; k < t->rank; k++)
         sum = fmaf(up[k], down[k * TD_LORA_PANEL], sum);

@@ -80,9 +80,8 @@ static void every_size_and_alignment_matches_plain_c(void **state)
         t.pitch = (t.columns + random_below(&seed, 3)) * size;
         size_t bytes = offset + (t.rows - 1) * t.pitch + t.columns * size;
         float *up = random_floats(t.rows * t.rank, &seed, is_wild);
-        float *down = random_floats(td_lora_column_at(t.left + t.columns - 1, t.rank) +
-                                        (t.rank - 1) * TD_LORA_PANEL + 1,
-                                    &seed, is_wild);
+        size_t panels = (t.left + t.columns + TD_LORA_PANEL - 1) / TD_LORA_PANEL;
+        float *down = random_floats(panels * TD_LORA_PANEL * t.rank, &seed, is_wild);
         t.up = up;
         t.down = down;
         uint8_t *base = allocate(bytes), *want = allocate(bytes), *got = allocate(bytes);
