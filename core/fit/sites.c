@@ -259,6 +259,10 @@ static const struct expert_parameter {
 static const td_site *find_below(td_sites *sites, size_t length, const char *word,
                                  const uint64_t *expert)
 {
+    /* A real delta looks for each site a few times. One that spells a module in thousands of ways
+     * must not walk through all of its experts for each. */
+    if (sites->expert_searches++ / 64 > TD_ITEM_COUNT(&sites->sites, td_site))
+        return NULL;
     const td_site *site;
     td_buffer_truncate(&sites->key, length);
     if (expert)

@@ -30,6 +30,7 @@ typedef struct td_sites {
     bool has_component[TD_COMPONENT_COUNT];
     uint64_t clip_layers[TD_COMPONENT_COUNT];
     bool has_conv1d;
+    size_t expert_searches; /* so far */
     td_buffer sites, key, overlaps;
     td_arena arena;
 } td_sites;
