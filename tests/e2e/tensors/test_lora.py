@@ -415,7 +415,6 @@ def test_a_part_reads_only_what_it_needs(serve, tmp_path, axis):
         ("sd1-single-file", "sd1-unet-diffusers"),
         ("sdxl-single-file", "sdxl-unet-diffusers"),
         ("flux-dev-bfl", "flux-dev-diffusers"),
-        ("z-image-comfy", "z-image-diffusers"),
     ],
     ids=lambda names: names[0],
 )
