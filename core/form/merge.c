@@ -240,10 +240,8 @@ td_status td_set_merged(const td_tensor_set **set, const td_context *context,
     return TD_OK;
 }
 
-td_status td_merge_config(json_t *config, const td_tensor_set *base, const td_tensor_set *merged,
-                          td_error *err)
+td_status td_merge_config(json_t *config, const td_tensor_set *merged, td_error *err)
 {
-    (void)base;
     const merged_set *facts = (const merged_set *)merged;
     json_t *text = json_object_get(config, "text_config"), *levels[] = {config, text};
     int failed = 0;

@@ -13,5 +13,4 @@ uint64_t td_merge_memory(const td_model *base, const td_model *adapter);
 
 /* Changes the base's config.json to describe the merged set: its vocabulary, and whether its
  * embeddings are still tied. */
-td_status td_merge_config(json_t *config, const td_tensor_set *base, const td_tensor_set *merged,
-                          td_error *err);
+td_status td_merge_config(json_t *config, const td_tensor_set *merged, td_error *err);

@@ -372,9 +372,8 @@ static td_status plan_files(planner *p, td_error *err)
     TD_TRY(td_set_dequantized(&set, p->context, p->of.model, err));
     TD_TRY(td_set_as_transformers(&set, p->context, set, err));
     if (p->of.adapter) {
-        const td_tensor_set *base = set;
-        TD_TRY(td_set_merged(&set, p->context, base, &(td_lora){p->of.adapter, 1}, 1, err));
-        TD_TRY(td_merge_config(p->config, base, set, err));
+        TD_TRY(td_set_merged(&set, p->context, set, &(td_lora){p->of.adapter, 1}, 1, err));
+        TD_TRY(td_merge_config(p->config, set, err));
         TD_TRY(td_model_hold(p->of.adapter, p->context->arena, err));
     }
     p->dtype = p->of.dtype               ? p->of.dtype
