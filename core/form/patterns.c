@@ -122,6 +122,7 @@ static set match_atom(matcher *m, set from)
         m->is_refused |= !take(m, ')');
     } else if (*m->at == '^' || *m->at == '$') {
         size_t place = *m->at++ == '^' ? 0 : m->path.length;
+        m->is_refused |= *m->at && strchr("*+?{", *m->at); /* as by Python */
         if (has(from, place))
             add(&to, place);
     } else {

@@ -16,7 +16,7 @@ from bench.suite_export import export_length
 from bench.suite_http import MIB
 from support.containers import read_safetensors
 from support.daemon import Daemon, tensord
-from support.loras import normal, pair, write_base, write_peft
+from support.loras import Array, normal, pair, write_base, write_peft
 
 WIDTH, INNER, KEYS, TOKENS, LAYERS, RANK = 2048, 5632, 256, 4096, 6, 16  # 536 MiB
 LINEARS = {
@@ -34,7 +34,7 @@ ROUNDS = 5
 def write_models(root: Path) -> None:
     table, norm = normal(TOKENS, WIDTH, dtype="BF16"), normal(WIDTH, dtype="BF16")
     base = {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": norm}
-    factors = {}
+    factors: dict[str, Array] = {}
     for name, (out, inputs) in LINEARS.items():
         weight = normal(out, inputs, dtype="BF16")
         for layer in (f"model.layers.{i}." for i in range(LAYERS)):
@@ -77,7 +77,7 @@ def convert_rows(root: Path, scratch: Path) -> Iterator[Row]:
     mine, theirs, ratio = take_turns(lambda: rate(0), lambda: rate(1), ROUNDS)
     got, want = (read_safetensors((out / "model.safetensors").read_bytes()).tensors for out in outs)
     for name, tensor in want.items():  # the order of PEFT's sums is up to its BLAS
-        a, b = (np.frombuffer(each.data, np.uint16) for each in (got[name], tensor))
+        a, b = (np.frombuffer(bytes(each.data), np.uint16) for each in (got[name], tensor))
         assert np.mean(a != b) < 1e-3, name
     yield Row(
         "convert with a LoRA, against PEFT", f"{1 / mine:.2f} s", f"{1 / theirs:.2f} s", ratio, 2
