@@ -13,7 +13,7 @@ import pytest
 
 from faults.injector import ALLOCATION, FAULTS, LOOKUP, Injector
 from faults.samples import SAMPLES, W
-from support import files
+from support import files, loras
 from support.daemon import ROOT, wait_until
 from support.files import write_gguf, write_safetensors
 from support.numbers import converted
@@ -220,3 +220,22 @@ def test_every_route_is_right_or_refuses(subject, target):
     if target.endswith("batch"):
         request = ("POST", target, None, json.dumps(BATCH).encode())
     assert sum(subject.sweep(fault, *request)[1] for fault in FAULTS.values())
+
+
+def adapted(root):
+    """A tied base, and adapters that between them need each kind of array."""
+    base, normal = loras.llama(), loras.normal
+    del base["lm_head.weight"]
+    loras.write_base(root / "m", base, tie_word_embeddings=True)
+    tokens = {f"{loras.EMBED}.token_adapter.trainable_tokens_delta": normal(2, 32)}
+    settings = {"trainable_token_indices": [7, 2], "alpha_pattern": {"q_proj": 1, ".*head": 2}}
+    loras.write_peft(root / "peft", tokens | loras.pair("lm_head", 50, 32), **settings)
+    flat = "lora_unet_layers_0_self_attn_q_proj"
+    dora = {flat + ".dora_scale": normal(1, 32), flat + ".alpha": normal()}
+    loras.write(root / "kohya", loras.kohya("layers.0.self_attn.q_proj", 32, 32) | dora)
+
+
+def test_a_merge_is_right_or_refused(subject):
+    subject.add(adapted)
+    target = "/models/m/export?lora=peft&lora=kohya&shard=1/2&split=*:0"
+    assert sum(subject.sweep(fault, "GET", target)[1] for fault in FAULTS.values())

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import quantized
+from support import gguf_models, quantized
 from support.containers import assert_same_tensors, raws, read_safetensors
 from support.daemon import tensord
 from support.figures import assert_distance, assert_figures
@@ -300,6 +300,20 @@ def test_fused_and_split_projections_and_swapped_halves(serve, tmp_path):
     check_model(daemon, {}, weights(want), model="fused", lora="parts")
 
 
+def test_only_the_last_context_block_of_sd3_has_swapped_halves(serve, tmp_path):
+    base, tensors, changed = {}, {}, {}
+    for block, rows, shift in [(0, 48, 0), (1, 16, 8)]:
+        name = f"joint_blocks.{block}.context_block.adaLN_modulation.1.weight"
+        factors = pair(f"transformer.transformer_blocks.{block}.norm1_context.linear", rows, 8)
+        down, up = factors.values()
+        base[name] = normal(rows, 8, dtype="BF16")
+        changed[name] = merged(base[name], np.roll(up, shift, axis=0), down)
+        tensors |= factors
+    write(tmp_path / "base", base)
+    write(tmp_path / "lora", tensors)
+    check_model(serve(tmp_path), base, changed)
+
+
 def test_text_encoders_in_a_bundle(serve, tmp_path):
     layer = "text_model.encoder.layers.0.self_attn.k_proj"
     first = f"conditioner.embedders.0.transformer.{layer}.weight"
@@ -313,11 +327,6 @@ def test_text_encoders_in_a_bundle(serve, tmp_path):
     check_model(serve(tmp_path), base, changed, "F32")
 
 
-def permuted(array, heads):
-    """As llama.cpp's converter stores q and k."""
-    return array.reshape(heads, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-
-
 def test_gguf_adapters_and_bases_in_each_combination(serve, tmp_path):
     base = llama("F32")
     names = {Q: ("blk.0.attn_q", 4), K: ("blk.0.attn_k", 2), EMBED: ("token_embd", 0)}
@@ -327,7 +336,8 @@ def test_gguf_adapters_and_bases_in_each_combination(serve, tmp_path):
     for name, (theirs, heads) in names.items():
         down, up = factors[name].values()
         w, want[theirs], up = (
-            permuted(a, heads) if heads else a for a in (base[name + ".weight"], changed[name], up)
+            gguf_models.permuted(a, heads) if heads else a
+            for a in (base[name + ".weight"], changed[name], up)
         )
         a, b = (down, up) if heads else (up, down.T)
         stored[theirs + ".weight"] = w
@@ -345,6 +355,31 @@ def test_gguf_adapters_and_bases_in_each_combination(serve, tmp_path):
         check_model(daemon, base, weights(changed), "F32", lora=delta)
         check_model(daemon, stored, weights(want), "F32", model="stored", lora=delta)
         assert daemon.get(f"/models/{delta}/compatible", base="stored").json()["compatible"] is True
+
+
+def test_a_quantized_gguf_as_transformers(serve, tmp_path, ggml):
+    config = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"max_position_embeddings": 8, "rms_norm_eps": 1e-5}
+    shapes = {f"mlp.{part}_proj": (32, 32) for part in ("gate", "up", "down")}
+    shapes |= {"self_attn.v_proj": (16, 32), "self_attn.o_proj": (32, 32)}
+    shapes |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    base = llama("F32") | weights({LAYER + name: normal(*s) for name, s in shapes.items()})
+    del base["lm_head.weight"]
+    stored, keys = (
+        gguf_models.converted("llama", config, base),
+        gguf_models.keys_of("llama", config),
+    )
+    gguf_models.write_model(
+        tmp_path / "base.gguf", keys, stored, {"blk.0.attn_q.weight": "Q4_0"}, ggml
+    )
+    q, head = pair(Q, 32, 32), pair("lm_head", 50, 32)
+    write_peft(tmp_path / "lora", q | head)
+    decoded = ggml.dequantize("Q4_0", ggml.quantize("Q4_0", base[Q + ".weight"])).reshape(32, 32)
+    daemon, form = serve(tmp_path), {"lora": "lora", "names": "transformers"}
+    check_tensor(daemon, "base", Q + ".weight", applied(decoded, q, 1.5), None, **form)
+    want = applied(base[EMBED + ".weight"], head, 1.5)
+    check_tensor(daemon, "base", "lm_head.weight", want, "F32", **form)
 
 
 def test_a_gguf_adapter_for_experts_without_alpha(serve, tmp_path):
