@@ -152,7 +152,7 @@ static td_status load_factors(td_delta *delta, const td_context *context, const 
                ((is_embedding || experts) && (down->ndim > 2 || mid))) {
         return fail_factors(err);
     } else if (is_embedding || (is_gguf && td_text_is(delta->module.name, "token_embd"))) {
-        if (up->ndim > 2 || down->ndim > 2)
+        if (up->ndim > 2 || down->ndim > 2 || mid)
             return fail_factors(err);
         const td_array *tokens = is_embedding ? td_swap_last_axes(arena, down) : down;
         down = td_swap_last_axes(arena, up);

@@ -255,6 +255,14 @@ static td_status merge_module(td_delta *delta, td_merger *m, const td_tensor *fi
 
 td_status td_merge_deltas(td_merger *m, const td_tensor *tensors, size_t count, td_error *err)
 {
+    if (m->adapter.is_gguf)
+        TD_TRY(read_heads(m, err));
+    const char *ours = m->adapter.architecture, *theirs = m->architecture;
+    if (*ours && *theirs && strcmp(ours, theirs) != 0)
+        return td_fail(err, TD_CANNOT_MERGE,
+                       "its general.architecture is %s, and the base's is %s; use the base that it "
+                       "was trained on",
+                       ours, theirs);
     td_delta delta;
     for (size_t first = 0; first < count; first += delta.module.tensors)
         if (merge_module(&delta, m, tensors + first, tensors + count, err) != TD_OK)

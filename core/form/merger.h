@@ -14,7 +14,8 @@ typedef struct td_changes {
     uint32_t loras;   /* a bit for each that has changed the entry */
     uint8_t own, all; /* what the present one has done to it, and what any has */
     bool has_dora;
-    bool is_base_layer, is_copy; /* what the present one has replaced; it may be neither */
+    /* The present one has replaced it as PEFT's base_layer, or perhaps as a module to save. */
+    bool is_base_layer, is_copy;
 } td_changes;
 
 typedef struct td_merger {
@@ -34,7 +35,7 @@ typedef struct td_merger {
     bool has_own_head_tokens; /* that are not the embedding's */
     uint64_t vocabulary;      /* 0 unless an adapter has changed it */
 
-    /* Read when an adapter of the other format needs them. */
+    /* Read only if the adapter or the base is a GGUF. */
     bool has_heads;
     uint64_t heads[2];     /* of q and of k */
     char architecture[64]; /* of a GGUF */

@@ -111,6 +111,7 @@ CASES = [
     ("no settings for it", file(PLAIN, json.dumps({"unet.r": 4}))),
     ("setting use_qalora is on", file(PLAIN, json.dumps({"r": 4, "use_qalora": True}))),
     ("no LoRA's tensors", file(llama())),
+    ("is llama, and the base's is olmo", gguf(), "olmo"),
     ("no GGUF LoRA", gguf(adapter_type="control_vector")),
     ("adapter.alora.invocation", gguf(adapter_alora_invocation="x")),
     ("Ollama", gguf(general_version="v0.2")),
