@@ -53,9 +53,9 @@ typedef struct td_cost {
 } td_cost;
 
 /* Of one axis, `count` indices from `start` on, `step` apart. Neither is 0. */
-typedef struct td_span {
+typedef struct td_axis_range {
     uint64_t start, count, step;
-} td_span;
+} td_axis_range;
 
 /* `name`, `read` and `hash` are required, and so is `cost` if there are buffers. */
 typedef struct td_array_ops {
@@ -83,9 +83,9 @@ typedef struct td_array_ops {
     /* For an F32 array: its values as another float type, if that is faster than converting.
      * If it is not, the array itself. */
     const td_array *(*with_dtype)(td_arena *arena, const td_array *array, td_dtype dtype);
-    /* A part of it, given a span for each axis, as an array that computes only that part. */
+    /* A part of it, given a range for each axis, as an array that computes only that part. */
     const td_array *(*slice)(const td_context *context, const td_array *array,
-                             const td_span *spans);
+                             const td_axis_range *ranges);
 } td_array_ops;
 
 /* ---- Making and describing ---- */

@@ -66,13 +66,14 @@ const td_array *td_dequantize(td_arena *arena, const td_model *model, const td_w
 
 /* ---- slice.c ---- */
 
-/* A span for each of the array's axes, which takes all of it. */
-td_span *td_whole_spans(td_arena *arena, const td_array *array);
-/* A part of the input, with as many axes. It is F32 if the spans cut through blocks. */
-const td_array *td_slice(const td_context *context, const td_array *input, const td_span *spans);
-/* The same for one span of one axis. */
+/* A range for each of the array's axes, which takes all of it. */
+td_axis_range *td_whole_ranges(td_arena *arena, const td_array *array);
+/* A part of the input, with as many axes. It is F32 if the ranges cut through blocks. */
+const td_array *td_slice(const td_context *context, const td_array *input,
+                         const td_axis_range *ranges);
+/* The same for one range of one axis. */
 const td_array *td_slice_axis(const td_context *context, const td_array *input, size_t axis,
-                              td_span span);
+                              td_axis_range range);
 /* The input's elements, which must be its blocks, with a copy of another shape. */
 const td_array *td_reshape(td_arena *arena, const td_array *input, const uint64_t *shape,
                            size_t ndim);

@@ -53,21 +53,22 @@ static void hash_runs(td_hash *hash, const td_array *array)
     td_hash_field(hash, o->runs, o->run_count * sizeof *o->runs);
 }
 
-/* How many of the span's rows lie before this one. */
-static uint64_t rows_before(td_span span, uint64_t row)
+/* How many of the range's rows lie before this one. */
+static uint64_t rows_before(td_axis_range range, uint64_t row)
 {
-    return row > span.start ? td_min(td_ceil_div(row - span.start, span.step), span.count) : 0;
+    return row > range.start ? td_min(td_ceil_div(row - range.start, range.step), range.count) : 0;
 }
 
-static const td_array *slice(const td_context *context, const td_array *array, const td_span *spans)
+static const td_array *slice(const td_context *context, const td_array *array,
+                             const td_axis_range *ranges)
 {
     const overlay *o = (const overlay *)array;
-    td_span *of_other = td_arena_copy(context->arena, spans, array->ndim * sizeof *spans);
+    td_axis_range *of_other = td_arena_copy(context->arena, ranges, array->ndim * sizeof *ranges);
     if (!of_other)
         return NULL;
     const td_array *other = array->inputs[OTHER];
-    td_span rows = spans[0];
-    of_other[0] = (td_span){0, other->shape[0], 1};
+    td_axis_range rows = ranges[0];
+    of_other[0] = (td_axis_range){0, other->shape[0], 1};
 
     /* One run is cut out of the other array. Several share it, so they keep all of its rows. */
     td_buffer kept = {0};
@@ -76,7 +77,7 @@ static const td_array *slice(const td_context *context, const td_array *array, c
                  end = rows_before(rows, run->row + run->count);
         uint64_t source = run->source + rows.start + first * rows.step - run->row;
         if (o->run_count == 1 && first < end) {
-            of_other[0] = (td_span){source, end - first, rows.step};
+            of_other[0] = (td_axis_range){source, end - first, rows.step};
             if (end - first == rows.count)
                 return td_slice(context, other, of_other);
             td_buffer_append(&kept, &(td_row_run){first, 0, end - first}, sizeof *run);
@@ -85,7 +86,7 @@ static const td_array *slice(const td_context *context, const td_array *array, c
         for (; first < end; first++, source += rows.step)
             td_buffer_append(&kept, &(td_row_run){first, source, 1}, sizeof *run);
     }
-    const td_array *made = kept.failed ? NULL : td_slice(context, o->base, spans);
+    const td_array *made = kept.failed ? NULL : td_slice(context, o->base, ranges);
     if (kept.length)
         made = td_overlay(context, made, td_slice(context, other, of_other),
                           TD_ITEMS(&kept, td_row_run), TD_ITEM_COUNT(&kept, td_row_run));

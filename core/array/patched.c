@@ -170,17 +170,17 @@ static void add_product_cost(td_cost *cost, const td_array *array)
 }
 
 static const td_array *slice_product(const td_context *context, const td_array *array,
-                                     const td_span *spans)
+                                     const td_axis_range *ranges)
 {
     const patched *p = (const patched *)array;
     const td_array *up = array->inputs[UP], *down = array->inputs[DOWN];
     size_t row_axis = up->ndim - 2u;
-    td_span *of_down = td_arena_copy(context->arena, spans, array->ndim * sizeof *spans);
+    td_axis_range *of_down = td_arena_copy(context->arena, ranges, array->ndim * sizeof *ranges);
     if (!of_down)
         return NULL;
-    td_span of_up[3] = {spans[0], spans[row_axis]};
-    of_up[row_axis + 1] = of_down[row_axis] = (td_span){0, p->rank, 1};
-    return td_add_product(context, td_slice(context, p->base, spans), td_slice(context, up, of_up),
+    td_axis_range of_up[3] = {ranges[0], ranges[row_axis]};
+    of_up[row_axis + 1] = of_down[row_axis] = (td_axis_range){0, p->rank, 1};
+    return td_add_product(context, td_slice(context, p->base, ranges), td_slice(context, up, of_up),
                           td_slice(context, down, of_down), p->scale);
 }
 
@@ -206,11 +206,11 @@ static void add_difference_cost(td_cost *cost, const td_array *array)
 }
 
 static const td_array *slice_difference(const td_context *context, const td_array *array,
-                                        const td_span *spans)
+                                        const td_axis_range *ranges)
 {
     const patched *p = (const patched *)array;
-    return td_add_difference(context, td_slice(context, p->base, spans),
-                             td_slice(context, array->inputs[DIFFERENCE], spans), p->scale);
+    return td_add_difference(context, td_slice(context, p->base, ranges),
+                             td_slice(context, array->inputs[DIFFERENCE], ranges), p->scale);
 }
 
 /* ---- The arrays ---- */

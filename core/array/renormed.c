@@ -262,13 +262,14 @@ static const td_array *make(td_arena *arena, const td_array_ops *ops, const td_a
     return (td_array *)made;
 }
 
-static const td_array *slice(const td_context *context, const td_array *array, const td_span *spans)
+static const td_array *slice(const td_context *context, const td_array *array,
+                             const td_axis_range *ranges)
 {
     const renormed *r = (const renormed *)array;
     const td_array *inputs[] = {
-        td_slice(context, array->inputs[VALUES], spans),
-        td_slice_axis(context, array->inputs[CHANNELS], r->axis, spans[r->axis]),
-        td_slice(context, array->inputs[MAGNITUDES], &spans[r->axis])};
+        td_slice(context, array->inputs[VALUES], ranges),
+        td_slice_axis(context, array->inputs[CHANNELS], r->axis, ranges[r->axis]),
+        td_slice(context, array->inputs[MAGNITUDES], &ranges[r->axis])};
     return make(context->arena, array->ops, inputs, r->axis, r->serial);
 }
 

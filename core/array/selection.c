@@ -102,8 +102,8 @@ td_status td_parse_shard(td_selection *selection, td_text text, td_text axis, td
 static void narrow(td_region *r, size_t axis, uint64_t start, uint64_t count, uint64_t step)
 {
     td_walk *walk = &r->walk;
-    if (r->spans)
-        r->spans[axis] = (td_span){start, count, count > 1 ? step : 1};
+    if (r->ranges)
+        r->ranges[axis] = (td_axis_range){start, count, count > 1 ? step : 1};
     walk->starts[0] += start * walk->axes[axis].stride;
     walk->axes[axis].count = count;
     if (count > 1)
@@ -187,7 +187,7 @@ static td_status apply_rows(td_region *r, const td_selection *selection, td_aren
     }
     for (size_t i = 0; i < count; i++)
         rows[i] *= r->walk.axes[0].stride;
-    r->spans = NULL;
+    r->ranges = NULL;
     r->walk.starts = rows;
     r->walk.start_count = count;
     r->walk.axes[0].count = 1;
@@ -221,7 +221,7 @@ td_status td_select(td_region *region, const td_array *array, const td_selection
                     .ndim = array->ndim};
     if (!region->shape || !td_walk_init(&region->walk, array->shape, strides, array->ndim, arena))
         return td_fail_memory(err);
-    if (array->ops->slice && !(region->spans = td_whole_spans(arena, array)))
+    if (array->ops->slice && !(region->ranges = td_whole_ranges(arena, array)))
         return td_fail_memory(err);
     if (selection->kind == TD_SELECT_SLICE)
         TD_TRY(apply_slice(region, selection, err));

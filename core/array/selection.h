@@ -42,7 +42,7 @@ typedef struct td_region {
     uint64_t *shape;
     size_t ndim;
     /* The same selection for an array that can slice itself; or NULL, as for a list of rows. */
-    td_span *spans;
+    td_axis_range *ranges;
 } td_region;
 
 td_status td_select(td_region *region, const td_array *array, const td_selection *selection,

@@ -2,25 +2,26 @@
 #include "core/array/nodes.h"
 #include "core/base/util.h"
 
-td_span *td_whole_spans(td_arena *arena, const td_array *array)
+td_axis_range *td_whole_ranges(td_arena *arena, const td_array *array)
 {
-    td_span *spans = array ? td_arena_alloc(arena, array->ndim * sizeof *spans) : NULL;
-    for (size_t axis = 0; spans && axis < array->ndim; axis++)
-        spans[axis] = (td_span){0, array->shape[axis], 1};
-    return spans;
+    td_axis_range *ranges = array ? td_arena_alloc(arena, array->ndim * sizeof *ranges) : NULL;
+    for (size_t axis = 0; ranges && axis < array->ndim; axis++)
+        ranges[axis] = (td_axis_range){0, array->shape[axis], 1};
+    return ranges;
 }
 
-const td_array *td_slice(const td_context *context, const td_array *input, const td_span *spans)
+const td_array *td_slice(const td_context *context, const td_array *input,
+                         const td_axis_range *ranges)
 {
-    if (!input || !spans)
+    if (!input || !ranges)
         return NULL;
     size_t ndim = input->ndim, whole_axes = 0;
-    while (whole_axes < ndim && spans[whole_axes].count == input->shape[whole_axes])
+    while (whole_axes < ndim && ranges[whole_axes].count == input->shape[whole_axes])
         whole_axes++;
     if (whole_axes == ndim)
         return input;
     if (input->ops->slice)
-        return input->ops->slice(context, input, spans);
+        return input->ops->slice(context, input, ranges);
 
     const uint64_t *strides = td_gather_strides(input);
     uint64_t *shape = td_arena_alloc(context->arena, ndim * sizeof *shape);
@@ -28,9 +29,9 @@ const td_array *td_slice(const td_context *context, const td_array *input, const
     if (!shape || !td_walk_init(&walk, input->shape, strides, ndim, context->arena))
         return NULL;
     for (size_t axis = 0; axis < ndim; axis++) {
-        walk.starts[0] += spans[axis].start * walk.axes[axis].stride;
-        walk.axes[axis].count = shape[axis] = spans[axis].count;
-        walk.axes[axis].stride *= spans[axis].step;
+        walk.starts[0] += ranges[axis].start * walk.axes[axis].stride;
+        walk.axes[axis].count = shape[axis] = ranges[axis].count;
+        walk.axes[axis].stride *= ranges[axis].step;
     }
     td_walk_simplify(&walk);
     if (strides)
@@ -41,14 +42,14 @@ const td_array *td_slice(const td_context *context, const td_array *input, const
 }
 
 const td_array *td_slice_axis(const td_context *context, const td_array *input, size_t axis,
-                              td_span span)
+                              td_axis_range range)
 {
-    if (!input || span.count == input->shape[axis])
+    if (!input || range.count == input->shape[axis])
         return input;
-    td_span *spans = td_whole_spans(context->arena, input);
-    if (spans)
-        spans[axis] = span;
-    return td_slice(context, input, spans);
+    td_axis_range *ranges = td_whole_ranges(context->arena, input);
+    if (ranges)
+        ranges[axis] = range;
+    return td_slice(context, input, ranges);
 }
 
 const td_array *td_reshape(td_arena *arena, const td_array *input, const uint64_t *shape,

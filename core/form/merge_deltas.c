@@ -108,7 +108,8 @@ static td_status take_rows(const td_array **rows, const patch *p, const td_array
         array = td_gguf_permute(context->arena, array, out / p->heads,
                                 td_has_gguf_name(overlap->site->module.name));
     if (overlap->rows)
-        array = td_slice_axis(context, array, 0, (td_span){overlap->delta_row, overlap->rows, 1});
+        array =
+            td_slice_axis(context, array, 0, (td_axis_range){overlap->delta_row, overlap->rows, 1});
     return (*rows = array) ? TD_OK : td_fail_memory(err);
 }
 
@@ -117,7 +118,8 @@ static td_status take_rows(const td_array **rows, const patch *p, const td_array
 static const td_array *of_expert(const patch *p, const td_array *stack)
 {
     const td_context *context = p->m->context;
-    const td_array *one = td_slice_axis(context, stack, 0, (td_span){p->overlap.expert, 1, 1});
+    const td_array *one =
+        td_slice_axis(context, stack, 0, (td_axis_range){p->overlap.expert, 1, 1});
     return td_reshape(context->arena, one, stack->shape + 1, 2);
 }
 
@@ -225,7 +227,7 @@ static td_status change_entry(const patch *p, bool is_bias, td_error *err)
 
     const td_array *values = whole;
     if (is_part && !(values = td_slice_axis(m->context, whole, 0,
-                                            (td_span){overlap->site_row, overlap->rows, 1})))
+                                            (td_axis_range){overlap->site_row, overlap->rows, 1})))
         return td_fail_memory(err);
     TD_TRY(is_bias ? add_difference(&values, p, p->delta->bias, p->delta->bias_scale, entry, err)
                    : change_weight(&values, p, entry, err));

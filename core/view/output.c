@@ -38,9 +38,9 @@ static td_status gather_region(const td_array **array, const td_context *context
     td_walk *walk = &region->walk;
     uint64_t elements = td_shape_elements(region->shape, region->ndim);
     uint32_t block_elements = td_dtypes[input->dtype].block_elements;
-    if (region->spans && elements) {
+    if (region->ranges && elements) {
         input =
-            td_convert(context, td_slice(context, input, region->spans), dtype, device, elements);
+            td_convert(context, td_slice(context, input, region->ranges), dtype, device, elements);
         *array = td_reshape(context->arena, input, region->shape, region->ndim);
         return TD_OK;
     }
