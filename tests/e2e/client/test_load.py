@@ -12,7 +12,7 @@ import pytest
 import safetensors
 
 import tensord
-from support import quantized
+from support import loras, quantized
 from support.daemon import ROOT, Daemon, wait_until
 from support.figures import save
 from support.files import Raw, write_gguf, write_safetensors
@@ -121,6 +121,26 @@ def test_a_quantized_weight_comes_under_its_logical_name(serve, tmp_path, any_si
     url = serve(layer.write(tmp_path / "m").parent).url + "/models/m"
     assert_same(tensord.load(url, "np", dtype="f32", decode="server"), {"l.weight": layer.values})
     assert "l.qweight" in tensord.load(url, "np")
+
+
+@pytest.mark.parametrize(
+    ("lora", "scale"), [("l", 1), (["l"], 1), ([("l", 0.5)], 0.5), ({"l": -2}, -2), ("URL", 1)]
+)
+def test_an_adapter_is_merged_in_and_pinned(serve, tmp_path, lora, scale):
+    base, factors, name = loras.llama("F32"), loras.pair(loras.Q, 32, 32), f"{loras.Q}.weight"
+    loras.write_base(tmp_path / "m", base)
+    loras.write_peft(tmp_path / "l", factors)
+    models = serve(tmp_path).url + "/models/"
+    with tensord.safe_open(
+        models + "m", "np", lora=models + "l" if lora == "URL" else lora
+    ) as model:
+        assert_same(
+            model.get_tensors(), base | {name: loras.applied(base[name], factors, 1.5 * scale)}
+        )
+        loras.write_peft(tmp_path / "l", factors, lora_alpha=12)
+        with pytest.raises(tensord.Error) as raised:
+            model.get_slice(name)[1]
+    assert raised.value.code == "model_changed"
 
 
 def test_a_type_that_safetensors_lacks_is_loaded(daemon, root):

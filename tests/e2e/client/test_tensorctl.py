@@ -301,6 +301,22 @@ def test_get_takes_the_flags_of_convert(daemon, models, url, out, tmp_path):
     assert sorted(os.listdir(out.parent)) == ["m.bpk", "m.safetensors"]
 
 
+def test_get_merges_adapters(url, out):
+    flags = [
+        "--lora",
+        "lora",
+        "--lora",
+        f"{url}/lora",
+        "--lora-scale",
+        "0.5",
+        "--match",
+        "*.weight",
+    ]
+    ok("get", f"{url}/small", out, *flags)
+    delta = LORA_B @ LORA_A
+    assert_holds(out, {"m.a.weight": WEIGHT + delta / 2 + delta})
+
+
 def test_get_passes_on_the_flags_of_forms(proxy, out):
     flags = "--names transformers --lora lora --lora lora --lora-scale 0.5 --shard 0/2 --plan llama"
     finish(start("get", f"{proxy.url}/models/small", out, *flags.split()))
