@@ -44,9 +44,9 @@ def planning_row(scratch: Path) -> Row:
     with Daemon(write_safetensors(scratch / "many.safetensors", tensors)) as daemon:
         daemon.models()
         before, times = daemon.peak_resident_bytes(), []
-        for _ in range(ROUNDS):
+        for number in range(ROUNDS):  # each glob matches all, and is a plan of its own
             start = time.perf_counter()
-            export_length(daemon, "/models/many/export?dtype=f32")
+            export_length(daemon, f"/models/many/export?dtype=f32&match=[m{number}]*")
             times.append(time.perf_counter() - start)
         memory = f"{(daemon.peak_resident_bytes() - before) / MIB:.0f} MiB"
     work = "planning an export of 100,000 tensors"
