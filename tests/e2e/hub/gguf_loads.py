@@ -11,7 +11,6 @@ import json
 import os
 import random
 import sys
-import traceback
 import urllib.request
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from support import gguf_models
+from support.checks import run_checks
 from support.ggml import Ggml, library_path
 from support.gguf_models import SMOLLM2, converted, keys_of, tokenizer_keys, write_model
 
@@ -246,16 +246,9 @@ def main(served, results, *arguments):
     for name, path in (argument.split("=", 1) for argument in arguments):
         check, target = (smollm2, Path(served, "tiny/smollm2")) if name == SMOLLM2 else (pair, name)
         checks[name] = functools.partial(check, target, Path(path))
-    raised = dict.fromkeys(checks)
-    for name, check in checks.items():
-        try:
-            check()
-        except Exception:
-            raised[name] = traceback.format_exc()
-    Path(results).write_text(json.dumps(raised))
+    run_checks(checks, results)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     main(*sys.argv[1:])

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import sys
-import traceback
 import urllib.request
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from transformers import (
 )
 
 from support import quantized
+from support.checks import run_checks
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 TOKENS = torch.tensor([[1, 5, 9, 2]])
@@ -138,16 +138,9 @@ def main(served, results, *repos):
         checks[check.__name__] = functools.partial(check, directory)
     for repo, path in (argument.split("=", 1) for argument in repos):
         checks[repo] = functools.partial(published, repo, path)
-    raised = dict.fromkeys(checks)
-    for name, check in checks.items():
-        try:
-            check()
-        except Exception:
-            raised[name] = traceback.format_exc()
-    Path(results).write_text(json.dumps(raised))
+    run_checks(checks, results)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     main(*sys.argv[1:])

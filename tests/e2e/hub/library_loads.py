@@ -4,10 +4,8 @@ It runs in a process of its own, as hub_loads.py does, and writes its results in
 """
 
 import functools
-import json
 import os
 import sys
-import traceback
 import urllib.request
 from pathlib import Path
 
@@ -16,6 +14,8 @@ import peft
 import torch
 import transformers
 from hub_loads import TOKENS, tiny_llama
+
+from support.checks import run_checks
 
 
 def rescan():
@@ -118,16 +118,11 @@ def pickled_adapter(directory):
 
 
 def main(served, results):
-    raised = {}
-    for check in [pipeline, pipeline_variant, model_with_f32_modules, adapter, pickled_adapter]:
-        try:
-            raised[check.__name__] = check(Path(served, "tiny", check.__name__))
-        except Exception:
-            raised[check.__name__] = traceback.format_exc()
-    Path(results).write_text(json.dumps(raised))
+    made = [pipeline, pipeline_variant, model_with_f32_modules, adapter, pickled_adapter]
+    checks = {c.__name__: functools.partial(c, Path(served, "tiny", c.__name__)) for c in made}
+    run_checks(checks, results)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     main(*sys.argv[1:])

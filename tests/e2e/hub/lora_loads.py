@@ -3,10 +3,8 @@
 
 import copy
 import functools
-import json
 import os
 import sys
-import traceback
 import urllib.parse
 import urllib.request
 import warnings
@@ -18,6 +16,8 @@ import safetensors.torch
 import torch
 import transformers
 from diffusers.loaders import single_file_utils
+
+from support.checks import run_checks
 
 SERVED = Path(sys.argv[1])
 DAEMON = os.environ["HF_ENDPOINT"].removesuffix("/hf")
@@ -229,19 +229,11 @@ def check_flux():
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
     checks = {name: functools.partial(check_peft, name, *case) for name, case in PEFT_CASES.items()}
     checks["unet"] = functools.partial(check_unet, "unet", alpha_pattern={"to_k": 9})
     checks["unet_dora"] = functools.partial(check_unet, "dora", use_dora=True, use_rslora=True)
     checks |= {"kohya": check_kohya, "flux": check_flux}
-    raised = dict.fromkeys(checks)
-    for name, check in checks.items():
-        torch.manual_seed(0)
-        try:
-            check()
-        except Exception:
-            raised[name] = traceback.format_exc()
-    Path(sys.argv[2]).write_text(json.dumps(raised))
+    run_checks(checks, sys.argv[2])
 
 
 main()
