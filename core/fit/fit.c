@@ -182,13 +182,14 @@ static td_status attach_all(td_fit *fit, td_sites *sites, const td_model *delta,
     return TD_OK;
 }
 
-const char *td_fit_spelling(const td_model *delta, const td_model *base)
+const char *td_fit_spelling(const td_model *delta, const char *family, const td_tensor *tensors,
+                            size_t count)
 {
-    if (base->kind.family || delta->kind.family)
-        return base->kind.family ? base->kind.family : delta->kind.family;
+    if (family || delta->kind.family)
+        return family ? family : delta->kind.family;
     /* Flux's relatives of other sizes have no family, but its names mean the same in them. */
-    for (size_t i = 0; i < base->tensor_count; i++) {
-        td_text name = td_strip_wrappers(td_tensor_name(&base->tensors[i]));
+    for (size_t i = 0; i < count; i++) {
+        td_text name = td_strip_wrappers(td_tensor_name(&tensors[i]));
         if (td_starts_with(name.data, "double_blocks.0.img_attn.qkv.") ||
             td_starts_with(name.data, "single_transformer_blocks.0.proj_mlp."))
             return "flux";
@@ -202,8 +203,9 @@ td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, 
     if (!can_compare(fit, &delta->kind, &base->kind))
         return td_buffer_check(&fit->why, err);
 
-    td_sites sites = {.family = td_fit_spelling(delta, base),
-                      .may_be_reshaped = strcmp(base->format, "gguf") == 0};
+    td_sites sites = {
+        .family = td_fit_spelling(delta, base->kind.family, base->tensors, base->tensor_count),
+        .may_be_reshaped = strcmp(base->format, "gguf") == 0};
     td_status status = td_sites_index(&sites, base->tensors, base->tensor_count, err);
     if (status == TD_OK)
         status = attach_all(fit, &sites, delta, base, err);

@@ -18,8 +18,10 @@ td_status td_fit_family(td_fit *fit, const td_model *delta, const char *family, 
 /* Finds each of the delta's modules in the base, and compares their shapes. */
 td_status td_fit_base(td_fit *fit, const td_model *delta, const td_model *base, td_error *err);
 
-/* The family whose spellings are translated between the two; or NULL. */
-const char *td_fit_spelling(const td_model *delta, const td_model *base);
+/* The family whose spellings are translated between the delta and a base of this family, which
+ * may be NULL, and these tensors; or NULL. */
+const char *td_fit_spelling(const td_model *delta, const char *family, const td_tensor *tensors,
+                            size_t count);
 
 /* About the most memory that td_fit_base takes: a few spellings of each of the base's modules. */
 static inline uint64_t td_fit_memory(const td_model *base)

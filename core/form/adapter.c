@@ -20,11 +20,13 @@ static const char known_settings[] =
     /* about training, or about where it came from */
     "lora_dropout eva_config velora_config runtime_config inference_mode task_type auto_mapping "
     "peft_version base_model_name_or_path revision "
+    /* the same, from early versions and from ms-swift; PEFT ignores them */
+    "merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr "
     /* details that do nothing without a setting that is refused */
     "loftq_config corda_config astra_config lora_ga_config megatron_core qalora_group_size";
 
 /* The others, such as pissa, olora and loftq, train against a base that they have changed. */
-static const char plain_inits[] = "gaussian orthogonal eva mica nora";
+static const char plain_inits[] = "[Gg]aussian orthogonal eva mica nora";
 // clang-format on
 
 static const char peft_prefix[] = "base_model.model.";
@@ -245,6 +247,11 @@ static td_status read_config(td_adapter *adapter, td_error *err)
         return TD_OK;
     json_t *config;
     TD_TRY(td_side_json_read(&config, model, "adapter_config.json", err));
+    if (!json_is_object(config) && td_model_file(model, td_text_of("adapter_config.json"))) {
+        json_decref(config);
+        return td_fail(err, TD_CANNOT_MERGE,
+                       "adapter_config.json is empty or not a JSON object; copy it again");
+    }
     if (!config)
         return td_fail(err, TD_CANNOT_MERGE,
                        "it has PEFT's names but no adapter_config.json, so lora_alpha is unknown; "

@@ -36,8 +36,7 @@ static td_entry *find_only(const td_merger *m, const char *globs)
 
 static void find_tables(td_merger *m)
 {
-    const char *family = m->base->kind.family;
-    if (!family || strcmp(family, "llm") != 0)
+    if (!m->family || strcmp(m->family, "llm") != 0)
         return;
     m->embedding = find_only(m, "*embed_tokens.weight *wte.weight *word_embeddings.weight "
                                 "*tok_embeddings.weight *embed_in.weight token_embd.weight");
@@ -138,6 +137,23 @@ static td_status merge_adapter(td_merger *m, td_lora lora, td_error *err)
     return td_merge_deltas(m, tensors, count, err);
 }
 
+/* A model's kind comes from its stored names. Under a prefix lies perhaps one of several models, or
+ * one that the prefix hid. */
+static td_status find_family(td_merger *m, const td_tensor_set *set, td_error *err)
+{
+    m->family = m->base->kind.family;
+    while (set->outer && !set->prefix.length)
+        set = set->outer;
+    if (!set->outer)
+        return TD_OK;
+    td_kind kind;
+    td_merger_list(m);
+    td_classify(&kind, m->tensors, m->count, NULL, m->context->arena);
+    if (kind.family)
+        m->family = kind.family;
+    return td_arena_check(m->context->arena, err);
+}
+
 static td_status merge_all(merged_set *merged, td_merger *m, td_buffer *entries,
                            const merge_query *q, td_error *err)
 {
@@ -151,6 +167,7 @@ static td_status merge_all(merged_set *merged, td_merger *m, td_buffer *entries,
         m->entries[m->count] = td_set_at(q->base, m->count);
     if (strcmp(m->base->format, "gguf") != 0)
         TD_TRY(td_side_json_read(&m->config, m->base, "config.json", err));
+    TD_TRY(find_family(m, q->base, err));
     bool is_head_added;
     TD_TRY(add_head(&is_head_added, m, err));
 

@@ -4,15 +4,21 @@
 
 #include "core/fit/fit.h"
 
-td_status td_merger_index(td_merger *m, td_error *err)
+void td_merger_list(td_merger *m)
 {
     for (size_t i = 0; i < m->count; i++) {
         const td_entry *e = &m->entries[i];
         m->tensors[i] = (td_tensor){e->name.data, e->shape, .name_length = (uint16_t)e->name.length,
                                     .dtype = (uint8_t)e->dtype, .ndim = (uint8_t)e->ndim};
     }
+}
+
+td_status td_merger_index(td_merger *m, td_error *err)
+{
+    td_merger_list(m);
     td_sites_free(&m->sites);
-    m->sites = (td_sites){.family = td_fit_spelling(m->adapter.lora.model, m->base)};
+    m->sites = (td_sites){
+        .family = td_fit_spelling(m->adapter.lora.model, m->family, m->tensors, m->count)};
     return td_sites_index(&m->sites, m->tensors, m->count, err);
 }
 

@@ -21,7 +21,8 @@ typedef struct td_changes {
 typedef struct td_merger {
     const td_context *context;
     const td_model *base;
-    json_t *config; /* the base's config.json; or NULL */
+    const char *family; /* as in td_kind, of the entries */
+    json_t *config;     /* the base's config.json; or NULL */
 
     /* These three go together, in the order of the names. */
     td_entry *entries;
@@ -48,7 +49,9 @@ typedef struct td_merger {
 
 /* ---- merger.c ---- */
 
-/* Indexes the entries as they now are. */
+/* Fills in `tensors` from the entries as they now are. */
+void td_merger_list(td_merger *m);
+/* Does that, and indexes them. */
 td_status td_merger_index(td_merger *m, td_error *err);
 /* td_attach, which refuses whatever does not surely fit. */
 td_status td_merger_attach(td_attachment *found, td_merger *m, const td_module *module,

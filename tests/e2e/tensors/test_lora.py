@@ -180,6 +180,57 @@ def test_a_tied_head_is_untied(serve, tmp_path):
     assert config["tie_word_embeddings"] is False
 
 
+@pytest.mark.parametrize("prefixes", [["app.model."], ["policy.", "reference."]])
+def test_a_tied_head_is_found_under_a_prefix(serve, tmp_path, prefixes):
+    base, down, up = llama("F32"), normal(4, 50), normal(32, 4)
+    del base["lm_head.weight"]
+    write(tmp_path / "run/step", {p + name: base[name] for p in prefixes for name in base})
+    write_peft(
+        tmp_path / "lora", {f"{EMBED}.lora_embedding_A": down, f"{EMBED}.lora_embedding_B": up}
+    )
+    daemon, table = serve(tmp_path), base[EMBED + ".weight"]
+    for name, want in {EMBED: merged(table, down.T, up.T, 1.5), "lm_head": table}.items():
+        got = daemon.tensor("run/step", name + ".weight", strip_prefix=prefixes[0], lora="lora")
+        assert got.ok() == want.tobytes()
+
+
+def test_settings_as_other_versions_and_editors_save_them(serve, tmp_path):
+    base, factors = llama(), pair(Q, 32, 32)
+    write_base(tmp_path / "base", base)
+    early = {"enable_lora": None, "merge_weights": True, "init_lora_weights": "Gaussian"}
+    swift = {"lora_dtype": "float32", "lorap_lr_ratio": 16.0, "lorap_emb_lr": 1e-6}
+    write_peft(tmp_path / "lora", factors, rank_pattern=None, r=4.0, **early, **swift)
+    config = tmp_path / "lora/adapter_config.json"
+    config.write_bytes(config.read_text().replace(", ", ",\r\n").encode("utf-8-sig"))
+    check_model(serve(tmp_path), base, weights({Q: applied(base[Q + ".weight"], factors, 1.5)}))
+
+
+def test_lora_revision_pins_each_adapter(serve, tmp_path):
+    base, first, second = llama("F32"), pair(Q, 32, 32), pair(K, 16, 32)
+    write_base(tmp_path / "base", base)
+    write_peft(tmp_path / "a", first)
+    write_peft(tmp_path / "b", second)
+    daemon = serve(tmp_path)
+    pins = [daemon.model(name)["revision"] for name in "ab"]
+
+    def get(headers=None, **params):
+        return daemon.tensor("base", K + ".weight", headers, lora=["a", "b"], **params)
+
+    before = get(lora_revision=pins)
+    assert before.ok() == applied(base[K + ".weight"], second, 1.5).tobytes()
+    assert "one lora_revision for each" in get(lora_revision=pins[0]).error(
+        400, "invalid_parameter"
+    )
+    assert "lora 'a/" in get(lora_revision=pins[::-1]).error(409, "model_changed")
+    daemon.get("/models/base/export", lora_revision=pins[0]).error(400, "invalid_parameter")
+
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 12}
+    (tmp_path / "b/adapter_config.json").write_text(json.dumps(settings))
+    assert "lora 'b/" in get(lora_revision=pins).error(409, "model_changed")
+    after = get({"If-None-Match": before.headers["ETag"]})
+    assert after.ok() == applied(base[K + ".weight"], second, 3).tobytes()
+
+
 @pytest.mark.parametrize("is_conv1d", [True, False])
 def test_the_base_shows_whether_a_square_layer_is_transposed(serve, tmp_path, is_conv1d):
     stored = {"h.0.attn.c_attn": normal(24, 8), "h.0.attn.c_proj": normal(8, 8)}

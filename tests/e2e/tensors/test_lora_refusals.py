@@ -43,16 +43,20 @@ def gguf(tensors=GGUF, **keys):
     return lambda path: write_gguf_lora(path.with_suffix(".gguf"), tensors, **keys)
 
 
-def broken_config(path):
-    write_peft(path, PLAIN)
-    (path / "adapter_config.json").write_text("{")
+def with_config(text):
+    def make(path):
+        write_peft(path, PLAIN)
+        (path / "adapter_config.json").write_text(text)
+
+    return make
 
 
 # What the message must have, the adapter, and the base if it is not the usual one.
 # fmt: off
 CASES = [
     ("no adapter_config.json", file({f"base_model.model.{k}": v for k, v in PLAIN.items()})),
-    ("adapter_config.json is not valid", broken_config),
+    ("adapter_config.json is not valid", with_config("{")),
+    *(("adapter_config.json is empty or not", with_config(text)) for text in ["", "[]", "null"]),
     ("peft_type is ADALORA", peft(peft_type="ADALORA")),
     ("rank is 4, but r and rank_pattern say 8", peft(r=8)),
     ("rank_pattern say 2", peft(rank_pattern={"q_proj": 2})),
