@@ -267,6 +267,17 @@ static td_status link_directory(td_place *place, td_directory *directory, td_err
     return TD_OK;
 }
 
+/* The Hub's repos of large quantizations have a subfolder for each, and no model at the top. */
+static bool has_ggufs_below(const td_place *place)
+{
+    const td_directory *child;
+    SLIST_FOREACH (child, &place->children, sibling)
+        for (size_t i = 0; i < child->model_count; i++)
+            if (child->models[i]->format && strcmp(child->models[i]->format, "gguf") == 0)
+                return true;
+    return false;
+}
+
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err)
 {
@@ -282,8 +293,9 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     TD_TRY(td_arena_check(&section->arena, err));
     TD_TRY(summarize(directory, place->folder.real, err));
     directory->is_pipeline = place->parts == TD_ALL_PARTS;
-    directory->is_repo =
-        directory->model_count || (directory->is_pipeline && directory->side_files);
+    directory->is_repo = directory->model_count ||
+                         (directory->is_pipeline && directory->side_files) ||
+                         (commit && has_ggufs_below(place));
     if (directory->is_repo)
         td_scan_name_repo(scan, place, directory, place->alias);
     if (!children_are_sections(place))

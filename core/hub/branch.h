@@ -17,6 +17,7 @@ typedef struct td_branch {
     td_dtype dtype;                /* TD_DTYPE_UNKNOWN: as stored */
     const td_directory *directory; /* the repo's own or, with an adapter, its base's */
     const td_model *gguf;          /* that alone is shown, as a transformers repo; or NULL */
+    const char *gguf_folder;       /* the subfolder that holds it, or "" */
     const td_model *adapter;       /* that is merged in; or NULL */
 } td_branch;
 

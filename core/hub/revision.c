@@ -62,14 +62,25 @@ typedef struct stand_in {
     const td_model *source;
 } stand_in;
 
+static bool holds_weights(const td_member *member, const td_model *model)
+{
+    return member < model->members + model->weight_count || td_index_extension(member->file.name);
+}
+
+/* The base in another program's form lacks the adapter, and vLLM would load Mistral's first. */
+static bool is_unmerged_copy(const td_model *model)
+{
+    return td_matches_any(td_base_name(model->id), "consolidated* *.gguf *.onnx");
+}
+
 /* Whether the converted weights replace this file of a model beside them, or contradict it. */
 static bool is_superseded(const td_member *member, const td_model *model, stand_in by)
 {
     const char *name = member->file.name;
     if (td_is_quant_config_file(name))
         return by.converted->is_quantized || strcmp(name, "config.json") == 0;
-    bool is_weights = member < model->members + model->weight_count || td_index_extension(name);
-    return is_weights && (model == by.source || td_converted_replaces(by.source, model));
+    return holds_weights(member, model) &&
+           (model == by.source || td_converted_replaces(by.source, model));
 }
 
 static void note_time(lister *l, const td_member *member)
@@ -85,6 +96,8 @@ static td_status add_model(lister *l, const char *folder, const td_model *model,
     for (const td_member *m = model->members; m < model->members + model->member_count; m++) {
         note_time(l, m);
         bool is_offered = model->code == TD_OK || m < model->members + model->weight_count;
+        is_offered &=
+            !(l->query->branch->adapter && is_unmerged_copy(model) && holds_weights(m, model));
         if (is_offered && (!by.converted || !is_superseded(m, model, by)))
             TD_TRY(add_stored(l, folder, model, m, err));
     }
@@ -193,22 +206,30 @@ static td_status add_gguf(lister *l, const td_model *model, td_error *err)
     return TD_OK;
 }
 
-/* An adapter that was saved with a tokenizer was trained with it, perhaps with more tokens. */
+/* An adapter that was saved with a tokenizer was trained with it, perhaps with more tokens. If it
+ * has no vocabulary, but only settings or a chat template, the base's other files are still needed.
+ */
 static td_status use_tokenizer_of(lister *l, const td_model *adapter, td_error *err)
 {
-    bool has_tokenizer = td_model_file(adapter, td_text_of("tokenizer_config.json")) ||
-                         td_model_file(adapter, td_text_of("tokenizer.json"));
+    static const char settings[] =
+        "tokenizer_config.json special_tokens_map.json added_tokens.json chat_template*";
+    bool has_vocabulary = false;
+    for (const td_member *m = adapter->members; m < adapter->members + adapter->member_count; m++)
+        has_vocabulary |=
+            td_is_tokenizer_file(m->file.name) && !td_matches_any(m->file.name, settings);
     td_repo_entry *entries = TD_ITEMS(&l->entries, td_repo_entry);
     size_t kept = 0;
-    for (size_t i = 0; i < TD_ITEM_COUNT(&l->entries, td_repo_entry); i++)
-        if (!has_tokenizer || strchr(entries[i].path, '/') ||
-            !td_is_tokenizer_file(entries[i].path))
+    for (size_t i = 0; i < TD_ITEM_COUNT(&l->entries, td_repo_entry); i++) {
+        const char *path = entries[i].path;
+        if (strchr(path, '/') || !td_is_tokenizer_file(path) ||
+            !(has_vocabulary || td_model_file(adapter, td_text_of(path))))
             entries[kept++] = entries[i];
+    }
     td_buffer_truncate(&l->entries, kept * sizeof *entries);
     TD_TRY(td_model_hold(adapter, l->context->arena, err));
     for (const td_member *m = adapter->members; m < adapter->members + adapter->member_count; m++) {
         note_time(l, m);
-        if (has_tokenizer && td_is_tokenizer_file(m->file.name))
+        if (td_is_tokenizer_file(m->file.name))
             TD_TRY(add_stored(l, "", adapter, m, err));
     }
     return TD_OK;
@@ -319,8 +340,8 @@ static void hash_query(td_hash *hash, const void *what)
 {
     const td_revision_query *query = what;
     const td_branch *branch = query->branch;
-    uint64_t fields[] = {(uintptr_t)branch->gguf, (uintptr_t)branch->adapter, query->portable,
-                         query->is_asked_by_commit};
+    uint64_t fields[] = {(uintptr_t)branch->gguf, (uintptr_t)branch->adapter, branch->dtype,
+                         query->portable, query->is_asked_by_commit};
     td_hash_bytes(hash, branch->directory->fingerprint, TD_TAG_DIGITS);
     td_hash_bytes(hash, fields, sizeof fields);
     td_hash_bytes(hash, branch->name, strlen(branch->name));

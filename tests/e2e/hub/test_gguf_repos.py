@@ -8,65 +8,20 @@ import re
 import numpy as np
 import pytest
 from huggingface_hub.errors import RevisionNotFoundError
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 
 from support.daemon import is_sanitized, tensord
-from support.gguf_models import converted, keys_of, tokenizer_keys, write_model
-from support.hub import client, write
-
-CONFIG = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
-    "rms_norm_eps": 1e-5,
-}
-BYTE_LEVEL = tokenizer_keys(
-    model="gpt2",
-    pre="gpt-2",
-    tokens=["a", "b", "ab", "<|endoftext|>"],
-    token_type=[1, 1, 1, 3],
-    merges=["a b"],
-    eos_token_id=3,
+from support.gguf_models import keys_of, tokenizer_keys, write_model
+from support.gguf_repos import (
+    CONFIG,
+    Q,
+    assert_holds,
+    file,
+    llama,
+    normal,
+    write_llama,
 )
-KEYS = keys_of("llama", CONFIG) | BYTE_LEVEL
-Q = "model.layers.0.self_attn.q_proj.weight"
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def llama(seed=0, vocabulary=32, width=64):
-    shapes = {"embed_tokens": (vocabulary, width), "norm": (width,)}
-    block = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    block |= {f"self_attn.{p}_proj": (width, width) for p in "qo"}
-    block |= {f"self_attn.{p}_proj": (width // 2, width) for p in "kv"}
-    block |= {"mlp.gate_proj": (96, width), "mlp.up_proj": (96, width)}
-    block |= {"mlp.down_proj": (width, 96)}
-    shapes |= {f"layers.0.{name}": shape for name, shape in block.items()}
-    return {
-        f"model.{name}.weight": normal(*shape, seed=100 * seed + i)
-        for i, (name, shape) in enumerate(shapes.items())
-    }
-
-
-def write_llama(path, keys=None, tensors=None, original=None, **options):
-    """None removes a key or a tensor."""
-    stored = converted("llama", CONFIG, original or llama()) | (tensors or {})
-    stored = {name: values for name, values in stored.items() if values is not None}
-    return write_model(path, KEYS | (keys or {}), stored, **options)
-
-
-def file(daemon, repo, name, revision="f32"):
-    return daemon.get(f"/hf/{repo}/resolve/{revision}/{name}")
-
-
-def assert_holds(body, tensors):
-    np.testing.assert_equal(load(body), tensors)
-
+from support.hub import client, write
 
 # ---- Tensors ----
 
