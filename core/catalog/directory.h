@@ -17,8 +17,9 @@ typedef struct td_directory {
     /* If no sound model lists the side files, a model without tensors that does; else NULL. */
     td_model *side_files;
     bool is_repo;
-    bool is_pipeline; /* of diffusers: it has a model_index.json */
-    bool is_part;     /* of the pipeline that its parent is: unet/, 2_Dense/ */
+    bool is_pipeline;   /* of diffusers: it has a model_index.json */
+    bool is_part;       /* of the pipeline that its parent is: unet/, 2_Dense/ */
+    bool needs_adapter; /* it is an Ollama model that runs with one, from another layer */
     SLIST_HEAD(td_directories, td_directory) children;
     SLIST_ENTRY(td_directory) sibling;
 

@@ -62,6 +62,14 @@ static td_status add_layers(td_scan *scan, td_model_builder *builder, td_folder 
     return TD_OK;
 }
 
+static bool has_adapter(const td_table *manifest)
+{
+    for (size_t p = 0; p < manifest->placement_count; p++)
+        if (strcmp(manifest->placements[p].name, "adapter") == 0)
+            return true;
+    return false;
+}
+
 static td_status list_model(td_scan *scan, td_place *place, const td_table *manifest,
                             const char *suffix, td_error *err)
 {
@@ -87,10 +95,13 @@ static td_status list_model(td_scan *scan, td_place *place, const td_table *mani
         td_scan_alias(scan, store, model, untagged);
     if (!model || suffix[0])
         return TD_OK;
-    /* The Hub's clients refuse a colon in a repo's name. */
-    const char *repos[] = {td_arena_printf(arena, "%s-%s", untagged, tag),
+    /* The Hub's clients refuse a colon in a repo's name, and a third part such as hf.co. */
+    bool has_host = strchr(name, '/') != strrchr(name, '/');
+    const char *repos[] = {td_arena_printf(arena, "%s%s-%s", store->prefix,
+                                           has_host ? strchr(name, '/') + 1 : name, tag),
                            is_latest ? untagged : NULL, NULL};
-    return repos[0] ? td_scan_record_alone(scan, place, model, repos, err) : td_fail_memory(err);
+    return repos[0] ? td_scan_record_alone(scan, place, model, has_adapter(manifest), repos, err)
+                    : td_fail_memory(err);
 }
 
 static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)

@@ -308,7 +308,7 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
 }
 
 td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *model,
-                               const char *const *names, td_error *err)
+                               bool needs_adapter, const char *const *names, td_error *err)
 {
     td_arena *arena = &scan->section->arena;
     td_directory alone = {td_file_copy(arena, &place->self),
@@ -316,6 +316,7 @@ td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *m
                           .main = model,
                           .models = td_arena_copy(arena, &model, sizeof(td_model *)),
                           .is_repo = true,
+                          .needs_adapter = needs_adapter,
                           .watch = scan->options.watch};
     td_directory *directory = td_arena_copy(arena, &alone, sizeof alone);
     TD_TRY(td_arena_check(arena, err));

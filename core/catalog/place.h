@@ -77,7 +77,7 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
                          td_error *err);
 /* Makes a repo of one model that has no directory to itself. The list of names ends with NULL. */
 td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *model,
-                               const char *const *names, td_error *err);
+                               bool needs_adapter, const char *const *names, td_error *err);
 /* `name` already has the place's prefix. */
 void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
                        const char *name);

@@ -217,6 +217,11 @@ static td_status find_by_commit(const gguf **chosen, const gguf *ggufs, size_t c
 static td_status choose_gguf(td_branch *branch, const td_context *context, td_text ending,
                              td_text commit, td_error *err)
 {
+    if (branch->directory->needs_adapter)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "Ollama runs it with an adapter, which this would lack; export it with "
+                       "names=transformers and lora=%.300s/adapter",
+                       branch->directory->main->id);
     td_buffer list = {0};
     TD_TRY(find_ggufs(&list, branch->directory, context->arena, err));
     const gguf *ggufs = TD_ITEMS(&list, gguf), *chosen = NULL;

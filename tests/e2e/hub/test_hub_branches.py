@@ -1,5 +1,7 @@
 """Which GGUF a revision shows, and which base `merged` has."""
 
+import hashlib
+import json
 import re
 
 import numpy as np
@@ -107,6 +109,30 @@ def test_endings_that_fit_none_or_several_or_a_broken_file(serve, tmp_path):
     assert "truncated" in file(daemon, "m", "config.json", "f16-Q8_0").error(422, "invalid_model")
     for name in ("f16-", "main-Q8_0", "merged-Q8_0", "0" * 39 + "9"):
         assert "ask for main" in refusal(daemon, "m", name)
+
+
+def test_ollama_models_from_another_host_or_with_an_adapter(serve, tmp_path):
+    def layer(role, blob):
+        digest = hashlib.sha256(blob.read_bytes()).hexdigest()
+        blob.rename(blob.with_name(f"sha256-{digest}"))
+        return {"mediaType": f"application/vnd.ollama.image.{role}", "digest": f"sha256:{digest}"}
+
+    down, up = loras.normal(4, 64), loras.normal(32, 4)
+    factors = {"blk.0.attn_v.weight.lora_a": down, "blk.0.attn_v.weight.lora_b": up}
+    model = layer("model", write_llama(tmp_path / "blobs/new"))
+    loras.write_gguf_lora(tmp_path / "blobs/new", factors)
+    manifests = {
+        "hf.co/acme/m-GGUF/Q8_0": [model],
+        "registry.ollama.ai/library/tuned/1b": [model, layer("adapter", tmp_path / "blobs/new")],
+    }
+    for name, layers in manifests.items():
+        write(tmp_path / "manifests", {name: json.dumps({"layers": layers}).encode()})
+    daemon = serve(tmp_path)
+    assert_holds(file(daemon, "acme/m-GGUF-Q8_0", "model.safetensors").ok(), llama())
+    assert "lora=tuned:1b/adapter" in refusal(daemon, "tuned-1b", "f32")
+    name = Q.replace("q_proj", "v_proj")
+    got = daemon.tensor("tuned:1b", name, names="transformers", lora="tuned:1b/adapter").ok()
+    assert got == loras.merged(llama()[name], up, down, 1.5).tobytes()
 
 
 # ---- merged ----
