@@ -365,39 +365,52 @@ static td_status read_config(planner *p, td_error *err)
     return td_arena_check(p->context->arena, err);
 }
 
-static td_status plan_files(planner *p, td_error *err)
+/* Merges the LoRAs into the set and the config, and plans an output for each tensor to load. */
+static td_status plan_outputs(const td_tensor_set **set, planner *p, const td_lora *loras,
+                              size_t lora_count, td_error *err)
 {
-    const td_tensor_set *set;
-    TD_TRY(read_config(p, err));
-    TD_TRY(td_set_dequantized(&set, p->context, p->of.model, err));
-    TD_TRY(td_set_as_transformers(&set, p->context, set, err));
-    if (p->of.adapter) {
-        TD_TRY(td_set_merged(&set, p->context, set, &(td_lora){p->of.adapter, 1}, 1, err));
-        TD_TRY(td_merge_config(p->config, set, err));
-        TD_TRY(td_model_hold(p->of.adapter, p->context->arena, err));
+    if (lora_count) {
+        TD_TRY(td_set_merged(set, p->context, *set, loras, lora_count, err));
+        TD_TRY(td_merge_config(p->config, *set, err));
     }
     p->dtype = p->of.dtype               ? p->of.dtype
                : stated_dtype(p->config) ? stated_dtype(p->config)
                                          : TD_BF16;
-    TD_TRY(read_metadata(p, set, err));
+    TD_TRY(read_metadata(p, *set, err));
     td_loader_facts facts = {0};
-    td_status status = add_outputs(p, &facts, set, err);
+    td_status status = add_outputs(p, &facts, *set, err);
     td_loader_facts_free(&facts);
-    TD_TRY(status);
+    return status;
+}
+
+static td_status plan_files(planner *p, td_error *err)
+{
+    const td_model *adapter = p->of.adapter;
+    const td_tensor_set *set;
+    TD_TRY(read_config(p, err));
+    TD_TRY(td_set_dequantized(&set, p->context, p->of.model, err));
+    TD_TRY(td_set_as_transformers(&set, p->context, set, err));
+    if (adapter)
+        TD_TRY(td_model_hold(adapter, p->context->arena, err));
+    TD_TRY(plan_outputs(&set, p, &(td_lora){adapter, 1}, adapter != NULL, err));
     TD_TRY(check_file_name(p, err));
     TD_TRY(cut_shards(p, err));
     return add_files(p, err);
 }
 
+static td_status finish(planner *p, td_status status)
+{
+    td_buffer_free(&p->outputs);
+    td_buffer_free(&p->shards);
+    json_decref(p->config);
+    json_decref(p->metadata);
+    return status;
+}
+
 static td_status make_plan(void *plan, const td_context *context, const void *what, td_error *err)
 {
     planner p = {*(const td_converted_query *)what, plan, .context = context};
-    td_status status = plan_files(&p, err);
-    td_buffer_free(&p.outputs);
-    td_buffer_free(&p.shards);
-    json_decref(p.config);
-    json_decref(p.metadata);
-    return status;
+    return finish(&p, plan_files(&p, err));
 }
 
 uint64_t td_converted_memory(const td_converted_query *query)
@@ -431,4 +444,73 @@ td_status td_converted_get(const td_converted **converted, const td_context *con
     TD_TRY(td_plan_get(&plan, context, &kind, query, err));
     *converted = plan;
     return TD_OK;
+}
+
+/* ---- The description, for a client that fetches tensors instead of files ---- */
+
+static td_status describe_configs(td_buffer *out, const planner *p, td_error *err)
+{
+    static const char generation_name[] = "generation_config.json";
+    td_buffer config = {0}, stored = {0};
+    td_status status =
+        p->texts ? TD_OK : td_side_text_read(&stored, p->of.model, generation_name, err);
+    td_text generation = td_text_in(&stored);
+    for (size_t i = 0; p->texts && i < p->texts->count; i++)
+        if (strcmp(p->texts->files[i].name, generation_name) == 0)
+            generation = p->texts->files[i].text;
+    write_config(&config, p);
+
+    /* As text, since Python's JSON may hold Infinity. */
+    json_t *files = config.failed ? NULL : json_object();
+    files = td_json_with(files, "config.json", td_json_text(td_text_in(&config)));
+    if (generation.length)
+        files = td_json_with(files, generation_name, td_json_text(generation));
+    td_json_append(out, files);
+    td_buffer_free(&config);
+    td_buffer_free(&stored);
+    return status;
+}
+
+static td_status describe(td_buffer *out, planner *p, const td_form *form, td_error *err)
+{
+    const td_tensor_set *set;
+    td_form of_base = {form->prefix, .as_transformers = true};
+    TD_TRY(read_config(p, err));
+    TD_TRY(td_set_in_form(&set, p->context, p->of.model, &of_base, true, err));
+    TD_TRY(plan_outputs(&set, p, form->loras, form->lora_count, err));
+
+    td_buffer_puts(out, "{\"files\":");
+    TD_TRY(describe_configs(out, p, err));
+    td_buffer_puts(out, ",\"tensors\":[");
+    for (size_t i = 0; i < TD_ITEM_COUNT(&p->outputs, td_output); i++) {
+        const td_output *output = &TD_ITEMS(&p->outputs, td_output)[i];
+        const td_array *array = output->array;
+        td_entry entry;
+        TD_TRY(td_set_find(&entry, set, output->name, err));
+        /* Without dtype=, a quantized model's names lead to its tensors as stored. */
+        bool is_computed =
+            td_target_of(array->dtype) != TD_TARGET_COUNT && td_dtype_is_real(array->dtype) &&
+            (p->converted->is_quantized || entry.values || array->dtype != entry.dtype);
+        td_buffer_puts(out, i ? "," : "");
+        td_json_append(out, json_pack("{so ss so sb}", "name", td_json_text(output->name), "dtype",
+                                      td_output_dtype_name(output), "shape",
+                                      td_json_shape(array->shape, array->ndim), "computed",
+                                      is_computed));
+    }
+    td_buffer_puts(out, "]}");
+    return td_buffer_check(out, err);
+}
+
+td_status td_converted_describe(td_buffer *out, const td_context *context, const td_model *model,
+                                const td_form *form, td_dtype dtype, td_error *err)
+{
+    if (td_is_peft_adapter(model))
+        return td_fail(err, TD_UNSUPPORTED_ARCHITECTURE,
+                       "it is an adapter; ask for its base, and give this one as lora=");
+    if (!is_gguf(model) && !td_model_file(model, td_text_of("config.json")))
+        return td_fail(err, TD_UNSUPPORTED_ARCHITECTURE,
+                       "it has no config.json; put the one that transformers saved beside it");
+    planner p = {{model, .dtype = dtype}, &(td_converted){0}, .context = context};
+    TD_TRY(td_context_admit(context, false, td_converted_memory(&p.of), err));
+    return finish(&p, describe(out, &p, form, err));
 }

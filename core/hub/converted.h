@@ -2,7 +2,7 @@
  * index, and config.json. Each is a view; no file holds its bytes. */
 #pragma once
 
-#include "core/model/model.h"
+#include "core/form/form.h"
 #include "core/view/view.h"
 
 typedef struct td_converted_file {
@@ -34,6 +34,11 @@ td_status td_converted_get(const td_converted **converted, const td_context *con
                            const td_converted_query *query, td_error *err);
 /* About the most memory that making that plan takes. */
 uint64_t td_converted_memory(const td_converted_query *query);
+
+/* Appends the JSON of the route `pretrained`: the configs and the tensors that such files would
+ * hold. The form's names are taken to be transformers'. An unknown dtype keeps the plain floats. */
+td_status td_converted_describe(td_buffer *out, const td_context *context, const td_model *model,
+                                const td_form *form, td_dtype dtype, td_error *err);
 
 /* Whether `other`, which lies beside the main weights, is the same weights in another form. */
 bool td_converted_replaces(const td_model *main, const td_model *other);

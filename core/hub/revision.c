@@ -306,6 +306,11 @@ static td_status list_entries(td_revision *revision, lister *l, td_error *err)
         return td_fail(err, TD_MODEL_NOT_FOUND, "none of its parts can be converted");
     if (branch->adapter)
         TD_TRY(use_tokenizer_of(l, branch->adapter, err));
+    const td_model *model = branch->gguf ? branch->gguf : branch->directory->main;
+    revision->model = model && model->code == TD_OK ? model : NULL;
+    revision->adapter = branch->adapter;
+    revision->dtype = branch->dtype;
+    revision->is_converted = converts;
     sort_without_repeats(&l->entries);
     size_t files = TD_ITEM_COUNT(&l->entries, td_repo_entry);
     TD_TRY(tag_files(revision->commit, l, 0, files, 0, err));

@@ -19,6 +19,10 @@ typedef struct td_revision {
     char commit[TD_COMMIT_DIGITS + 1];
     bool is_snapshot; /* the commit is a Hugging Face cache's, and so says nothing of the disk */
     time_t modified;
+    /* What its main weights are made from. Either model may be NULL. */
+    const td_model *model, *adapter;
+    td_dtype dtype;
+    bool is_converted;
     const td_repo_entry *entries; /* by path */
     size_t count;
 } td_revision;

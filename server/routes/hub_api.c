@@ -55,6 +55,21 @@ static td_status append_entry(api_call *q, const td_repo_entry *entry, bool expa
     return td_request_admit_text(q->request, &q->text, err);
 }
 
+static json_t *describe_pinned(const td_model *model)
+{
+    return model ? json_pack("{soss}", "id", td_json_string(model->id), "revision", model->revision)
+                 : json_null();
+}
+
+/* Leads from a repo's commit to the routes under /models, which can send parts of tensors. */
+static json_t *describe_source(const td_revision *revision)
+{
+    const char *dtype = revision->dtype ? td_dtypes[revision->dtype].name : NULL;
+    return json_pack("{so so sb so}", "model", describe_pinned(revision->model), "lora",
+                     describe_pinned(revision->adapter), "converted", revision->is_converted,
+                     "dtype", td_json_string(dtype));
+}
+
 static td_status write_info(api_call *q, td_error *err)
 {
     /* Each path is held once in the tree, and up to twice in the text while that grows. */
@@ -78,6 +93,7 @@ static td_status write_info(api_call *q, td_error *err)
     json_t *info = json_pack("{so so ss so so}", "id", td_json_text(q->path.repo), "modelId",
                              td_json_text(q->path.repo), "sha", q->revision->commit, "lastModified",
                              date_of(q->revision), "siblings", siblings);
+    info = td_json_with(info, "tensord", describe_source(q->revision));
     info = td_json_with(info, "gated", json_false());
     /* Older clients fail without these. */
     info = td_json_with(info, "private", json_false());

@@ -62,7 +62,7 @@ static td_status check_lora_revisions(const td_form *form, td_request *request, 
     return TD_OK;
 }
 
-static td_status read_form(td_form *form, td_request *request, td_error *err)
+td_status td_read_form(td_form *form, td_request *request, td_error *err)
 {
     const char **loras, **scales;
     td_form_params params = {.strip_prefix = td_request_param(request, "strip_prefix"),
@@ -88,7 +88,7 @@ td_status td_request_set(const td_tensor_set **set, td_request *request, bool de
     if (!request->sets[dequantized]) {
         td_form form = {0};
         if (has_form(request))
-            TD_TRY(read_form(&form, request, err));
+            TD_TRY(td_read_form(&form, request, err));
         TD_TRY(td_set_in_form(set, &request->context, request->model, &form, dequantized, err));
         request->sets[dequantized] = *set;
     }

@@ -5,6 +5,8 @@
 #include "core/view/output.h"
 #include "server/http/request.h"
 
+/* Parses strip_prefix=, names= and lora=, and finds the adapters. */
+td_status td_read_form(td_form *form, td_request *request, td_error *err);
 /* The model in the form that strip_prefix=, names= and lora= ask for. */
 td_status td_request_set(const td_tensor_set **set, td_request *request, bool dequantized,
                          td_error *err);

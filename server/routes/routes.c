@@ -29,6 +29,8 @@ const td_route td_routes[] = {
      .flags = TD_ROUTE_CHECKS_FILES},
     {"GET", "/models/{id}/compatible", td_route_compatible,
      .params = PARAMS("base", "family", "revision")},
+    {"GET", "/models/{id}/pretrained", td_route_pretrained, PARAMS(FORM, "dtype", "revision"),
+     .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/stats", td_route_model_stats, PARAMS(FORM, "match", "revision"),
      .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/stats/{name}", td_route_tensor_stats, PARAMS(FORM, SELECTION, "revision"),

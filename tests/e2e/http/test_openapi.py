@@ -238,7 +238,7 @@ def test_every_model_and_tensor_is_described_as_documented(api, send, holdings):
     for real in holdings:
         model = real["id"][0]
         formats.add(get("", id=model)["format"])
-        for route in ("/metadata", "/tensors", "/stats", "/check"):
+        for route in ("/metadata", "/tensors", "/pretrained", "/stats", "/check"):
             get(route, id=model)
         get("/diff", {"against": "types"}, id=model)
         get("/compatible", {"base": "org/llama"}, id=model)

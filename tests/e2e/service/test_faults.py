@@ -201,6 +201,7 @@ REQUESTS = [
     "/models/m/export?shard=1/2&plan=llama",
     "/models/cut/export?shard=1/2&plan=llama",
     "/models/m/batch",
+    "/models/m/pretrained?dtype=f16",
     "/models/m/stats",
     "/models/large/stats/w?slice=::2",
     "/models/m/diff?against=m",
