@@ -85,11 +85,14 @@ class RemoteModel:
             self.source = Source(
                 server, name, revision=revision, names=names, lora=lora, strip_prefix=strip_prefix
             )
-            self.specs = {s.name: s for s in self.source.specs(dtype_parameter(dtype), match)}
+            self.specs = {s.name: s for s in self._list(dtype_parameter(dtype), match)}
             self.fetcher = Fetcher(self.source, connections)
         except BaseException:
             server.close()
             raise
+
+    def _list(self, dtype: str | None, match: str | None) -> list[Spec]:
+        return self.source.specs(dtype, match)
 
     def __enter__(self) -> "RemoteModel":
         return self
