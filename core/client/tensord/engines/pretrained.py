@@ -73,10 +73,24 @@ def _loading(progress: bool | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, core_model_loading, "GLOBAL_WORKERS", workers)
         core_model_loading.GLOBAL_WORKERS = 4 * GROUP_READS
-        if not is_shown and transformers.logging.is_progress_bar_enabled():
-            stack.callback(transformers.logging.enable_progress_bar)
-            transformers.logging.disable_progress_bar()
+        if not is_shown:
+            set_hook = transformers.logging.set_tqdm_hook
+            stack.callback(set_hook, set_hook(lambda bar, a, k: bar(*a, **k | {"disable": True})))
         yield
+
+
+@contextlib.contextmanager
+def _explaining(model_class: type) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "above report" not in str(error):  # transformers has no class for these
+            raise
+        raise Error(
+            "expectation_failed",
+            f"the model's tensors do not fit {model_class.__name__}; transformers has logged "
+            "which. Check its config.json, and model_class=",
+        ) from error
 
 
 def _check_filled(model: Any, report: dict[str, Any], name: str) -> None:
@@ -146,7 +160,7 @@ def from_pretrained(
             _check_auto_dtype(remote)
         found = find_class(folder, model_class, config, trusts_code)
         reader = Reader(remote.fetcher)
-        with _loading(progress):
+        with _loading(progress), _explaining(found):
             model, report = found.from_pretrained(
                 None,
                 config=config or str(folder),
