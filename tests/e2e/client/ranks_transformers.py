@@ -1,7 +1,6 @@
 """One rank of test_ranks.py. Each check compares with what the engine loads from disk."""
 
 import datetime
-import functools
 import os
 import sys
 from pathlib import Path
@@ -31,9 +30,9 @@ def assert_equal(got, want):
     torch.testing.assert_close(local(got), local(want), rtol=0, atol=0)
 
 
-def tensor_parallel(name):
+def tensor_parallel(name, **more):
     got, want = (
-        load(f"{root}/{name}", distributed_config=DistributedConfig(tp_size=2))
+        load(f"{root}/{name}", distributed_config=DistributedConfig(tp_size=2, **more))
         for load, root in [
             (tensord.from_pretrained, MODELS),
             (AutoModelForCausalLM.from_pretrained, SERVED),
@@ -91,7 +90,13 @@ def transformers_on_two_revisions():
 torch.set_grad_enabled(False)
 patience = datetime.timedelta(minutes=3)
 dist.init_process_group("gloo", f"file://{Path.cwd()}/store", patience, 2, RANK)
-checks = {name: functools.partial(tensor_parallel, name) for name in ("llama", "mixtral")}
-others = [reader_on_two_revisions, transformers_on_two_revisions]
-report(checks | {"dcp": dtensors} | {check.__name__: check for check in others})
+report(
+    {
+        "llama": lambda: tensor_parallel("llama"),
+        "mixtral": lambda: tensor_parallel("mixtral", ep_size=2),
+        "dcp": dtensors,
+        "reader_on_two_revisions": reader_on_two_revisions,
+        "transformers_on_two_revisions": transformers_on_two_revisions,
+    }
+)
 dist.destroy_process_group()

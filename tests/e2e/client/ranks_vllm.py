@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 import sys
+import unittest.mock
 from pathlib import Path
 
 import torch
@@ -13,6 +14,9 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_executor.models.mixtral import MixtralForCausalLM
+from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import tensord
@@ -68,6 +72,11 @@ def changed():
     refused(config, "model_not_found", config.model_config.revision.resolved)
 
 
+def own_token():
+    with unittest.mock.patch.dict(os.environ, TENSORD_TOKEN="another-of-20-letters"):
+        refused(configure("tiny/tied", load_format="tensord"), "unauthorized", "TENSORD_TOKEN")
+
+
 def local_folder():
     config = configure(SERVED / "tiny/llama", load_format="tensord")
     refused(config, "invalid_parameter", "HF_ENDPOINT")
@@ -75,16 +84,20 @@ def local_folder():
 
 def native(check, *args):
     """Llama is built from transformers' modules unless vLLM's own class is asked for."""
-    own = "vllm.model_executor.models.llama:LlamaForCausalLM"
-    ModelRegistry.register_model("LlamaForCausalLM", own)
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
     check(*args)
 
 
+# Of a class that is registered only by name, vLLM asks a new process, which takes 10 s.
+for known in (MixtralForCausalLM, TransformersForCausalLM):
+    ModelRegistry.register_model(known.__name__, known)
 call = functools.partial
 report(
     {
+        "mixtral": call(compare, "mixtral"),  # first, since the first model sets up the groups
         "llama": call(compare, "llama"),
-        "mixtral": call(compare, "mixtral"),
+        "tied": call(compare, "tied"),
+        "gptq": call(compare, "gptq"),
         "experts": call(compare, "experts", enable_expert_parallel=True),
         "gptq at bf16": call(compare, "gptq", "bf16", "gptq-decoded", dtype="bfloat16"),
         "gguf at bf16-Q8_0": call(compare, "gguf", "bf16-Q8_0", "gguf-decoded", dtype="bfloat16"),
@@ -93,6 +106,7 @@ report(
         "no k_proj": call(withheld, "no-k_proj", "_proj.weight"),
         "no expert": call(withheld, "no-expert", "w13_weight"),
         "changed": changed,
+        "own token": own_token,
         "local folder": local_folder,
         "native": call(native, compare, "native"),
         "native, no k_proj": call(native, withheld, "no-k_proj", "qkv_proj.weight"),

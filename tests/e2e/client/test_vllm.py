@@ -29,6 +29,7 @@ def served(python, torch, ggml, tmp_path_factory):
         tiny.make().save_pretrained(repos / name)
     for name in ("mixtral", "experts", "no-expert"):
         tiny.make("mixtral", num_local_experts=4).save_pretrained(repos / name)
+    tiny.make(tie_word_embeddings=True).save_pretrained(repos / "tied")
     tiny.withhold(repos / "no-down_proj", "down_proj.weight")
     tiny.withhold(repos / "no-k_proj", "k_proj.weight")
     tiny.withhold(repos / "no-expert", "experts.2.w3.weight")
@@ -78,6 +79,11 @@ def test_each_rank_gets_its_part_and_no_file(ranks, served, name):
         assert not [e for e in rank.exchanges if e.target.startswith("/hf") and len(e.body) > 1e5]
 
 
+@pytest.mark.parametrize("check", ["tied", "gptq"])
+def test_tied_and_packed_weights_load_as_stored(ranks, check):
+    assert_passed(ranks, check)
+
+
 @pytest.mark.parametrize("check", ["gptq at bf16", "gguf at bf16-Q8_0", "lora at merged"])
 def test_a_computed_revision_loads_as_its_values_do(ranks, check):
     assert_passed(ranks, check)
@@ -90,6 +96,10 @@ def test_a_withheld_tensor_is_an_error(ranks, check):
 
 def test_weights_of_another_revision_than_the_config_are_refused(ranks):
     assert_passed(ranks, "changed")
+
+
+def test_tensords_own_token_outranks_the_hubs(ranks):
+    assert_passed(ranks, "own token")
 
 
 def test_a_model_that_is_not_on_the_daemon_is_refused(ranks):
