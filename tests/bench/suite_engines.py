@@ -62,7 +62,8 @@ def run(scratch: Path) -> Iterator[Row]:
         print("no transformers: run with TD_WITH_TORCH=1", file=sys.stderr)
         return
     size = write_model(scratch / "models" / REPO)
-    sums, peaks = set(), []
+    sums: set[int] = set()
+    peaks: list[int] = []
 
     def rate(way: str) -> float:
         with tempfile.TemporaryDirectory(dir=scratch) as home:

@@ -60,7 +60,8 @@ def save_gptq(folder: Path) -> Any:
             module.weight.data = torch.tensor(layer.values).contiguous()
     model.config.save_pretrained(folder)
     save_file(stored, folder / "model.safetensors")
-    edit_config(folder, dtype="float16", quantization_config=layer.settings)
+    settings = {"sym": True, "desc_act": False} | (layer.settings or {})  # vLLM needs both
+    edit_config(folder, dtype="float16", quantization_config=settings)
     return model
 
 
@@ -74,7 +75,7 @@ def save_gguf(path: Path, model: Any, ggml: Any, kind: str) -> None:
     keys = gguf_models.keys_of("llama", config) | gguf_models.tokenizer_keys(
         model="llama",
         tokens=["<unk>", "<s>", "</s>", *words],
-        scores=[0.0] * config["vocab_size"],
+        scores=[-float(number) for number in range(config["vocab_size"])],
         token_type=[2, 3, 3] + [1] * len(words),
         bos_token_id=1,
         eos_token_id=2,
@@ -98,5 +99,5 @@ def save_lora(folder: Path, base: Any, base_name: str, **settings: Any) -> Any:
         elif "modules_to_save" in name:
             parameter.data.normal_(std=0.05)
     adapted.peft_config["default"].base_model_name_or_path = base_name
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
     return adapted.merge_and_unload().eval()

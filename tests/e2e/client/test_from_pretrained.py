@@ -257,6 +257,7 @@ def test_ollamas_model_loads_by_its_name(torch, tiny, ggml, serve, assert_same, 
     assert_same(got, plain, False)
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("case", ["plain", "more tokens", "own head"])
 def test_a_lora_is_merged_as_peft_does(torch, tiny, daemon, folder, load, assert_same, case):
     base = tiny.make(dtype=torch.float32, tie_word_embeddings=case == "own head")

@@ -76,7 +76,8 @@ def test_each_rank_gets_its_part_and_no_file(ranks, served, name):
     for rank in ranks:
         print(name, rank.received(f"tiny/{name}") / size)
         assert 0.49 < rank.received(f"tiny/{name}") / size <= 0.55
-        assert not [e for e in rank.exchanges if e.target.startswith("/hf") and len(e.body) > 1e5]
+        files = [e for e in rank.exchanges if e.target.startswith(f"/hf/tiny/{name}/")]
+        assert 0 < sum(len(e.body) for e in files) < 10_000
 
 
 @pytest.mark.parametrize("check", ["tied", "gptq"])

@@ -185,6 +185,8 @@ def steered(case, holdings, rng):
     real, other = rng.choice(holdings), rng.choice(rng.choice(holdings)["id"])
     if operation.path.startswith("/web/"):
         real = {"path": PAGE_FILES}
+    elif operation.path.endswith("/pretrained"):  # most models have no config
+        real = {"id": [*REPOS, *real["id"]]}
     elif "/tree/{rev}/" in operation.path:
         real = {"repo": ["org/llama"], "rev": REVISIONS, "path": ["pooling"]}
     elif operation.path.startswith("/hf/"):
