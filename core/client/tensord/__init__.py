@@ -18,4 +18,8 @@ else:
         module = {"from_pretrained": "pretrained", "StorageReader": "storage_reader"}.get(name)
         if not module:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".engines.{module}", __name__), name)
+        try:
+            return getattr(importlib.import_module(f".engines.{module}", __name__), name)
+        except ImportError as error:
+            needs = "torch and transformers 5" if module == "pretrained" else "torch"
+            raise Error("invalid_parameter", f"{name} needs {needs}: {error}") from error

@@ -142,6 +142,14 @@ def test_the_reader_fills_plain_tensors_with_any_planner(torch, stored, daemon):
         tensord.StorageReader(f"{daemon.url}/models/other")
 
 
+def test_a_missing_engine_is_named():
+    code = "import sys, tensord; sys.modules['torch'] = None; tensord.from_pretrained"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT / "core/client", capture_output=True
+    )
+    assert b"tensord.Error: from_pretrained needs torch and transformers 5" in done.stderr
+
+
 def test_importing_the_package_imports_no_engine():
     code = (
         "import sys, tensord, tensord.engines; from tensord import *\n"

@@ -169,7 +169,8 @@ def from_pretrained(
                 output_loading_info=True,
                 **kwargs,
             )
-        if any(kwargs.get(key) for key in ("distributed_config", "tp_plan", "tp_size")):
+        is_split = any(kwargs.get(key) for key in ("distributed_config", "tp_plan", "tp_size"))
+        if is_split and torch.distributed.is_initialized():
             _check_ranks(remote)
         remote.source.verify()
         if strict:

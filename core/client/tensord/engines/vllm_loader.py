@@ -101,6 +101,7 @@ class TensordLoader(DefaultModelLoader):  # type: ignore[misc]
             super().load_weights(model, model_config)
         for source in self._sources:  # a model may gather all names before it copies any
             source.verify()
+        self._queue, self._sources = CopyQueue([]), []  # vLLM keeps its loader; the sockets can go
 
     def track_weights_loading(self, model: Any, loaded_weights: Any, quantized: bool) -> None:
         if names := list(unfilled(model, loaded_weights or set(), self._queue)):
