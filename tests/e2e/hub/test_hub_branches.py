@@ -130,6 +130,9 @@ def test_ollama_models_from_another_host_or_with_an_adapter(serve, tmp_path):
     daemon = serve(tmp_path)
     assert_holds(file(daemon, "acme/m-GGUF-Q8_0", "model.safetensors").ok(), llama())
     assert "lora=tuned:1b/adapter" in refusal(daemon, "tuned-1b", "f32")
+    described = "/models/tuned:1b/pretrained"
+    assert "lora=tuned:1b/adapter" in daemon.get(described).error(422, "unsupported_architecture")
+    daemon.get(described, lora="tuned:1b/adapter").ok()
     name = Q.replace("q_proj", "v_proj")
     got = daemon.tensor("tuned:1b", name, names="transformers", lora="tuned:1b/adapter").ok()
     assert got == loras.merged(llama()[name], up, down, 1.5).tobytes()
