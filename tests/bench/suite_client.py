@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import tensord
+from bench.link import slow_link
 from bench.load import nginx
 from bench.report import Row, seconds, take_turns
 from support.daemon import ROOT, Daemon
@@ -101,6 +102,31 @@ def gpu_rows(url: str, path: Path) -> Iterator[Row]:
         yield compare(work, path.stat().st_size, load, local_loaders(path, "cuda"), 2.5)
 
 
+def load_rank(url: str, rank: int, ranks: int) -> object:
+    """Slice by slice, as an engine asks."""
+    with tensord.safe_open(url) as model, ThreadPoolExecutor(4) as pool:
+
+        def part(name: str) -> object:
+            shape, axis = LLAMA[name]
+            if axis is None:
+                return model.get_tensor(name)
+            size = shape[axis] // ranks
+            return model.get_slice(name)[
+                (slice(None),) * axis + (slice(rank * size, (rank + 1) * size),)
+            ]
+
+        return list(pool.map(part, LLAMA))
+
+
+def rank_row(path: Path) -> Row:
+    with slow_link(), Daemon(path.parent) as daemon:
+        url = f"{daemon.url}/models/llama"
+        part = seconds(lambda: load_rank(url, 3, 8))
+        whole = seconds(lambda: tensord.load(url, progress=False))
+    work = "one rank of 8, at 1 Gbit/s"
+    return Row(work, f"{part:.2f} s", f"the whole model, {whole:.2f} s", whole / part, 6)
+
+
 def run(scratch: Path) -> Iterator[Row]:
     path = write_llama(scratch / "served/llama.safetensors")
     size = path.stat().st_size
@@ -118,3 +144,4 @@ def run(scratch: Path) -> Iterator[Row]:
         beyond = json.loads(subprocess.check_output(command, cwd=ROOT / "core/client")) / 2**20
         yield Row("peak memory beyond the result", "", "", beyond, 128, " MiB", at_most=True)
         yield from gpu_rows(url, path)
+    yield rank_row(path)
