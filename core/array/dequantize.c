@@ -49,8 +49,7 @@ static td_status read_plane(uint8_t *dst, const decoder *d, td_plane_id id, uint
 static td_status read_box(uint8_t *dst, size_t pitch, const decoder *d, td_plane_id id, td_box box,
                           td_error *err)
 {
-    const td_plane *plane = &d->input.layout.planes[id];
-    uint64_t line_bytes = plane->line_bytes * (plane->packing == TD_PACK_TILES ? TD_TILE_LINES : 1);
+    uint64_t line_bytes = td_stored_pitch(&d->input.layout.planes[id]);
     uint64_t at = box.line * line_bytes + box.byte;
     if (pitch == line_bytes)
         return read_plane(dst, d, id, at, (box.height - 1) * pitch + box.width, err);
@@ -71,7 +70,7 @@ static size_t reading_pitch(uint64_t width, uint64_t line_bytes)
 static td_status read_transposed(uint8_t *dst, size_t dst_pitch, decoder *d, td_plane_id id,
                                  td_box wanted, td_error *err)
 {
-    td_box stored = {wanted.byte / 4, wanted.width / 4, wanted.line * 4, wanted.height * 4};
+    td_box stored = td_stored_box(&d->input.layout.planes[id], wanted);
     td_scratch *lines = &d->node->buffers[FILE_LINES_BUFFER];
     size_t pitch = reading_pitch(stored.width, d->input.layout.planes[id].line_bytes);
     uint64_t batch = td_min(td_max(BATCH_BYTES / pitch / 16, 1) * 16, stored.height);

@@ -35,12 +35,10 @@ function(find_nvcc)
   list(GET architectures 0 oldest)
   list(JOIN architectures ",sm_" real)
 
-  # The PTX is kept for GPUs newer than nvcc. Arithmetic must be IEEE's, as on the CPU. The last
-  # flags keep the C++ library out of the program.
-  set(command ${CUDAToolkit_NVCC_EXECUTABLE} -O2 -Wno-deprecated-gpu-targets
-    -arch=compute_${oldest} -code=sm_${real},compute_${oldest} --threads=0
-    -ftz=false -prec-div=true -fmad=false
-    -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics)
+  # The PTX is kept for GPUs newer than nvcc.
+  get_target_property(flags td_kernels TD_NVCC_FLAGS)
+  set(command ${CUDAToolkit_NVCC_EXECUTABLE} ${flags}
+    -arch=compute_${oldest} -code=sm_${real},compute_${oldest})
   if(CMAKE_CUDA_HOST_COMPILER)
     list(APPEND command -ccbin=${CMAKE_CUDA_HOST_COMPILER})
   endif()

@@ -33,6 +33,19 @@ typedef struct td_window {
  * and may raise `pitch`. */
 td_window td_window_for(const td_quant_layout *layout, td_plane_id id, td_area area);
 
+/* From one line of the file to the next, where a row of tiles counts as one line. */
+static inline uint64_t td_stored_pitch(const td_plane *plane)
+{
+    return plane->line_bytes * (plane->packing == TD_PACK_TILES ? TD_TILE_LINES : 1);
+}
+
+/* The part of the file's lines that a window is filled from. */
+static inline td_box td_stored_box(const td_plane *plane, td_box window)
+{
+    td_box turned = {window.byte / 4, window.width / 4, window.line * 4, window.height * 4};
+    return plane->words_transposed ? turned : window;
+}
+
 typedef struct td_quant_input {
     td_quant_layout layout;
     td_window windows[TD_PLANE_COUNT];
@@ -40,7 +53,7 @@ typedef struct td_quant_input {
 
 /* Writes `count` values of a row from `column` on, each rounded once to a float target. The window
  * of every plane must cover them. A group index must name only groups that exist, and there may be
- * at most TD_MAX_INDEXED_GROUPS of those. Nothing here checks that, or the layout. */
+ * at most TD_MAX_INDEXED_GROUPS of those. Only check.h checks that, and the layout. */
 void td_quant_decode(uint8_t *dst, const td_kernels *kernels, const td_quant_input *input,
                      td_target to, uint64_t row, uint64_t column, size_t count);
 
