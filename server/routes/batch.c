@@ -15,8 +15,8 @@ enum { MAX_ITEMS = 10 * 1000 };
 #define BODY_FORM "{\"tensors\": [{\"name\": \"...\"}, ...]}"
 
 static const char *const fields[] = {
-    "name",  "as",           "slice",           "rows",         "shard", "axis",
-    "dtype", "expect_shape", "expect_elements", "expect_dtype", NULL};
+    "name", "as",    "plane",        "slice",           "rows",         "shard",
+    "axis", "dtype", "expect_shape", "expect_elements", "expect_dtype", NULL};
 
 typedef struct batch {
     td_request *request;

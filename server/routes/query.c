@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "core/array/planes.h"
 #include "server/http/router.h"
 
 td_dtype td_compute_dtype(const td_service *service, const td_model *model)
@@ -232,14 +233,18 @@ td_status td_check_expectations(const td_params *params, const td_tensor *tensor
 td_status td_read_query(td_entry *entry, td_query *query, td_request *request, td_text name,
                         const td_params *params, td_error *err)
 {
-    td_text dtype = td_params_get(params, "dtype");
+    td_text dtype = td_params_get(params, "dtype"), plane = td_params_get(params, "plane");
+    if (plane.data && dtype.data)
+        return td_fail(err, TD_INVALID_PARAMETER, "a plane is sent as stored; leave dtype out");
     *query = (td_query){.reals_only = dtype.data && strcasecmp(dtype.data, "compute") == 0};
     if (dtype.data)
         query->dtype = query->reals_only ? td_compute_dtype(request->service, request->model)
                                          : td_dtype_by_name_any_case(dtype.data);
     bool converts = td_target_of(query->dtype) != TD_TARGET_COUNT;
     query->dtype = converts ? query->dtype : TD_DTYPE_UNKNOWN;
-    TD_TRY(td_find_entry(entry, request, name, converts, err));
+    TD_TRY(td_find_entry(entry, request, name, converts || plane.data, err));
+    if (plane.data)
+        TD_TRY(td_entry_to_plane(entry, plane, &request->plans, err));
 
     const td_tensor *stored = entry->stored;
     td_tensor named = td_tensor_as_named(entry, name);

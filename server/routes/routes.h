@@ -18,6 +18,7 @@ td_status td_route_metadata(td_request *request, td_error *err);
 td_status td_route_tensors(td_request *request, td_error *err);
 td_status td_route_tensor_info(td_request *request, td_error *err);
 td_status td_route_tensor_bytes(td_request *request, td_error *err);
+td_status td_route_decoding(td_request *request, td_error *err);
 td_status td_route_compatible(td_request *request, td_error *err);
 td_status td_route_export(td_request *request, td_error *err);
 td_status td_route_batch(td_request *request, td_error *err);

@@ -42,6 +42,7 @@ LIKELY = [
     {"shard": "1/2", "plan": "llama"},
     {"shard": "0/2", "split": ["w:0", "*:none"]},
     {"limit": 2},
+    {"plane": "codes"},
     *({flag: "true"} for flag in ("blobs", "recursive", "expand")),
     {"kind": "l*"},
     {"If-None-Match": "*"},
