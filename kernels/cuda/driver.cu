@@ -1,4 +1,5 @@
-/* The only file that calls CUDA. It holds no logic that a machine without a GPU could test. */
+/* The daemon's only file that calls CUDA. It holds no logic that a machine without a GPU could
+ * test. */
 #include <cuda_runtime.h>
 #include <stdio.h>
 
@@ -6,14 +7,6 @@
 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
-
-static __global__ void __launch_bounds__(TD_GPU_THREADS) convert_tiles(td_cuda_job job)
-{
-    __shared__ td_gpu_tile tile;
-    td_gpu_unpack(&tile, job, blockIdx.x, threadIdx.x);
-    __syncthreads();
-    td_gpu_store(&tile, job, blockIdx.x, threadIdx.x);
-}
 
 static td_cuda_error error_of(cudaError_t status)
 {
@@ -113,7 +106,7 @@ static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *pi
 static td_cuda_error launch(td_cuda_stream *stream, td_cuda_job job)
 {
     void *arguments[] = {&job};
-    return error_of(cudaLaunchKernel((const void *)convert_tiles, dim3(TD_GPU_TILES(job)),
+    return error_of(cudaLaunchKernel((const void *)td_convert_tiles, dim3(TD_GPU_TILES(job)),
                                      dim3(TD_GPU_THREADS), arguments, 0, (cudaStream_t)stream));
 }
 

@@ -1,4 +1,4 @@
-/* Every CUDA call that tensord makes. driver.cu implements them, or absent.c without nvcc. */
+/* Every CUDA call that the daemon makes. driver.cu implements them, or absent.c without nvcc. */
 #pragma once
 
 #include "kernels/kernels.h"
@@ -15,7 +15,7 @@ typedef struct td_cuda_card {
     int major, minor; /* its compute capability */
 } td_cuda_card;
 
-/* dst and src are device memory. dst is aligned to 8 bytes, and the elements fill one or more
+/* dst and src are device memory. dst is aligned to its elements, and those fill one or more
  * whole blocks. */
 typedef struct td_cuda_job {
     uint8_t *dst;

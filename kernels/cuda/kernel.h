@@ -1,4 +1,4 @@
-/* The one CUDA kernel, for every type and target. A thread block converts a tile of elements in two
+/* The CUDA kernel for every type and target. A thread block converts a tile of elements in two
  * steps, with a barrier between them. First, one thread for each stored block unpacks it into
  * shared memory. Then all threads store, with adjacent threads writing adjacent elements.
  *
@@ -100,17 +100,30 @@ TD_INLINE uint64_t td_gpu_element(td_gpu_tile *tile, td_cuda_job job, uint32_t i
     return bits;
 }
 
+/* Typed, because memcpy to an address of unknown alignment goes a byte at a time. */
+TD_INLINE void td_gpu_put(uint8_t *dst, uint32_t i, uint64_t bits, td_target to)
+{
+    if (TD_TARGET_BYTES(to) == sizeof(uint16_t))
+        ((uint16_t *)dst)[i] = (uint16_t)bits;
+    else if (TD_TARGET_BYTES(to) == sizeof(uint32_t))
+        ((uint32_t *)dst)[i] = (uint32_t)bits;
+    else
+        ((uint64_t *)dst)[i] = bits;
+}
+
 TD_INLINE void td_gpu_store(td_gpu_tile *tile, td_cuda_job job, uint32_t index, uint32_t thread)
 {
     uint32_t first = index * TD_GPU_TILE, end = td_gpu_tile_end(job, first);
-    for (uint32_t i = first + thread; i < end; i += TD_GPU_THREADS) {
-        uint64_t bits = td_gpu_element(tile, job, i);
-        /* Typed, because memcpy to an address of unknown alignment goes a byte at a time. */
-        if (TD_TARGET_BYTES(job.to) == sizeof(uint16_t))
-            ((uint16_t *)job.dst)[i] = (uint16_t)bits;
-        else if (TD_TARGET_BYTES(job.to) == sizeof(uint32_t))
-            ((uint32_t *)job.dst)[i] = (uint32_t)bits;
-        else
-            ((uint64_t *)job.dst)[i] = bits;
-    }
+    for (uint32_t i = first + thread; i < end; i += TD_GPU_THREADS)
+        td_gpu_put(job.dst, i, td_gpu_element(tile, job, i), job.to);
 }
+
+#ifdef __CUDACC__
+static __global__ void __launch_bounds__(TD_GPU_THREADS) td_convert_tiles(td_cuda_job job)
+{
+    __shared__ td_gpu_tile tile;
+    td_gpu_unpack(&tile, job, blockIdx.x, threadIdx.x);
+    __syncthreads();
+    td_gpu_store(&tile, job, blockIdx.x, threadIdx.x);
+}
+#endif

@@ -27,6 +27,15 @@ endif()
 add_library(td_cuda_double STATIC double.c host_kernel.c)
 target_link_libraries(td_cuda_double PUBLIC td_kernels Threads::Threads PRIVATE td_warnings)
 
+# The Python package's library, with the host in place of a GPU.
+add_library(td_host_launch STATIC host_launch.c host_kernel.c)
+target_link_libraries(td_host_launch PUBLIC td_kernels PRIVATE td_warnings)
+set_target_properties(td_host_launch PROPERTIES POSITION_INDEPENDENT_CODE ON)
+if(TARGET td_client)
+  add_library(td_client_double MODULE)
+  target_link_libraries(td_client_double PRIVATE td_part td_host_launch)
+endif()
+
 add_executable(cuda_parity_double)
 target_link_libraries(cuda_parity_double PRIVATE td_parity td_cuda_double)
 
@@ -43,17 +52,9 @@ get_target_property(ptx td_cuda TD_PTX)
 if(ptx)
   add_test(NAME test_cuda_ptx
     COMMAND ${CMAKE_COMMAND} -DPTX=${ptx} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
-
-  # The same flags as the kernel's, but PTX alone, which needs no list of GPUs.
-  get_target_property(nvcc td_cuda TD_NVCC)
-  list(FILTER nvcc EXCLUDE REGEX "^-code=")
-  add_custom_command(OUTPUT quant_reference.ptx
-    COMMAND ${nvcc} -Werror=all-warnings -I${root} -ptx
-      ${CMAKE_CURRENT_SOURCE_DIR}/quant_reference.cu -o quant_reference.ptx
-    DEPENDS quant_reference.cu td_kernels ${root}/kernels/quant/reference.h
-    VERBATIM)
-  add_custom_target(quant_reference_ptx ALL DEPENDS quant_reference.ptx)
-  add_test(NAME test_cuda_quant_ptx
-    COMMAND ${CMAKE_COMMAND} -DPTX=quant_reference.ptx
-      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
+endif()
+if(ptx AND TARGET td_client)
+  get_target_property(ptx td_client TD_PTX)
+  add_test(NAME test_cuda_client_ptx
+    COMMAND ${CMAKE_COMMAND} -DPTX=${ptx} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
 endif()
