@@ -7,16 +7,15 @@ from collections.abc import Callable
 
 from . import memory
 from .boxes import Box, shape_of, whole, windows, within
+from .decoder import Decode, Decoder
 from .errors import Error
 from .forks import ForkSafe
-from .reads import Read, fetch
+from .reads import BATCH_TEXT, Read, item_text
 from .source import Source
 from .specs import Spec
 
 PIECE_BYTES = 32 << 20  # a larger read is cut, so that several connections share it
 BATCH_BYTES = 8 << 20
-# A daemon that is short of memory turns away a body of over 64 KiB without letting it queue.
-BATCH_TEXT, ITEM_TEXT, AXIS_TEXT = 60_000, 64, 24
 
 
 def default_connections() -> int:
@@ -64,8 +63,11 @@ class Group:
 class Fetcher(ForkSafe):
     """Any thread may use it. It owns the source's server."""
 
-    def __init__(self, source: Source, connections: int | None = None) -> None:
+    def __init__(
+        self, source: Source, connections: int | None = None, decode: Decode = "auto"
+    ) -> None:
         self.source = source
+        self._decoder = Decoder(source, decode)
         self._max_threads = default_connections() if connections is None else connections
         if self._max_threads < 1:
             raise Error("invalid_parameter", "connections must be 1 or more")
@@ -107,7 +109,7 @@ class Fetcher(ForkSafe):
             read = self._waiting[0][1]
             # A batch is a safetensors file, which cannot hold C128.
             size += BATCH_BYTES + 1 if read.spec.dtype == "C128" else read.nbytes
-            text += len(ascii(read.spec.name)) * 2 + ITEM_TEXT + AXIS_TEXT * len(read.box)
+            text += item_text(read.spec.name, len(read.box))
             if reads and (size > BATCH_BYTES or text > BATCH_TEXT):
                 break
             reads.append(self._waiting.popleft()[1])
@@ -129,7 +131,7 @@ class Fetcher(ForkSafe):
         error = None
         try:
             if not group._error:
-                fetch(self.source, reads, group._advance)
+                self._decoder.fetch(reads, group._advance)
                 memory.land()
         except BaseException as raised:
             error = raised

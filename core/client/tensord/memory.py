@@ -1,4 +1,4 @@
-"""The arrays that tensors are received into. This file alone knows NumPy's and torch's memory."""
+"""The arrays that tensors are received into., NumPy's and torch's."""
 
 import contextlib
 import ctypes
@@ -92,14 +92,39 @@ def _bytes_at(address: int, count: int) -> memoryview:
     return memoryview(_Step.from_address(address)).cast("B")[:count]
 
 
-def _address(target: Array, spec: Spec) -> int | None:
-    """Where the daemon's bytes can go as they are, if anywhere."""
+def device_of(target: Array) -> Any:
+    """None for the CPU."""
+    return None if isinstance(target, numpy.ndarray) or target.is_cpu else target.device
+
+
+def is_cuda(device: Any) -> bool:
+    """torch gives AMD's GPUs that name too."""
+    import torch
+
+    return device.type == "cuda" and not torch.version.hip
+
+
+def address_of(target: Array, spec: Spec) -> int | None:
+    """Where on its device the spec's values can go as they are, if anywhere."""
     if isinstance(target, numpy.ndarray):
-        if not target.flags.c_contiguous or target.dtype.name != spec.type_name:
-            raise TypeError("a NumPy array to fill must be contiguous, and of the tensor's dtype")
-        return int(target.ctypes.data)
-    is_plain = target.is_cpu and target.is_contiguous() and target.dtype == torch_dtype(spec)
+        if target.dtype.name != spec.type_name:
+            raise TypeError("a NumPy array to fill must be of the tensor's dtype")
+        return int(target.ctypes.data) if target.flags.c_contiguous else None
+    is_plain = target.is_contiguous() and target.dtype == torch_dtype(spec)
     return int(target.data_ptr()) if is_plain else None
+
+
+def pinned(count: int) -> Array:
+    import torch
+
+    return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def _strided_steps(target: Array) -> Iterator[memoryview]:
+    for window in windows(target.shape, STEP_BYTES // target.itemsize):
+        values = numpy.empty_like(target[window], order="C")
+        yield _bytes_at(values.ctypes.data, values.nbytes)
+        target[window] = values
 
 
 class _Ring:
@@ -142,9 +167,13 @@ def _rings() -> dict[Any, _Ring]:
 
 
 def steps(target: Array, spec: Spec) -> Iterator[memoryview]:
-    """Buffers to fill in turn with the target's values, row-major and in the spec's dtype. A torch
-    tensor may be strided, of another dtype or on another device. Call `land` afterwards."""
-    address = _address(target, spec)
+    """Buffers to fill in turn with the target's values, row-major and in the spec's dtype. It may
+    be strided and, if it is torch's, of another dtype or on another device. Call `land` afterwards.
+    """
+    address = None if device_of(target) else address_of(target, spec)
+    if address is None and isinstance(target, numpy.ndarray):
+        yield from _strided_steps(target)
+        return
     if address is None:
         if target.device not in _rings():
             _rings()[target.device] = _Ring(target.device)

@@ -1,8 +1,9 @@
-"""Reads, and the two requests that carry them: one tensor's route, or a batch."""
+"""Reads, and the requests that carry them: one tensor's route, or a batch."""
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -12,6 +13,9 @@ from .errors import bad_response
 from .source import Source
 from .specs import Spec, read_header
 from .transport import Stream
+
+# A daemon that is short of memory turns away a body of over 64 KiB without letting it queue.
+BATCH_TEXT, ITEM_TEXT, AXIS_TEXT = 60_000, 64, 24
 
 # Told of each step's bytes. It raises to stop the read.
 Advance = Callable[[int], None]
@@ -35,6 +39,29 @@ class Read:
         return asked if is_whole else asked | {"slice": slice_text(self.box)}
 
 
+def item_text(name: str, axes: int) -> int:
+    """About the most that one item adds to the body of a batch."""
+    return len(ascii(name)) * 2 + ITEM_TEXT + AXIS_TEXT * axes
+
+
+def _open_batch(source: Source, items: Sequence[dict[str, str]]) -> Stream:
+    return source.open("batch", body=json.dumps({"tensors": items}, separators=(",", ":")).encode())
+
+
+@contextlib.contextmanager
+def open_planes(source: Source, planes: Sequence[tuple[str, str, Box]]) -> Iterator[Stream]:
+    """The stored bytes of each (tensor, plane, box), one after the other."""
+    specs = [Spec(f"{n:04}", "U8", shape_of(box)) for n, (_, _, box) in enumerate(planes)]
+    items = [
+        {"name": name, "as": spec.name, "plane": plane, "slice": slice_text(box)}
+        for spec, (name, plane, box) in zip(specs, planes, strict=True)
+    ]
+    with _open_batch(source, items) as stream:
+        if read_header(stream) != specs:
+            raise bad_response("a batch came with other planes than were asked for")
+        yield stream
+
+
 def _receive(stream: Stream, read: Read, advance: Advance) -> None:
     for view in memory.steps(read.target, read.spec):
         stream.read_into(view)
@@ -53,8 +80,7 @@ def _fetch_one(source: Source, read: Read, advance: Advance) -> None:
 def _fetch_batch(source: Source, reads: Sequence[Read], advance: Advance) -> None:
     named = {str(number): read for number, read in enumerate(reads)}
     items = [{"name": r.spec.name, "as": name, **r.parameters()} for name, r in named.items()]
-    body = json.dumps({"tensors": items}, separators=(",", ":")).encode()
-    with source.open("batch", body=body) as stream:
+    with _open_batch(source, items) as stream:
         sent = read_header(stream)
         if set(sent) != {Spec(name, r.spec.dtype, shape_of(r.box)) for name, r in named.items()}:
             raise bad_response("a batch came with other tensors than were asked for")

@@ -3,18 +3,17 @@
 import difflib
 import itertools
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from . import memory
 from .boxes import parse_index, shape_of
+from .decoder import Decode
 from .errors import Error
 from .fetcher import Fetcher
 from .progress import Progress
 from .source import Loras, Source, dtype_parameter, split_url
 from .specs import Spec
 from .transport import DEFAULT_TIMEOUT, Server, Verify
-
-Decode = Literal["auto", "server", "client"]
 
 
 class RemoteTensor:
@@ -86,7 +85,7 @@ class RemoteModel:
                 server, name, revision=revision, names=names, lora=lora, strip_prefix=strip_prefix
             )
             self.specs = {s.name: s for s in self.source.specs(dtype_parameter(dtype), match)}
-            self.fetcher = Fetcher(self.source, connections)
+            self.fetcher = Fetcher(self.source, connections, decode)
         except BaseException:
             server.close()
             raise
