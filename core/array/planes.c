@@ -20,9 +20,15 @@ static void hash_nothing(td_hash *hash, const td_array *array)
     (void)array;
 }
 
+static bool find_extent(td_extent *extent, const td_array *array)
+{
+    return td_array_find_extent(extent, array->inputs[0]);
+}
+
 static const td_array *as_lines(td_arena *arena, const td_array *input, uint64_t line_bytes)
 {
-    static const td_array_ops ops = {"lines", .read = read_bytes, .hash = hash_nothing};
+    static const td_array_ops ops = {"lines", .read = read_bytes, .hash = hash_nothing,
+                                     .find_extent = find_extent};
     if (!input)
         return NULL;
     uint64_t sizes[] = {input->bytes / line_bytes, line_bytes};

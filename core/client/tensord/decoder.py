@@ -84,20 +84,14 @@ class Decoder:
 
     def _fetch_stored(self, jobs: Sequence[Job], advance: Advance) -> None:
         """One request. The socket fills with the next piece while this one is decoded."""
-        planes = [piece.planes() for piece, _ in jobs]
-        asked = [
-            (piece.read.spec.name, plane, box)
-            for (piece, _), its_planes in zip(jobs, planes, strict=True)
-            for plane, box, _ in its_planes
-        ]
+        parts = [(piece.read.spec.name, piece.planes()) for piece, _ in jobs]
         began = time.perf_counter()
-        with reads.open_planes(self._source, asked) as stream:
-            for (piece, device), its_planes in zip(jobs, planes, strict=True):
-                space, stored = workspace(device), 0
-                for _, (lines, width), at in its_planes:
-                    stream.read_into(space.buffer[at : at + len(lines) * len(width)])
-                    stored += len(lines) * len(width)
-                self._rates.link.record(stored, time.perf_counter() - began)
+        with reads.open_planes(self._source, parts) as (stream, order):
+            for piece, device in (jobs[number] for number in order):
+                space = workspace(device)
+                for place in piece.places():
+                    stream.read_into(space.buffer[place])
+                self._rates.link.record(piece.stored_bytes, time.perf_counter() - began)
                 advance(0)  # which raises if the target is no longer wanted
 
                 # A GPU's time passes on the clock. A CPU's is counted while this thread has a core.

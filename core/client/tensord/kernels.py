@@ -4,6 +4,7 @@ import ctypes
 import functools
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from .errors import Error
 
@@ -64,7 +65,7 @@ class Part(ctypes.Structure):
 def open_library(path: Path) -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(path))  # whose calls release the GIL
     part, recipe = POINTER(Part), POINTER(Recipe)
-    for name, (result, *arguments) in {
+    signatures: dict[str, list[Any]] = {
         "td_enum_value": [c_int, c_char_p, c_char_p],
         "td_library_fact": [c_size_t, c_char_p],
         "td_recipe_check": [c_char_p, recipe, c_int],
@@ -72,7 +73,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         "td_part_check": [c_char_p, part, recipe, c_void_p],
         "td_part_decode": [None, c_void_p, part, recipe, c_int, c_void_p],
         "td_part_launch": [c_char_p, c_void_p, part, recipe, c_int, c_void_p, c_int, c_void_p],
-    }.items():
+    }
+    for name, (result, *arguments) in signatures.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     sizes = loaded.td_library_fact(b"recipe"), loaded.td_library_fact(b"part")

@@ -40,15 +40,22 @@ class Piece:
         part = self.part
         return int((part.bottom - part.top) * (part.right - part.left)) * self.recipe.item_bytes
 
-    def planes(self) -> list[tuple[str, Box, int]]:
-        """The name, the bytes and the place in the buffer of each."""
-        return [
-            (name, (range(b.line, b.line + b.height), range(b.byte, b.byte + b.width)), offset)
-            for name, b, offset in zip(
-                kernels.PLANES, self.part.boxes, self.part.offsets, strict=True
-            )
-            if b.height
-        ]
+    def planes(self) -> dict[str, Box]:
+        """The lines and bytes that it needs of each."""
+        return {
+            name: (range(box.line, box.line + box.height), range(box.byte, box.byte + box.width))
+            for name, box in zip(kernels.PLANES, self.part.boxes, strict=True)
+            if box.height
+        }
+
+    def places(self) -> list[slice]:
+        """Where in the buffer those go."""
+        boxes = zip(self.part.boxes, self.part.offsets, strict=True)
+        return [slice(at, at + box.height * box.width) for box, at in boxes if box.height]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(box.height * box.width for box in self.part.boxes)
 
     def straight_address(self) -> int | None:
         """The target's, if the part's values are just what it holds."""
@@ -102,7 +109,7 @@ def cut(read: Read, recipe: Recipe, device: object) -> tuple[list[Piece], int]:
     pieces, stored = [], 0
     for piece in _cut(read, recipe, device):
         pieces.append(piece)
-        stored += sum(box.height * box.width for box in piece.part.boxes)
+        stored += piece.stored_bytes
         if stored > MAX_GROWTH * read.nbytes:
             return [], 0
     return pieces, stored

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -49,17 +49,26 @@ def _open_batch(source: Source, items: Sequence[dict[str, str]]) -> Stream:
 
 
 @contextlib.contextmanager
-def open_planes(source: Source, planes: Sequence[tuple[str, str, Box]]) -> Iterator[Stream]:
-    """The stored bytes of each (tensor, plane, box), one after the other."""
-    specs = [Spec(f"{n:04}", "U8", shape_of(box)) for n, (_, _, box) in enumerate(planes)]
-    items = [
-        {"name": name, "as": spec.name, "plane": plane, "slice": slice_text(box)}
-        for spec, (name, plane, box) in zip(specs, planes, strict=True)
-    ]
+def open_planes(
+    source: Source, parts: Sequence[tuple[str, Mapping[str, Box]]]
+) -> Iterator[tuple[Stream, list[int]]]:
+    """Each part is a tensor's name, and a box of bytes of each of its planes. Gives their stream,
+    and the order of the parts in it. A part's planes follow one another, in the order given."""
+    items: list[dict[str, str]] = []
+    specs: list[list[Spec]] = [[] for _ in parts]
+    for its_specs, (name, planes) in zip(specs, parts, strict=True):
+        for plane, box in planes.items():
+            # A batch has tensors in the order of the disk, and the items of one by name.
+            label = f"{len(items):04}"
+            its_specs.append(Spec(label, "U8", shape_of(box)))
+            items.append({"name": name, "as": label, "plane": plane, "slice": slice_text(box)})
+    firsts = {its_specs[0]: number for number, its_specs in enumerate(specs)}
     with _open_batch(source, items) as stream:
-        if read_header(stream) != specs:
+        sent = read_header(stream)
+        order = [firsts[spec] for spec in sent if spec in firsts]
+        if len(sent) != len(items) or sent != [spec for number in order for spec in specs[number]]:
             raise bad_response("a batch came with other planes than were asked for")
-        yield stream
+        yield stream, order
 
 
 def _receive(stream: Stream, read: Read, advance: Advance) -> None:

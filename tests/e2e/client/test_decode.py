@@ -294,12 +294,24 @@ def test_small_tensors_travel_together_as_stored(proxy, root, blocks):
         proxy.exchanges.clear()
         progress = []
         group = model.fetcher.group(progress.append)
-        for spec in model.specs.values():
-            group.add(spec, model.allocate(spec, spec.shape))
+        loaded = {name: model.allocate(spec, SHAPE) for name, spec in model.specs.items()}
+        for name in reversed(loaded):  # which is not the order in which they come
+            group.add(model.specs[name], loaded[name])
         group.wait()
+    assert all(raw(loaded[name]) == converted(blocks[name], "bf16") for name in blocks)
     assert 0.99 < proxy.binary_bytes / (root / "blocks.gguf").stat().st_size < 1.01
     assert len(proxy.exchanges) <= 4
     assert sum(progress) == 2 * np.prod(SHAPE) * len(blocks)
+
+
+def test_weights_of_one_batch_may_come_in_another_order(root, daemon, served):
+    layers = {f"{n}.weight": q.gptq((8 * n, 128), shuffled=True) for n in range(1, 13)}
+    tensors = {f"{n[:-7]}.{k}": t for n, each in layers.items() for k, t in each.tensors.items()}
+    replace(layers["1.weight"], tensors=dict(reversed(tensors.items()))).write(root / "many")
+    daemon.rescan()
+    with opened(daemon, "many", strip_prefix="l.", connections=1) as model:
+        loaded = model.get_tensors(layers)
+    assert served == [] and all(raw(loaded[n]) == raw(layers[n].values) for n in layers)
 
 
 @pytest.mark.parametrize("axis", [-2, -1])

@@ -125,6 +125,7 @@ def limited(serve, large):
         ("pickle", "/models/m/metadata?key=step"),
         ("notes", "/models/m/metadata"),
         ("tensors", "/models/m/tensors"),
+        ("tensors", "/models/m/decoding"),
         ("tensors", "/models/m/stats?match=*[12].x*"),
         ("tensors", "/models/m/diff?against=m&match=*[1-5].x*"),
         ("tensors", "/models/lora/compatible?base=m"),

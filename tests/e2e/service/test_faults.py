@@ -192,6 +192,8 @@ REQUESTS = [
     "/models/m",
     "/models/m/tensors",
     "/models/m/info/w",
+    "/models/m/decoding",
+    "/models/m/tensors/w?plane=codes&slice=1:,2:",
     "/models/m/tensors/w?rows=2,0&format=json",
     "/models/m/tensors/w?shard=1/2&axis=1&format=safetensors",
     "/models/large/tensors/w",
