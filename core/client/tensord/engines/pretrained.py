@@ -15,8 +15,8 @@ import transformers
 from transformers import core_model_loading
 
 from .. import memory
+from ..decoder import Decode
 from ..errors import Error
-from ..remote import Decode
 from ..source import Loras, dtype_parameter
 from ..transport import DEFAULT_TIMEOUT, Verify
 from .classes import find_class
