@@ -3,12 +3,13 @@
 import functools
 import http.client
 import json
+import multiprocessing
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from support.files import Raw, write_safetensors
 
 WIDTH, INNER, VOCABULARY, LAYERS = 2048, 8192, 32768, 14
 ROUNDS = 7
+Work = Callable[[], object]
 # Each weight's shape, and the axis that tensor parallelism cuts.
 LAYER = {f"self_attn.{p}_proj": ((WIDTH, WIDTH), int(p == "o")) for p in "qkvo"} | {
     "mlp.gate_proj": ((INNER, WIDTH), 0),
@@ -66,22 +68,51 @@ def read_bare(port: int, name: str, size: int, connections: int) -> object:
     return result
 
 
-def rate(size: int, work: Callable[[], object]) -> float:
-    """In GB/s. Freeing the result is not timed."""
+def seconds_keeping(work: Work) -> float:
+    """Freeing the result is not timed."""
     kept = []
-    return size / 1e9 / seconds(lambda: kept.append(work()))
+    return seconds(lambda: kept.append(work()))
+
+
+def in_new_process(work: Work) -> float:
+    """Otherwise malloc would hand out the last round's pages, which are not fresh memory."""
+    forking = multiprocessing.get_context("fork")
+    taken = forking.Value("d")
+    child = forking.Process(target=lambda: setattr(taken, "value", seconds_keeping(work)))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    return float(taken.value)
+
+
+def after_itself(work: Work) -> float:
+    in_new_process(work)
+    return in_new_process(work)
+
+
+def after_a_pause(work: Work) -> float:
+    """A virtual machine may give free pages back to its host, and then pays to get them again."""
+    time.sleep(5)
+    return in_new_process(work)
 
 
 def compare(
-    work: str, size: int, ours: Callable[[], object], peers: dict[str, Any], target: float
+    work: str,
+    size: int,
+    ours: Work,
+    peers: Mapping[str, Work],
+    timed: Callable[[Work], float],
+    target: float = 1,
 ) -> Row:
     """Against whichever of the peer's settings proves fastest."""
-    best = max(peers, key=lambda name: max(rate(size, peers[name]) for _ in range(2)))
-    a, b, ratio = take_turns(lambda: rate(size, ours), lambda: rate(size, peers[best]), ROUNDS)
+    best, gigabytes = min(peers, key=lambda name: timed(peers[name])), size / 1e9
+    a, b, ratio = take_turns(
+        lambda: gigabytes / timed(ours), lambda: gigabytes / timed(peers[best]), ROUNDS
+    )
     return Row(work, f"{a:.2f} GB/s", f"{best}, {b:.2f} GB/s", ratio, target)
 
 
-def local_loaders(path: Path, device: str) -> dict[str, Callable[[], object]]:
+def local_loaders(path: Path, device: str) -> dict[str, Work]:
     from safetensors.torch import load_file
 
     def mapped() -> object:  # until it is copied, a mapped tensor has not been read
@@ -99,7 +130,9 @@ def gpu_rows(url: str, path: Path) -> Iterator[Row]:
     if torch.cuda.is_available():
         load = functools.partial(tensord.load, url, device="cuda", progress=False)
         work = f"load to {torch.cuda.get_device_name()}"
-        yield compare(work, path.stat().st_size, load, local_loaders(path, "cuda"), 2.5)
+        yield compare(
+            work, path.stat().st_size, load, local_loaders(path, "cuda"), seconds_keeping, 2.5
+        )
 
 
 def load_rank(url: str, rank: int, ranks: int) -> object:
@@ -134,12 +167,15 @@ def run(scratch: Path) -> Iterator[Row]:
         url = f"{daemon.url}/models/llama"
         load = functools.partial(tensord.load, url, progress=False)
         work = f"load of {size / 1e9:.2f} GB to CPU memory"
-        yield compare(work, size, load, local_loaders(path, "cpu"), 1)
+        yield compare(work, size, load, local_loaders(path, "cpu"), after_itself)
+        yield compare(
+            "the same after a pause", size, load, local_loaders(path, "cpu"), after_a_pause
+        )
         bare = {
             f"nginx, {n} connections": functools.partial(read_bare, port, path.name, size, n)
             for n in (1, 2, 4, 8)
         }
-        yield compare(work, size, load, bare, 1)
+        yield compare(work, size, load, bare, after_itself)
         command = [sys.executable, "-c", PEAK_SCRIPT, url]
         beyond = json.loads(subprocess.check_output(command, cwd=ROOT / "core/client")) / 2**20
         yield Row("peak memory beyond the result", "", "", beyond, 128, " MiB", at_most=True)

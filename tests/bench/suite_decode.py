@@ -9,7 +9,7 @@ import numpy as np
 import tensord
 from bench.link import NoLink, slow_link
 from bench.report import Row, take_turns
-from bench.suite_client import LLAMA, compare, rate
+from bench.suite_client import LLAMA, compare, seconds_keeping
 from support.daemon import Daemon
 from support.files import Raw, write_gguf
 from tensord.decoder import Decode
@@ -48,7 +48,11 @@ def loader(daemon: Daemon, decode: Decode, device: str = "cpu") -> Callable[[], 
 def over_a_slow_link(path: Path) -> Row:
     with slow_link("1gbit"), Daemon(path.parent) as daemon:
         auto, server = loader(daemon, "auto"), loader(daemon, "server")
-        a, b, ratio = take_turns(lambda: rate(SIZE, auto), lambda: rate(SIZE, server), SLOW_ROUNDS)
+        a, b, ratio = take_turns(
+            lambda: SIZE / 1e9 / seconds_keeping(auto),
+            lambda: SIZE / 1e9 / seconds_keeping(server),
+            SLOW_ROUNDS,
+        )
     return Row(f"{WORK}, 1 Gbit/s", f"auto, {a:.2f} GB/s", f"server, {b:.2f} GB/s", ratio, 3)
 
 
@@ -62,8 +66,10 @@ def run(scratch: Path) -> Iterator[Row]:
         print(f"No row for 1 Gbit/s: {reason}")
     with Daemon(path.parent) as daemon:
         ways = {"server": loader(daemon, "server"), "client": loader(daemon, "client")}
-        yield compare(f"{WORK}, loopback, auto", SIZE, loader(daemon, "auto"), ways, 0.9)
+        yield compare(
+            f"{WORK}, loopback, auto", SIZE, loader(daemon, "auto"), ways, seconds_keeping, 0.9
+        )
         if torch.cuda.is_available():
             work = f"{WORK}, decoded on {torch.cuda.get_device_name()}"
             server = {"server": loader(daemon, "server", "cuda")}
-            yield compare(work, SIZE, loader(daemon, "client", "cuda"), server, 3)
+            yield compare(work, SIZE, loader(daemon, "client", "cuda"), server, seconds_keeping, 3)

@@ -19,7 +19,7 @@ BATCH_BYTES = 8 << 20
 
 
 def default_connections() -> int:
-    return min(max(os.cpu_count() or 1, 4), 8)
+    return min(max(os.cpu_count() or 1, 2), 8)
 
 
 class Group:
