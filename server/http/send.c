@@ -245,8 +245,9 @@ static td_status send_bytes(const sending *s, td_error *err)
     request->response_bytes = s->view->length;
     TD_TRY(td_request_check_connection(request, err));
     if (buffer_bytes || cost->stages) {
-        td_buffer_free(&request->body);
-        uint64_t bytes = request->plans.bytes + buffer_bytes + td_cost_memory(cost, buffer_bytes);
+        /* The request's body stays, since a file that proves stale has the handler run again. */
+        uint64_t bytes = request->body.length + request->plans.bytes + buffer_bytes +
+                         td_cost_memory(cost, buffer_bytes);
         TD_TRY(td_request_admit(request, (td_need){bytes, cost->computes, false}, err));
     }
     TD_TRY(td_view_prepare(s->view, &request->reader, err));

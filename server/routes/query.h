@@ -30,7 +30,7 @@ td_status td_read_device(td_device *device, const td_request *request, td_error 
  * stored shape. Where no run of the file is the tensor, the offset is TD_NO_OFFSET. */
 td_tensor td_tensor_as_named(const td_entry *entry, td_text name);
 /* expect_shape=, expect_elements= and expect_dtype=. */
-td_status td_check_expectations(const td_params *params, const td_tensor *named, td_error *err);
+td_status td_check_expectations(const td_params *params, const td_tensor *tensor, td_error *err);
 
 /* The readable model that this parameter names, checked against the disk. The router checks only
  * the model in the path. */

@@ -274,6 +274,24 @@ def test_json_needs_a_slot_as_bytes_do(serve, laborious):
         assert daemon.tensor("zeros", "w", slice=":2", format="json").json()["data"] == [0, 0]
 
 
+def test_a_batch_whose_model_changes_while_it_waits_is_answered_anew(serve, laborious, tmp_path):
+    def write(value):
+        np.savez_compressed(tmp_path / ".new.npz", w=np.full(1 << 16, value, np.float32))
+        (tmp_path / ".new.npz").rename(tmp_path / "changing.npz")
+
+    write(1)
+    daemon = serve(laborious, tmp_path, "--max-conversions", 1, "--queue-timeout", 60)
+    body = json.dumps({"tensors": [{"name": "w"}]})
+    with send(daemon, "/models/zeros/stats") as holder:
+        wait_until(lambda: daemon.metric("tensord_conversions_active") == 1)
+        with send(daemon, "/models/changing/batch", body=body) as waiting:
+            wait_until(lambda: daemon.metric("tensord_queue_length") == 1)
+            write(2)
+            holder.close()
+            got = read_safetensors(waiting.getresponse().read()).tensors["w"].data
+    assert got == np.full(1 << 16, 2, np.float32).tobytes()
+
+
 LATE_ROWS = "/models/m/tensors/t?rows=" + ",".join(str(-2 - 3 * n) for n in range(64))
 LONG_WORK = {
     "before the headers": "/models/m/tensors/t?slice=-2,:2",
