@@ -280,11 +280,12 @@ def test_a_batch_whose_model_changes_while_it_waits_is_answered_anew(serve, labo
         (tmp_path / ".new.npz").rename(tmp_path / "changing.npz")
 
     write(1)
-    daemon = serve(laborious, tmp_path, "--max-conversions", 1, "--queue-timeout", 60)
+    limits = ["--max-conversions", 1, "--queue-timeout", 60]
+    daemon = serve(f"a={laborious}", f"b={tmp_path}", *limits)
     body = json.dumps({"tensors": [{"name": "w"}]})
-    with send(daemon, "/models/zeros/stats") as holder:
+    with send(daemon, "/models/a/zeros/stats") as holder:
         wait_until(lambda: daemon.metric("tensord_conversions_active") == 1)
-        with send(daemon, "/models/changing/batch", body=body) as waiting:
+        with send(daemon, "/models/b/changing/batch", body=body) as waiting:
             wait_until(lambda: daemon.metric("tensord_queue_length") == 1)
             write(2)
             holder.close()
