@@ -57,7 +57,8 @@ bool td_may_need_dequantizing(const td_model *model, td_text name);
 td_status td_set_derive(td_tensor_set *set, const td_tensor_set *from, td_buffer *entries,
                         td_arena *arena, td_error *err);
 
-/* For a kept plan that is made from a set: its part of the key, and keeping the set alive. */
+/* For a kept plan that is made from a set: its part of the key, and keeping the set's tensors
+ * alive. A set without `entries` itself ends with its request, so a plan must not point to it. */
 void td_set_hash(td_hash *hash, const td_tensor_set *set);
 td_status td_set_hold(const td_tensor_set *set, td_arena *holder, td_error *err);
 

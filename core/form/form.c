@@ -69,7 +69,7 @@ static td_status make_stripped(void *plan, const td_context *context, const void
         td_buffer_append(&entries, &entry, sizeof entry);
     }
     TD_TRY(td_set_derive(set, s->from, &entries, context->arena, err));
-    set->outer = s->from;
+    set->outer = s->from->entries ? s->from : NULL; /* a stored set has no other names */
     set->prefix = (td_text){td_set_at(s->from, first).name.data, length};
     return TD_OK;
 }

@@ -246,6 +246,7 @@ def test_connections_leave_descriptors_for_files(serve, root, held):
 
 def test_a_request_that_has_begun_is_answered_after_sigterm(serve, root):
     daemon = serve(root)
+    daemon.models()  # a request that has to wait for the first scan would be turned away
     with connect(daemon, b"GET /models/m/info/w HTTP/1.1\r\n") as client:
         wait_until(lambda: daemon.metric("tensord_connections") == 2)
         daemon.process.terminate()
