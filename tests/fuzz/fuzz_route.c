@@ -145,6 +145,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(td_snapshot_resolve(&request.model, fuzz_catalog(), td_text_of("llama"), &err) ==
             TD_OK);
     td_model_ref(request.model);
+    request.snapshot = (td_snapshot *)fuzz_catalog(); /* where lora= looks */
     td_request_init(&request);
     if (FUZZ_BATCH) {
         request.route = route_at("batch");

@@ -59,6 +59,10 @@ seeds = {
         "files/config.json",
         "export?format=bpk&dtype=f32,i64&match=*",
         "export?shard=1/2&plan=llama&split=w:1&split=l.*:none&dtype=f16",
+        "export?strip_prefix=l.&names=transformers&dtype=f32",
+        "tensors/absent?strip_prefix=l.",
+        "tensors/w?lora=llama&lora_scale=0.5&lora_revision=0",
+        "tensors/l.weight?plane=codes&slice=:,0:4",
     ],
     "range": [
         "bytes=0-3, 9-, -5,,61-99",
