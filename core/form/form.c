@@ -69,7 +69,10 @@ static td_status make_stripped(void *plan, const td_context *context, const void
         td_buffer_append(&entries, &entry, sizeof entry);
     }
     TD_TRY(td_set_derive(set, s->from, &entries, context->arena, err));
-    set->outer = s->from->entries ? s->from : NULL; /* a stored set has no other names */
+    /* A stored set ends with its request, so the plan needs its own. */
+    set->outer = s->from;
+    if (!s->from->entries)
+        TD_TRY(td_set_stored(&set->outer, context, s->from->model, err));
     set->prefix = (td_text){td_set_at(s->from, first).name.data, length};
     return TD_OK;
 }
