@@ -24,6 +24,24 @@ void *td_array_new(td_arena *arena, size_t size, td_array fields)
     return array;
 }
 
+void td_array_hash_nothing(td_hash *hash, const td_array *array)
+{
+    (void)hash, (void)array;
+}
+
+void td_array_hash_converter(td_hash *hash, const td_array *array)
+{
+    (void)array;
+    td_hash_u64(hash, TD_CONVERTER_VERSION);
+}
+
+const td_array *td_array_retyped(td_arena *arena, const td_array *array, td_dtype dtype)
+{
+    td_array fields = *array;
+    fields.dtype = dtype;
+    return td_array_new(arena, sizeof fields, fields);
+}
+
 uint64_t td_array_elements(const td_array *array)
 {
     return td_shape_elements(array->shape, array->ndim);

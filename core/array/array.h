@@ -94,6 +94,12 @@ typedef struct td_array_ops {
  * `fields`. It copies the list of inputs, borrows the shape, and works out `bytes`. */
 void *td_array_new(td_arena *arena, size_t size, td_array fields);
 
+/* Ops for a kind that has no fields of its own. Its bytes rest on its inputs alone, or also on the
+ * converter's version; and its `read` writes whichever float type the array has. */
+void td_array_hash_nothing(td_hash *hash, const td_array *array);
+void td_array_hash_converter(td_hash *hash, const td_array *array);
+const td_array *td_array_retyped(td_arena *arena, const td_array *array, td_dtype dtype);
+
 uint64_t td_array_elements(const td_array *array);
 void td_array_hash(td_hash *hash, const td_array *array);
 td_cost td_array_cost(const td_array *array);

@@ -48,12 +48,6 @@ static td_status read_elements(uint8_t *dst, td_node *node, uint64_t first, size
     return TD_OK;
 }
 
-static void hash_version(td_hash *hash, const td_array *array)
-{
-    (void)array;
-    td_hash_u64(hash, TD_CONVERTER_VERSION);
-}
-
 static void add_cost(td_cost *cost, const td_array *array)
 {
     td_conversion conversion = ((const convert *)array)->conversion;
@@ -63,7 +57,7 @@ static void add_cost(td_cost *cost, const td_array *array)
 }
 
 static const td_array_ops ops = {"convert", .buffer_count = 1, .read = read_elements,
-                                 .hash = hash_version, .cost = add_cost};
+                                 .hash = td_array_hash_converter, .cost = add_cost};
 
 const td_array *td_convert(const td_context *context, const td_array *input, td_dtype dtype,
                            td_device device, uint64_t elements)

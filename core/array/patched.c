@@ -290,14 +290,9 @@ static td_status read_zeros(uint8_t *dst, td_node *node, uint64_t first, size_t 
     return TD_OK;
 }
 
-static void hash_nothing(td_hash *hash, const td_array *array)
-{
-    (void)hash, (void)array;
-}
-
 const td_array *td_zeros(td_arena *arena, const uint64_t *shape, size_t ndim)
 {
-    static const td_array_ops ops = {"zeros", .read = read_zeros, .hash = hash_nothing};
+    static const td_array_ops ops = {"zeros", .read = read_zeros, .hash = td_array_hash_nothing};
     td_array fields = {&ops, TD_F32, (uint16_t)ndim, .shape = shape};
     return shape ? td_array_new(arena, sizeof fields, fields) : NULL;
 }

@@ -14,12 +14,6 @@ static td_status read_bytes(uint8_t *dst, td_node *node, uint64_t first, size_t 
     return td_node_read_bytes(dst, input, first, count, blocks, err);
 }
 
-static void hash_nothing(td_hash *hash, const td_array *array)
-{
-    (void)hash;
-    (void)array;
-}
-
 static bool find_extent(td_extent *extent, const td_array *array)
 {
     return td_array_find_extent(extent, array->inputs[0]);
@@ -27,7 +21,7 @@ static bool find_extent(td_extent *extent, const td_array *array)
 
 static const td_array *as_lines(td_arena *arena, const td_array *input, uint64_t line_bytes)
 {
-    static const td_array_ops ops = {"lines", .read = read_bytes, .hash = hash_nothing,
+    static const td_array_ops ops = {"lines", .read = read_bytes, .hash = td_array_hash_nothing,
                                      .find_extent = find_extent};
     if (!input)
         return NULL;

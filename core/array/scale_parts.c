@@ -26,12 +26,6 @@ static td_status read_scaled(uint8_t *dst, td_node *node, uint64_t first, size_t
     return TD_OK;
 }
 
-static void hash_version(td_hash *hash, const td_array *array)
-{
-    (void)array;
-    td_hash_u64(hash, TD_CONVERTER_VERSION);
-}
-
 static void add_cost(td_cost *cost, const td_array *array)
 {
     size_t step_bytes = td_min(td_array_elements(array), STEP_VALUES) * sizeof(float);
@@ -40,18 +34,12 @@ static void add_cost(td_cost *cost, const td_array *array)
     cost->device = TD_DEVICE_CPU;
 }
 
-static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dtype dtype)
-{
-    td_array fields = *array;
-    fields.dtype = dtype;
-    return td_array_new(arena, sizeof fields, fields);
-}
-
 const td_array *td_scale_parts(const td_context *context, const td_array *input,
                                const td_array *scales)
 {
-    static const td_array_ops ops = {"scale_parts", .buffer_count = 1, read_scaled,
-                                     hash_version,  add_cost,          .with_dtype = with_dtype};
+    static const td_array_ops ops = {"scale_parts", .buffer_count = 1,
+                                     read_scaled,   td_array_hash_converter,
+                                     add_cost,      .with_dtype = td_array_retyped};
     const td_array *inputs[] = {td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0),
                                 td_convert(context, scales, TD_F32, TD_DEVICE_CPU, 0)};
     if (!input)

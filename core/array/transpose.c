@@ -98,12 +98,6 @@ static td_status read_transposed(uint8_t *dst, td_node *node, uint64_t first, si
     return TD_OK;
 }
 
-static void hash_version(td_hash *hash, const td_array *array)
-{
-    (void)array;
-    td_hash_u64(hash, TD_CONVERTER_VERSION);
-}
-
 static void add_cost(td_cost *cost, const td_array *array)
 {
     uint64_t matrix = row_length(array) * array->shape[array->ndim - 2];
@@ -114,22 +108,15 @@ static void add_cost(td_cost *cost, const td_array *array)
     cost->per_byte = 0;
 }
 
-static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dtype dtype)
-{
-    td_array fields = *array;
-    fields.dtype = dtype;
-    return td_array_new(arena, sizeof fields, fields);
-}
-
 const td_array *td_transpose(td_arena *arena, const td_array *input)
 {
     static const td_array_ops ops = {"transpose",
                                      sizeof(band),
                                      BUFFER_COUNT,
                                      read_transposed,
-                                     hash_version,
+                                     td_array_hash_converter,
                                      add_cost,
-                                     .with_dtype = with_dtype};
+                                     .with_dtype = td_array_retyped};
     uint64_t *shape =
         input ? td_arena_copy(arena, input->shape, input->ndim * sizeof *shape) : NULL;
     if (!shape)

@@ -14,15 +14,10 @@ static td_status read_elements(uint8_t *dst, td_node *node, uint64_t first, size
     return TD_OK;
 }
 
-static void hash_nothing(td_hash *hash, const td_array *array)
-{
-    (void)hash;
-    (void)array;
-}
-
 const td_array *td_minus_one(const td_context *context, const td_array *input)
 {
-    static const td_array_ops ops = {"minus_one", .read = read_elements, .hash = hash_nothing};
+    static const td_array_ops ops = {"minus_one", .read = read_elements,
+                                     .hash = td_array_hash_nothing};
     if (!(input = td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0)))
         return NULL;
     return td_array_new(context->arena, sizeof(td_array),
