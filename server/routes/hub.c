@@ -3,7 +3,6 @@
 #include <ctype.h>
 
 #include "core/base/nearest.h"
-#include "core/hub/check.h"
 #include "core/json/json.h"
 #include "server/http/response.h"
 #include "server/http/send.h"
@@ -71,20 +70,10 @@ static td_hub_path split(td_text text, unsigned repo_parts)
     return path;
 }
 
-/* The directory stays NULL if there is none. */
-static td_status look_up(td_hub_path *path, td_request *request, td_error *err)
+td_repo_query td_hub_query(const td_hub_path *path, const td_request *request)
 {
-    const td_repo *repo = NULL;
-    if (path->revision.length == TD_COMMIT_DIGITS) {
-        const char *pinned = td_arena_printf(&request->arena, "%.*s@%.*s", TD_SHOW(path->repo),
-                                             TD_SHOW(path->revision));
-        TD_TRY(pinned ? td_repo_find(&repo, request->snapshot, td_text_of(pinned), err)
-                      : td_fail_memory(err));
-    }
-    if (!repo)
-        TD_TRY(td_repo_find(&repo, request->snapshot, path->repo, err));
-    path->directory = repo ? repo->directory : NULL;
-    return TD_OK;
+    return (td_repo_query){&request->context, request->snapshot, path->repo, path->revision,
+                           .thorough = !request->rescanned};
 }
 
 /* "a/refs" may be a repo, or the refs of one: the longer name that exists wins. */
@@ -96,9 +85,10 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
         *path = split(request->name, parts);
         if (!td_text_is_listed(path->word, words))
             continue;
-        TD_TRY(look_up(path, request, err));
+        td_repo_query query = td_hub_query(path, request);
+        TD_TRY(td_resolve_repo(&path->directory, &query, err));
         if (path->directory)
-            return td_repo_check(path->directory, !request->rescanned, err);
+            return TD_OK;
         missing = path->repo;
     }
     if (missing.data)
@@ -112,46 +102,12 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
 
 /* ---- The revision ---- */
 
-static bool names_snapshot(const td_hub_path *path)
-{
-    return path->directory->commit && td_text_is(path->revision, path->directory->commit);
-}
-
-td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path, td_text name,
-                            const td_request *request, td_error *err)
-{
-    td_branch branch;
-    TD_TRY(
-        td_branch_find(&branch, &request->context, request->snapshot, path->directory, name, err));
-    if (branch.adapter && td_repo_check(branch.directory, !request->rescanned, err) != TD_OK)
-        return td_error_context(err, "its base");
-    td_revision_query query = {&branch, request->snapshot->portable_revisions,
-                               names_snapshot(path)};
-    return td_revision_get(revision, &request->context, &query, err);
-}
-
-static td_status get_named(const td_revision **revision, const td_hub_path *path,
-                           const td_request *request, td_error *err)
-{
-    td_text name = path->revision;
-    bool is_main = !name.length || names_snapshot(path);
-    TD_TRY(td_hub_get_branch(revision, path, is_main ? td_text_of("main") : name, request, err));
-    bool is_commit = name.length == TD_COMMIT_DIGITS && !memchr(name.data, '-', name.length);
-    if (is_commit && !td_text_is(name, (*revision)->commit))
-        return td_fail(err, TD_MODEL_NOT_FOUND, "its files have changed; ask for %s again",
-                       (*revision)->branch);
-    return TD_OK;
-}
-
 td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
                               td_request *request, td_error *err)
 {
-    td_status status = get_named(revision, path, request, err);
-    if (status != TD_MODEL_NOT_FOUND)
-        return status;
-    return with_code(request, "RevisionNotFound",
-                     td_error_context(err, "repo '%.*s' has no revision '%.*s'",
-                                      TD_SHOW(path->repo), TD_SHOW(path->revision)));
+    td_repo_query query = td_hub_query(path, request);
+    td_status status = td_resolve_revision(revision, path->directory, &query, err);
+    return status == TD_MODEL_NOT_FOUND ? with_code(request, "RevisionNotFound", status) : status;
 }
 
 /* ---- The file ---- */

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "core/hub/revision.h"
+#include "core/hub/resolve.h"
 #include "server/http/request.h"
 
 /* "{repo}[/{word}[/{revision}[@{tag}][/{path}]]]". A part that is absent is empty. */
@@ -16,8 +16,7 @@ typedef struct td_hub_path {
 td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *const *words,
                            td_error *err);
 
-td_status td_hub_get_branch(const td_revision **revision, const td_hub_path *path, td_text name,
-                            const td_request *request, td_error *err);
+td_repo_query td_hub_query(const td_hub_path *path, const td_request *request);
 /* The revision that the path names, or main. */
 td_status td_hub_get_revision(const td_revision **revision, const td_hub_path *path,
                               td_request *request, td_error *err);

@@ -168,8 +168,9 @@ static td_status write_refs(api_call *q, td_error *err)
     for (size_t i = 0; i < TD_BRANCH_COUNT; i++) {
         const char *name = td_branch_names[i];
         const td_revision *revision;
-        td_status status =
-            td_hub_get_branch(&revision, &q->path, td_text_of(name), q->request, err);
+        td_repo_query query = td_hub_query(&q->path, q->request);
+        query.revision = td_text_of(name);
+        td_status status = td_resolve_revision(&revision, q->path.directory, &query, err);
         if (status == TD_OK)
             branches =
                 td_json_push(branches, json_pack("{ss ss+ ss}", "name", name, "ref", "refs/heads/",
