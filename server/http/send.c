@@ -7,9 +7,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "core/base/log.h"
 #include "server/http/range.h"
 #include "server/http/response.h"
+#include "server/http/stream.h"
 
 typedef struct sending {
     td_request *request;
@@ -144,43 +144,48 @@ static td_status apply_conditions(sending *s, bool is_head, td_error *err)
 
 /* ---- How they get to libmicrohttpd ---- */
 
-static ssize_t read_stream(void *context, uint64_t at, char *dst, size_t room)
+static ssize_t read_nothing(void *context, uint64_t at, char *dst, size_t room)
 {
-    td_request *request = context;
-    td_service *service = request->service;
-    const td_view *view = request->streamed;
-    if (!view)
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    bool cores_are_busy = view->cost.computes && view->cost.device != TD_DEVICE_CUDA &&
-                          td_admission_usage_of(&service->admission).conversions >
-                              td_pool_workers(service->engine.pool);
-    size_t step = td_pacer_begin_read(&request->pacer, cores_are_busy);
-    size_t length = td_min(td_min(room, step), view->length - at);
-    td_error err;
-    if (td_view_read(dst, view, &request->reader, at, length, &err) != TD_OK) {
-        if (err.code != TD_BAD_REQUEST) /* do not log that a client has left */
-            td_log_warning("cut an answer short: %s", err.message);
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    }
-    td_pacer_end_read(&request->pacer);
-    return (ssize_t)length;
+    (void)context, (void)at, (void)dst, (void)room;
+    return MHD_CONTENT_READER_END_WITH_ERROR;
 }
 
-/* Without a buffer, it sends only the headers. */
-static td_status send_streamed(const sending *s, size_t buffer_bytes, td_error *err)
+static td_status send_headers(const sending *s, td_error *err)
+{
+    TD_TRY(td_open_files_check(&s->request->reader.files, err));
+    return td_respond(
+        s->request, s->status,
+        MHD_create_response_from_callback(s->view->length, 1, read_nothing, NULL, NULL), err);
+}
+
+/* The request's body stays, since a file that proves stale has the handler run again. */
+static td_status admit(const sending *s, uint64_t bytes, td_error *err)
 {
     td_request *request = s->request;
+    bytes += request->body.length + request->plans.bytes;
+    return td_request_admit(request, (td_need){bytes, s->view->cost.computes, false}, err);
+}
+
+static td_status send_streamed(const sending *s, td_error *err)
+{
+    td_request *request = s->request;
+    td_stream_size size = td_stream_size_for(request, s->view);
+    td_stream *stream;
+    TD_TRY(admit(s, td_stream_memory(size, s->view), err));
+    TD_TRY(td_stream_open(&stream, request, s->view, size, err));
     TD_TRY(td_respond(request, s->status,
-                      MHD_create_response_from_callback(s->view->length, td_max(buffer_bytes, 1),
-                                                        read_stream, request, NULL),
+                      MHD_create_response_from_callback(s->view->length, size.buffer_bytes,
+                                                        td_stream_read, stream, NULL),
                       err));
-    request->streamed = buffer_bytes ? s->view : NULL;
-    request->pacer = td_pacer_for(buffer_bytes);
+    request->streamed = s->view;
     return TD_OK;
 }
 
 static td_status send_buffered(const sending *s, td_error *err)
 {
+    if (s->view->cost.stages)
+        TD_TRY(admit(s, s->view->cost.memory, err));
+    TD_TRY(td_view_prepare(s->view, &s->request->reader, err));
     td_pace_small_response();
     size_t length = s->view->length;
     void *bytes = malloc(length + 1);
@@ -197,6 +202,7 @@ static td_status send_buffered(const sending *s, td_error *err)
 static td_status send_by_sendfile(const sending *s, td_extent extent, int open_fd, td_error *err)
 {
     td_request *request = s->request;
+    TD_TRY(td_open_files_check(&request->reader.files, err));
     int fd = fcntl(open_fd, F_DUPFD_CLOEXEC, 0); /* the response closes it */
     if (fd < 0)
         return td_fail_errno(err, errno, "cannot open %s", extent.file->name);
@@ -222,41 +228,21 @@ static int fd_for_sendfile(td_extent *extent, const sending *s)
     return td_open_files_find(&s->request->reader.files, extent->file);
 }
 
-/* Once half of the buffer memory is in use, new responses get smaller chunks. */
-static size_t choose_buffer(const sending *s)
-{
-    td_service *service = s->request->service;
-    size_t chunk = td_view_chunk_bytes(s->view, service->engine.pool);
-    uint64_t others = td_admission_usage_of(&service->admission).bytes - s->request->ticket.bytes;
-    bool is_tight = others + 2 * chunk > service->config->buffer_memory / 2;
-    return td_min(s->view->length, is_tight ? TD_FIRST_STEP_BYTES : chunk);
-}
-
 /* For a small response, one read and one send beat both streaming and sendfile. */
 static td_status send_bytes(const sending *s, td_error *err)
 {
     td_request *request = s->request;
-    const td_cost *cost = &s->view->cost;
+    request->response_bytes = s->view->length;
+    TD_TRY(td_request_check_connection(request, err));
     bool is_small = s->view->length <= TD_SMALL_BYTES;
     td_extent extent;
     int fd = is_small ? -1 : fd_for_sendfile(&extent, s);
-    size_t buffer_bytes = is_small || fd >= 0 ? 0 : choose_buffer(s);
-
-    request->response_bytes = s->view->length;
-    TD_TRY(td_request_check_connection(request, err));
-    if (buffer_bytes || cost->stages) {
-        /* The request's body stays, since a file that proves stale has the handler run again. */
-        uint64_t bytes = request->body.length + request->plans.bytes + buffer_bytes +
-                         td_cost_memory(cost, buffer_bytes);
-        TD_TRY(td_request_admit(request, (td_need){bytes, cost->computes, false}, err));
-    }
-    TD_TRY(td_view_prepare(s->view, &request->reader, err));
-    if (cost->device != TD_DEVICE_AUTO)
-        request->service->counters->conversions[cost->device]++;
-    if (is_small)
-        return send_buffered(s, err);
-    TD_TRY(td_open_files_check(&request->reader.files, err));
-    return fd >= 0 ? send_by_sendfile(s, extent, fd, err) : send_streamed(s, buffer_bytes, err);
+    if (fd >= 0)
+        return send_by_sendfile(s, extent, fd, err);
+    TD_TRY(is_small ? send_buffered(s, err) : send_streamed(s, err));
+    if (s->view->cost.device != TD_DEVICE_AUTO)
+        request->service->counters->conversions[s->view->cost.device]++;
+    return TD_OK;
 }
 
 td_status td_send(td_request *request, td_body body, td_error *err)
@@ -274,10 +260,8 @@ td_status td_send(td_request *request, td_body body, td_error *err)
     td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, s.content_type);
     td_set_header(request, MHD_HTTP_HEADER_ETAG, s.etag);
     td_set_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
-    if (!is_head && s.status != MHD_HTTP_NOT_MODIFIED)
-        return send_bytes(&s, err);
-    TD_TRY(td_open_files_check(&request->reader.files, err));
-    return send_streamed(&s, 0, err);
+    bool has_body = !is_head && s.status != MHD_HTTP_NOT_MODIFIED;
+    return has_body ? send_bytes(&s, err) : send_headers(&s, err);
 }
 
 td_status td_send_file(td_request *request, const td_file *file, const char *tag, td_error *err)

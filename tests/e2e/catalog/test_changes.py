@@ -18,6 +18,7 @@ PATHS = {
     "sendfile": (["--sendfile=true"], ""),
     "npy": ([], "?format=npy"),
     "converted": ([], "?dtype=f32"),
+    "read ahead": (["--workers=16"], "?dtype=f32"),
 }
 every_path = pytest.mark.parametrize(("flags", "query"), PATHS.values(), ids=PATHS)
 
