@@ -78,8 +78,7 @@ static td_status start_service(td_service *service, const td_roots *roots, td_er
         return td_config_blame(config, config->access_log, err);
     TD_TRY(start_engine(&service->engine, config, err));
     td_admission_init(&service->admission, config, service->engine.plans);
-    if (config->sendfile)
-        TD_TRY(td_sendfile_monitor_new(&service->monitor, err));
+    TD_TRY(td_sendfile_monitor_new(&service->monitor, err));
     td_catalog_options options = {.roots = roots,
                                   .portable_revisions = config->portable_etags,
                                   .use_inotify = config->watch,

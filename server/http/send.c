@@ -199,33 +199,56 @@ static td_status send_buffered(const sending *s, td_error *err)
     return status == TD_OK ? td_respond(s->request, s->status, response, err) : status;
 }
 
-static td_status send_by_sendfile(const sending *s, td_extent extent, int open_fd, td_error *err)
+static td_status send_by_sendfile(const sending *s, td_extent extent, td_error *err)
 {
     td_request *request = s->request;
+    int open_fd;
+    TD_TRY(td_open_files_get(&open_fd, &request->reader.files, extent.file, err));
     TD_TRY(td_open_files_check(&request->reader.files, err));
+    /* The file may be an adapter's, which only the plans keep, and they go before the transfer. */
+    td_file copy = td_file_copy(&request->arena, extent.file);
+    const td_file *file = td_arena_copy(&request->arena, &copy, sizeof copy);
+    TD_TRY(td_arena_check(&request->arena, err));
+
     int fd = fcntl(open_fd, F_DUPFD_CLOEXEC, 0); /* the response closes it */
     if (fd < 0)
-        return td_fail_errno(err, errno, "cannot open %s", extent.file->name);
+        return td_fail_errno(err, errno, "cannot open %s", file->name);
     struct MHD_Response *response =
         MHD_create_response_from_fd_at_offset64(s->view->length, fd, extent.offset);
     if (!response)
         close(fd);
+    td_set_header(request, "X-Unchecked", "true");
+    if (!request->service->config
+             ->sendfile) /* a cache would pass it to clients that do not check */
+        td_set_header(request, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     TD_TRY(td_respond(request, s->status, response, err));
 
     request->transfer =
-        (td_transfer){.file = extent.file, .fd = fd, .socket = request->connection->socket};
+        (td_transfer){.file = file, .fd = fd, .socket = request->connection->socket};
     td_sendfile_monitor_add(request->service->monitor, &request->transfer);
     return TD_OK;
 }
 
-/* The descriptor to give sendfile, or -1. That is for a file that the route has opened, so never
- * for an export. Under TLS, libmicrohttpd would read the file 4 KiB at a time. */
-static int fd_for_sendfile(td_extent *extent, const sending *s)
+/* Whether the client promises to ask for the revision again before it uses the bytes. With portable
+ * revisions that proves nothing, since another replica may answer. */
+static bool checks_afterwards(const td_request *request)
+{
+    const char *promise = td_request_header(request, "X-Check-Afterwards");
+    return promise && strcmp(promise, "true") == 0 && td_request_param(request, "revision").data &&
+           !request->service->config->portable_etags;
+}
+
+/* The sendfile setting covers only a file that the route has opened, so never an export. Under TLS,
+ * libmicrohttpd would read the file 4 KiB at a time. */
+static bool may_use_sendfile(td_extent *extent, const sending *s)
 {
     const td_config *config = s->request->service->config;
-    if (!config->sendfile || config->tls_cert || !td_view_find_extent(extent, s->view))
-        return -1;
-    return td_open_files_find(&s->request->reader.files, extent->file);
+    if (config->tls_cert)
+        return false;
+    if (checks_afterwards(s->request))
+        return td_view_find_extent(extent, s->view);
+    return config->sendfile && td_view_find_extent(extent, s->view) &&
+           td_open_files_find(&s->request->reader.files, extent->file) >= 0;
 }
 
 /* For a small response, one read and one send beat both streaming and sendfile. */
@@ -236,9 +259,8 @@ static td_status send_bytes(const sending *s, td_error *err)
     TD_TRY(td_request_check_connection(request, err));
     bool is_small = s->view->length <= TD_SMALL_BYTES;
     td_extent extent;
-    int fd = is_small ? -1 : fd_for_sendfile(&extent, s);
-    if (fd >= 0)
-        return send_by_sendfile(s, extent, fd, err);
+    if (!is_small && may_use_sendfile(&extent, s))
+        return send_by_sendfile(s, extent, err);
     TD_TRY(is_small ? send_buffered(s, err) : send_streamed(s, err));
     if (s->view->cost.device != TD_DEVICE_AUTO)
         request->service->counters->conversions[s->view->cost.device]++;

@@ -53,7 +53,7 @@ def parse_index(index: Any, shape: Sequence[int]) -> tuple[list[list[range]], tu
         items.append(Ellipsis)
     left_out = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
     if left_out < 0 or items.count(Ellipsis) > 1:
-        raise IndexError(f"too many indices for a tensor of {len(shape)} axes")
+        raise IndexError(f"too many indices for a tensor of shape {list(shape)}")
     if sum(isinstance(item, Sequence) for item in items) > 1:
         raise TypeError("a remote tensor takes a list of indices on only one axis")
     axes: list[list[range]] = []

@@ -42,7 +42,7 @@ class Group:
         self._fetcher._queue(self, [Read(spec, within(box, w), target[(*w, ...)]) for w in pieces])
 
     def wait(self) -> None:
-        """Returns when every target is full, or raises as soon as one cannot be."""
+        """Returns when every target is full and right, or raises as soon as one cannot be."""
         changed = self._fetcher._changed
         try:
             with changed:
@@ -52,6 +52,7 @@ class Group:
             raise
         if self._error:
             raise self._error
+        self._fetcher.source.verify_unchecked()
 
     def _advance(self, count: int) -> None:
         if self._error:

@@ -16,6 +16,8 @@ from .transport import Stream
 
 # A daemon that is short of memory turns away a body of over 64 KiB without letting it queue.
 BATCH_TEXT, ITEM_TEXT, AXIS_TEXT = 60_000, 64, 24
+# From this size on, the copy that the daemon saves is worth a request to check afterwards.
+UNCHECKED_BYTES = 4 << 20
 
 # Told of each step's bytes. It raises to stop the read.
 Advance = Callable[[int], None]
@@ -78,7 +80,8 @@ def _receive(stream: Stream, read: Read, advance: Advance) -> None:
 
 
 def _fetch_one(source: Source, read: Read, advance: Advance) -> None:
-    with source.open("tensors/" + quote(read.spec.name, safe=""), read.parameters()) as stream:
+    route, is_large = "tensors/" + quote(read.spec.name, safe=""), read.nbytes >= UNCHECKED_BYTES
+    with source.open(route, read.parameters(), checks_afterwards=is_large) as stream:
         sent = stream.headers["X-Tensor-Dtype"], stream.headers["X-Tensor-Shape"]
         wanted = read.spec.dtype, str(list(shape_of(read.box))).replace(" ", "")
         if sent != wanted or stream.length != read.nbytes:
@@ -98,7 +101,7 @@ def _fetch_batch(source: Source, reads: Sequence[Read], advance: Advance) -> Non
 
 
 def fetch(source: Source, reads: Sequence[Read], advance: Advance) -> None:
-    """Fills their targets with one request."""
+    """Fills their targets with one request. Call `source.verify_unchecked` before using them."""
     # A proxy may tidy a path, or refuse a long one.
     is_plain_name = reads[0].spec.name.strip(".") and len(reads[0].spec.name) < 1000
     if len(reads) == 1 and is_plain_name and "\0" not in reads[0].spec.name:

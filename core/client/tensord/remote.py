@@ -118,7 +118,7 @@ class RemoteModel:
     def _spec(self, name: str) -> Spec:
         if name in self.specs:
             return self.specs[name]
-        near = difflib.get_close_matches(name, itertools.islice(self.specs, 2000), 1)
+        near = difflib.get_close_matches(name, itertools.islice(self.specs, 2000), 1, cutoff=0.85)
         hint = f"did you mean {near[0]!r}?" if near else "keys() lists them"
         raise Error("tensor_not_found", f"{self.source.id!r} has no tensor {name!r}; {hint}")
 

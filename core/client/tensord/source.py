@@ -78,6 +78,7 @@ class Source:
         if not name:
             raise Error("invalid_parameter", f"name a model, as in {server.url}/models/ID")
         self.server = server
+        self._verified_streams = 0
         self.summary = _summary(server, name, revision)
         self.id: str = self.summary["id"]
         self.revision: str = self.summary["revision"]
@@ -109,9 +110,13 @@ class Source:
         body: bytes | None = None,
         span: tuple[int, int | None] = (0, None),
         etag: str | None = None,
+        checks_afterwards: bool = False,
     ) -> Stream:
+        """With `checks_afterwards`, call `verify_unchecked` between reading and using the bytes."""
         path, query = f"{model_path(self.id)}/{route}", self._query(query, in_form)
-        stream = self.server.open(path, query, body=body, span=span, etag=etag)
+        stream = self.server.open(
+            path, query, body=body, span=span, etag=etag, checks_afterwards=checks_afterwards
+        )
         if stream.headers["X-Model-Revision"] != self.revision:
             with stream:
                 raise bad_response("an answer is from another revision than was asked for")
@@ -141,6 +146,13 @@ class Source:
         raise bad_response("the answer is not a model's metadata")
 
     def verify(self) -> None:
-        """Fails if the model has changed. With sendfile, a daemon cannot tell as it sends."""
+        """Fails if the model has changed, which a daemon cannot tell while it uses sendfile."""
         for pinned in [self.summary, *(adapter for adapter, _ in self.adapters)]:
             _summary(self.server, pinned["id"], pinned["revision"])
+
+    def verify_unchecked(self) -> None:
+        """The same, but only if a stream that has ended since the last time needs it."""
+        ended = self.server.unchecked_streams
+        if ended > self._verified_streams:
+            self.verify()
+            self._verified_streams = ended

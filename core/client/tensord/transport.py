@@ -78,6 +78,7 @@ class Server(ForkSafe):
         self._tls = _tls_context(verify) if parts.scheme == "https" else None
         self._has_answered = False
         self._progress_at = 0.0
+        self.unchecked_streams = 0  # that have ended, with bytes that the daemon could not check
         super().__init__()
 
     def _begin(self) -> None:
@@ -123,9 +124,14 @@ class Server(ForkSafe):
         body: bytes | None = None,
         span: tuple[int, int | None] = (0, None),
         etag: str | None = None,
+        checks_afterwards: bool = False,
     ) -> "Stream":
-        """The bytes of `span` of a binary answer, which must have `etag` if that is given."""
-        return Stream(self, path, query, body, span, etag)
+        """The bytes of `span` of a binary answer, which must have `etag` if that is given.
+
+        `checks_afterwards` lets the daemon send stored bytes without a copy. The caller must then
+        ask for the revision again, after it has read them and before it uses them.
+        """
+        return Stream(self, path, query, body, span, etag, checks_afterwards)
 
     # ---- One attempt ----
 
@@ -256,7 +262,9 @@ class Stream:
         body: bytes | None,
         span: tuple[int, int | None],
         etag: str | None,
+        checks_afterwards: bool,
     ) -> None:
+        self._checks_afterwards, self._is_unchecked = checks_afterwards, False
         self._server, self._request = server, (path, query, body)
         self._at, self._stop = span
         self._stack = contextlib.ExitStack()
@@ -271,6 +279,8 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self._disconnect()
+        with self._server._lock:
+            self._server.unchecked_streams += self._is_unchecked
 
     def read(self, count: int) -> bytearray:
         data = bytearray(count)
@@ -309,11 +319,14 @@ class Stream:
     def _connect(self) -> http.client.HTTPResponse:
         self._disconnect()
         headers = {"If-Match": self.etag} if self.etag else {}
+        if self._checks_afterwards:
+            headers["X-Check-Afterwards"] = "true"
         if self._at or self._stop is not None:
             headers["Range"] = f"bytes={self._at}-{'' if self._stop is None else self._stop - 1}"
         with contextlib.ExitStack() as stack:
             response = stack.enter_context(self._server._exchange(*self._request, headers))
             self._check(response)
+            self._is_unchecked |= "X-Unchecked" in response.headers
             self._stack, self._response = stack.pop_all(), response
         return response
 

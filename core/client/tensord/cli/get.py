@@ -77,7 +77,9 @@ class _Download:
 
     def _receive(self, piece: range, bar: Progress) -> Iterator[memoryview]:
         buffer, span = memoryview(bytearray(CHUNK_BYTES)), (piece.start, piece.stop)
-        with self._source.open("export", self._query, span=span, etag=self.etag) as stream:
+        with self._source.open(
+            "export", self._query, span=span, etag=self.etag, checks_afterwards=True
+        ) as stream:
             if stream.length != self.length:
                 raise bad_response("two answers with one ETag differ in length")
             for at in piece[::CHUNK_BYTES]:

@@ -53,6 +53,7 @@ def _write_configs(remote: DescribedModel, folder: Path, with_code: bool) -> Non
         if name.endswith(".py") and name.removesuffix(".py").isidentifier():
             with remote.source.open(f"files/{quote(name)}", in_form=False) as stream:
                 (folder / name).write_bytes(stream.read(stream.length))
+    remote.source.verify_unchecked()
 
 
 def _check_auto_dtype(remote: DescribedModel) -> None:
