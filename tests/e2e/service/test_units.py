@@ -39,6 +39,28 @@ def test_a_reload_is_checked_without_the_credentials(tmp_path):
     assert subprocess.run(check, env=environment()).returncode == 2
 
 
+@pytest.mark.parametrize("minors", [[], [0, 1, 12]])
+def test_the_node_of_each_gpu_is_made(tmp_path, minors):
+    for minor in minors:
+        (tmp_path / f"0000:{minor:02}:00.0").mkdir()
+        facts = f"IRQ:   \t\t 77\nDevice Minor: \t {minor}\nGPU Excluded:\t No\n"
+        (tmp_path / f"0000:{minor:02}:00.0/information").write_text(facts)
+    (tmp_path / "nvidia-modprobe").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "nvidia-modprobe").chmod(0o755)
+    unit = SERVICE.read_text().replace("\\\n", " ").replace("/proc/driver/nvidia/gpus", ".")
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    calls = "".join(
+        subprocess.check_output(shlex.split(command), env=env, cwd=tmp_path, text=True)
+        for command in re.findall(r"(?m)^ExecStartPre=-\+(.*)", unit)
+    )
+    # With --unified-memory, a number is the minor of /dev/nvidia-uvm. 255 is /dev/nvidiactl.
+    assert calls.replace("--create-nvidia-device-file=", "").splitlines() == [
+        "255",
+        "--unified-memory 0",
+        *(["0 1 12"] if minors else []),
+    ]
+
+
 def test_the_exposure_is_at_most_2():
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", SERVICE)
 
