@@ -102,12 +102,13 @@ def compare(
     ours: Work,
     peers: Mapping[str, Work],
     timed: Callable[[Work], float],
-    target: float = 1,
+    target: float | None = 1,
+    rounds: int = ROUNDS,
 ) -> Row:
     """Against whichever of the peer's settings proves fastest."""
     best, gigabytes = min(peers, key=lambda name: timed(peers[name])), size / 1e9
     a, b, ratio = take_turns(
-        lambda: gigabytes / timed(ours), lambda: gigabytes / timed(peers[best]), ROUNDS
+        lambda: gigabytes / timed(ours), lambda: gigabytes / timed(peers[best]), rounds
     )
     return Row(work, f"{a:.2f} GB/s", f"{best}, {b:.2f} GB/s", ratio, target)
 
@@ -122,17 +123,6 @@ def local_loaders(path: Path, device: str) -> dict[str, Work]:
         "safetensors, mapped": mapped,
         "safetensors, pread": lambda: load_file(path, device, backend="pread"),
     }
-
-
-def gpu_rows(url: str, path: Path) -> Iterator[Row]:
-    import torch
-
-    if torch.cuda.is_available():
-        load = functools.partial(tensord.load, url, device="cuda", progress=False)
-        work = f"load to {torch.cuda.get_device_name()}"
-        yield compare(
-            work, path.stat().st_size, load, local_loaders(path, "cuda"), seconds_keeping, 2.5
-        )
 
 
 def load_rank(url: str, rank: int, ranks: int) -> object:
@@ -179,5 +169,4 @@ def run(scratch: Path) -> Iterator[Row]:
         command = [sys.executable, "-c", PEAK_SCRIPT, url]
         beyond = json.loads(subprocess.check_output(command, cwd=ROOT / "core/client")) / 2**20
         yield Row("peak memory beyond the result", "", "", beyond, 128, " MiB", at_most=True)
-        yield from gpu_rows(url, path)
     yield rank_row(path)

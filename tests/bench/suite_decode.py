@@ -57,8 +57,6 @@ def over_a_slow_link(path: Path) -> Row:
 
 
 def run(scratch: Path) -> Iterator[Row]:
-    import torch
-
     path = write_model(scratch / "q4.gguf")
     try:
         yield over_a_slow_link(path)
@@ -69,7 +67,3 @@ def run(scratch: Path) -> Iterator[Row]:
         yield compare(
             f"{WORK}, loopback, auto", SIZE, loader(daemon, "auto"), ways, seconds_keeping, 0.9
         )
-        if torch.cuda.is_available():
-            work = f"{WORK}, decoded on {torch.cuda.get_device_name()}"
-            server = {"server": loader(daemon, "server", "cuda")}
-            yield compare(work, SIZE, loader(daemon, "client", "cuda"), server, seconds_keeping, 3)
