@@ -38,9 +38,8 @@ most_bytes=$((40 << 20))
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/tensord
 python=${PYTHON:-$cache/venv/bin/python}
 libggml=${TD_LIBGGML:-$cache/ggml/lib/libggml-base.so}
-targets=(tensord tensord_double cuda_parity cuda_parity_double td_client td_client_double clock)
-programs=(tensord tests/cuda/{tensord_double,cuda_parity,cuda_parity_double})
-modules=(core/client/libtensord.so tests/cuda/libtd_client_double.so tests/clock/libclock.so)
+targets=(tensord cuda_parity td_client td_client_double)
+needing_only_glibc=(core/client/libtensord.so tests/cuda/{cuda_parity,libtd_client_double.so})
 
 [[ -e $libggml ]] || fail "the tests need libggml; install micromamba, or set TD_LIBGGML"
 nginx=$(PATH=$PATH:/usr/sbin command -v nginx) || fail "nginx is missing; install nginx-light"
@@ -96,12 +95,10 @@ grep -q -F libcuda.so.1 "$build/tensord" ||
     fail "$build has no CUDA code; install nvcc, and do not set TENSORD_CUDA=OFF"
 
 mkdir -p "$bundle/lib"
-for file in "${programs[@]}"; do
-    add_program "$build/$file" "build/$file"
-done
-for file in "${modules[@]}"; do
+for file in "${needing_only_glibc[@]}"; do
     add_file "$build/$file" "build/$file"
 done
+add_program "$build/tensord" build/tensord
 add_program "$nginx" bin/nginx
 install -D "$libggml" "$bundle/ggml/libggml-base.so"
 add_packages

@@ -102,6 +102,7 @@ def benchmark(name: str, seconds: float, suite: str) -> Step:
 
 
 PARITY = str(ROOT / "build/tests/cuda/cuda_parity")
+DAEMON_TESTS = "tests/e2e/tensors/test_cuda.py"
 CLIENT_TESTS = ("tests/e2e/client/test_decode.py", "tests/e2e/client/test_load.py")
 # The steps of a stage run at once. One that measures time or the card's memory runs alone.
 # The stages' limits and grace periods add up to less than eight minutes.
@@ -112,7 +113,7 @@ STAGES = [
         sanitizer("racecheck"),
         tests("client-tests", 120, *CLIENT_TESTS, "-k", "a_gpu"),
     ],
-    [tests("daemon-tests", 80, "tests/e2e/tensors/test_cuda.py")],
+    [tests("daemon-tests", 80, DAEMON_TESTS, "-k", "hardware or without_a_gpu")],
     [benchmark("daemon-bench", 100, "cuda")],
     [benchmark("client-bench", 90, "cuda_client")],
 ]

@@ -61,8 +61,9 @@ def test_the_programs_take_only_glibc_from_the_machine(bundle, tmp_path):
     with Daemon(tmp_path, binary=bundle / "build/tensord") as daemon:
         maps = Path(f"/proc/{daemon.process.pid}/maps").read_text()
     loaded = [set(re.findall(r" (/.*\.so[.\d]*)$", maps, re.M))]
-    for program in ("bin/nginx", "build/tests/cuda/tensord_double"):
-        loaded.append(set(re.findall(r"=> (.*) \(", run("ldd", bundle / program).stdout)))
+    others = [bundle / "bin/nginx", *bundle.glob("build/*/*/*")]
+    assert len(others) == 4
+    loaded.append(set(re.findall(r"=> (.*) \(", run("ldd", *others).stdout)))
     for paths in loaded:
         theirs = [Path(p) for p in paths if not re.search("libcuda|libnv", p)]  # the driver's
         folders = {path.resolve().parent for path in theirs if not GLIBC.match(path.name)}
