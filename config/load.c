@@ -71,11 +71,17 @@ static const td_setting *find(const loader *l, td_text name, precedence by, td_e
             return setting;
         td_nearest_offer(&nearest, td_text_of(setting->name));
     }
-    err->code = by == BY_FILE ? td_fail(err, TD_BAD_SETTING, "there is no key '%.*s'%s",
-                                        TD_SHOW(name), td_nearest_hint(&nearest))
-                              : td_fail(err, TD_BAD_SETTING,
-                                        "there is no option --%.*s here; did you mean --%.*s?",
-                                        TD_SHOW(name), TD_SHOW(nearest.names[0]));
+    if (by == BY_FILE)
+        err->code =
+            td_fail(err, TD_BAD_SETTING, "there is no key '%.*s'%s", TD_SHOW(name),
+                    nearest.count ? td_nearest_hint(&nearest) : "; `man tensord` lists the keys");
+    else if (nearest.count)
+        err->code =
+            td_fail(err, TD_BAD_SETTING, "there is no option --%.*s here; did you mean --%.*s?",
+                    TD_SHOW(name), TD_SHOW(nearest.names[0]));
+    else
+        err->code = td_fail(err, TD_BAD_SETTING,
+                            "there is no option --%.*s here; --help lists them", TD_SHOW(name));
     return NULL;
 }
 

@@ -5,59 +5,118 @@
 
 #include "core/base/util.h"
 
-/* Only the ends of long names are compared, which bounds the work for each name. */
-enum { COMPARED = 96, SHOWN = 150 };
+/* Longer names are not compared, which bounds the work for each name. */
+enum { MAX_COMPARED = 256, SHOWN = 150, MIN_PART = 3 };
 
-static td_text tail_of(td_text text)
+static td_text from(td_text text, size_t start)
 {
-    size_t length = td_min(text.length, COMPARED);
-    return (td_text){text.data + text.length - length, length};
+    return (td_text){text.data + start, text.length - start};
 }
 
-/* Levenshtein distance, ignoring case. Gives up with `bound` once it cannot get below it. */
-static size_t edit_distance(td_text a, td_text b, size_t bound)
+/* The length of the start that both have, ignoring case. */
+static size_t shared_start(td_text a, td_text b)
 {
-    size_t row[COMPARED + 1];
-    for (size_t j = 0; j <= b.length; j++)
-        row[j] = j;
-    for (size_t i = 1; i <= a.length; i++) {
-        size_t diagonal = row[0], least = row[0] = i;
-        int letter = tolower((unsigned char)a.data[i - 1]);
-        for (size_t j = 1; j <= b.length; j++) {
-            size_t replaced = diagonal + (letter != tolower((unsigned char)b.data[j - 1]));
-            diagonal = row[j];
-            row[j] = td_min(replaced, td_min(row[j], row[j - 1]) + 1);
-            least = td_min(least, row[j]);
-        }
-        if (least >= bound)
-            return bound;
-    }
-    return row[b.length];
+    size_t i = 0, end = td_min(a.length, b.length);
+    while (i < end && tolower((unsigned char)a.data[i]) == tolower((unsigned char)b.data[i]))
+        i++;
+    return i;
 }
 
-static bool contains(td_text whole, td_text part)
+/* An edit adds, drops or replaces a letter, or swaps two neighbours. */
+static bool is_within_edits(td_text a, td_text b, size_t edits)
 {
-    return part.length >= 4 && memmem(whole.data, whole.length, part.data, part.length);
+    size_t shared = shared_start(a, b);
+    a = from(a, shared);
+    b = from(b, shared);
+    if (!a.length || !b.length)
+        return a.length + b.length <= edits;
+    if (!edits--)
+        return false;
+    bool is_swap = shared_start(from(a, 1), b) && shared_start(a, from(b, 1));
+    return is_within_edits(from(a, 1), b, edits) || is_within_edits(a, from(b, 1), edits) ||
+           is_within_edits(from(a, 1), from(b, 1), edits) ||
+           (is_swap && is_within_edits(from(a, 2), from(b, 2), edits));
+}
+
+static bool is_word_edge(td_text text, size_t at)
+{
+    return at == 0 || at == text.length || !isalnum((unsigned char)text.data[at - 1]) ||
+           !isalnum((unsigned char)text.data[at]);
+}
+
+/* Whether `part` is in `whole`, from the start of a word; with `whole_words`, to the end of one. */
+static bool contains(td_text whole, td_text part, bool whole_words)
+{
+    for (size_t at = 0; part.length >= MIN_PART && at + part.length <= whole.length; at++)
+        if (is_word_edge(whole, at) && shared_start(from(whole, at), part) == part.length &&
+            (!whole_words || is_word_edge(whole, at + part.length)))
+            return true;
+    return false;
+}
+
+/* The parts of a name end in '.' or '/'. Returns the offset after the separator that ends the part
+ * at `start`, or 0 if that part is the last. */
+static size_t end_of_part(td_text name, size_t start)
+{
+    for (size_t i = start; i < name.length; i++)
+        if (name.data[i] == '.' || name.data[i] == '/')
+            return i + 1;
+    return 0;
+}
+
+/* Whether only the first part of `wanted` is wrong, as in "transformer.h.0.bias" for
+ * "model.h.0.bias", or "openai/gpt2" for "openai-community/gpt2". An ending as short as "weight"
+ * or "model.safetensors" does not count, since unrelated names share it. */
+static bool has_other_prefix(td_text name, td_text wanted)
+{
+    size_t start = end_of_part(wanted, 0);
+    if (!start)
+        return false;
+    size_t second = end_of_part(wanted, start);
+    bool is_telling = second ? end_of_part(wanted, second) != 0 : wanted.data[start - 1] == '/';
+    td_text ending = from(wanted, start - 1);
+    return is_telling && ending.length > MIN_PART && name.length > ending.length &&
+           shared_start(from(name, name.length - ending.length), ending) == ending.length;
+}
+
+/* Whether `whole` is `rest` with one more part in the middle, as "a.mlp.b" is of "a.b". */
+static bool has_extra_part(td_text whole, td_text rest)
+{
+    size_t shared = shared_start(whole, rest), start = 0, end;
+    while ((end = end_of_part(whole, start)) && end <= shared)
+        start = end;
+    return start && end && is_within_edits(from(whole, end), from(rest, start), 0);
+}
+
+static td_likeness likeness_of(td_text name, td_text wanted)
+{
+    size_t longer = td_max(name.length, wanted.length);
+    if (longer > MAX_COMPARED)
+        return TD_UNLIKE;
+    if (is_within_edits(name, wanted, 0))
+        return TD_OTHER_CASE;
+    if (contains(name, wanted, false))
+        return TD_LONGER_FORM;
+    if (longer >= 3 && is_within_edits(name, wanted, 1))
+        return TD_ONE_TYPO;
+    if (3 * name.length >= wanted.length && contains(wanted, name, true))
+        return TD_SHORTER_FORM;
+    if (has_other_prefix(name, wanted) || has_extra_part(name, wanted) ||
+        has_extra_part(wanted, name))
+        return TD_ONE_WRONG_PART;
+    return longer >= 7 && is_within_edits(name, wanted, 2) ? TD_TWO_TYPOS : TD_UNLIKE;
 }
 
 void td_nearest_offer(td_nearest *nearest, td_text name)
 {
-    bool full = nearest->count == nearest->max_count;
-    size_t bound = full ? nearest->distances[nearest->count - 1] : SIZE_MAX;
-    size_t distance = edit_distance(tail_of(nearest->wanted), tail_of(name), bound);
-    /* A missing or extra prefix, such as "model.", is a small mistake however long it is. */
-    if (contains(name, nearest->wanted) || contains(nearest->wanted, name))
-        distance = td_min(distance, 2);
-    if (distance >= bound)
-        return;
-
-    size_t at = full ? nearest->count - 1 : nearest->count++;
-    for (; at > 0 && nearest->distances[at - 1] > distance; at--) {
-        nearest->names[at] = nearest->names[at - 1];
-        nearest->distances[at] = nearest->distances[at - 1];
+    td_likeness likeness = likeness_of(name, nearest->wanted);
+    if (likeness > nearest->likeness) {
+        nearest->likeness = likeness;
+        nearest->count = 0;
     }
-    nearest->names[at] = name;
-    nearest->distances[at] = distance;
+    if (likeness != TD_UNLIKE && likeness == nearest->likeness &&
+        nearest->count < nearest->max_count)
+        nearest->names[nearest->count++] = name;
 }
 
 size_t td_names_seek(td_name_at_fn *name_at, const void *array, size_t count, td_text wanted)
@@ -75,7 +134,7 @@ size_t td_names_seek(td_name_at_fn *name_at, const void *array, size_t count, td
     return low;
 }
 
-/* ---- Searching many names. Their parts end in '.' or '/'. ---- */
+/* ---- Searching many names ---- */
 
 enum { NEIGHBOURS = 4, MAX_FOUND = 64, MAX_SIBLINGS = 6, MAX_GUESS = 256, MAX_CORRECTIONS = 2 };
 
@@ -105,15 +164,6 @@ static void add_neighbours(search *s, size_t middle)
         memmove(s->found + i + 1, s->found + i, (s->found_count++ - i) * sizeof at);
         s->found[i] = at;
     }
-}
-
-/* The offset after the separator that ends the part at `start`; 0 if that part is the last. */
-static size_t end_of_part(td_text name, size_t start)
-{
-    for (size_t i = start; i < name.length; i++)
-        if (name.data[i] == '.' || name.data[i] == '/')
-            return i + 1;
-    return 0;
 }
 
 static td_text join(char room[MAX_GUESS], td_text head, size_t head_length, td_text tail,

@@ -33,7 +33,7 @@ static td_status check_field(const char *key, td_error *err)
     for (const char *const *field = fields; *field; field++)
         td_nearest_offer(&nearest, td_text_of(*field));
     return td_fail(err, TD_UNKNOWN_PARAMETER, "an entry has no field '%.100s'%s", key,
-                   td_nearest_hint(&nearest));
+                   nearest.count ? td_nearest_hint(&nearest) : "; /openapi.json lists the fields");
 }
 
 static td_status fail_type(const char *key, bool takes_list, td_error *err)
