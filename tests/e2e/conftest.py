@@ -1,5 +1,6 @@
 """Fixtures for the daemon, and for oracles and files that a machine may lack."""
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -15,6 +16,16 @@ from support.clock import Clock
 from support.daemon import ROOT, Daemon
 from support.ggml import Ggml, library_path
 from support.programs import lacking
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip. pytest's own -rs gives one for each place in the code."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in skipped
+    )
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"skipped {count}: {reason}", yellow=True)
 
 
 @pytest.fixture
