@@ -116,7 +116,7 @@ static void measure_language_model(td_kind *kind, td_buffer *why, const td_rule_
     kind->layers = matches->clues[rule][1].last_block + UINT64_C(1);
     kind->width = find_width(matches, rule, &tokens);
     kind->vocabulary = tokens.out;
-    td_buffer_printf(why, "; %" PRIu64 " layer%s", kind->layers, kind->layers == 1 ? "" : "s");
+    td_buffer_printf(why, "; %" PRIu64 " layer%s", kind->layers, td_plural(kind->layers));
     if (kind->width)
         td_buffer_printf(why, ", width %" PRIu64, kind->width);
     if (kind->vocabulary)
@@ -139,11 +139,10 @@ static void decide_kind(td_kind *kind, td_buffer *why, const td_rule_matches *ma
                         const char *declared, td_arena *arena)
 {
     kind->is_delta = is_delta(matches);
-    td_buffer_printf(why, "%zu tensor%s", matches->tensor_count,
-                     matches->tensor_count == 1 ? "" : "s");
+    td_buffer_printf(why, "%zu tensor%s", matches->tensor_count, td_plural(matches->tensor_count));
     if (kind->is_delta)
         td_buffer_printf(why, " in %s form, for %zu module%s", matches->delta_form, matches->deltas,
-                         matches->deltas == 1 ? "" : "s");
+                         td_plural(matches->deltas));
 
     size_t at = find_rule(matches, 0, kind->is_delta);
     bool is_controlnet = at < td_rule_count && td_rules[at].role == TD_CONTROLNET;

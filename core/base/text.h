@@ -55,6 +55,12 @@ static inline bool td_text_starts_with(td_text text, td_text prefix)
     return text.length >= prefix.length && memcmp(text.data, prefix.data, prefix.length) == 0;
 }
 
+/* The ending of a counted noun, as in "%zu tensor%s". */
+static inline const char *td_plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
 bool td_ends_with(const char *string, const char *suffix);
 /* `globs` is a list of shell patterns, with spaces between them. */
 bool td_matches_any(const char *string, const char *globs);

@@ -257,17 +257,18 @@ static td_status check_heads(const td_llama_plan *plan, const layer *l, uint64_t
                        "tensor in a split=");
     if (heads % parts != 0)
         return td_fail(err, TD_UNEVEN_SHARD,
-                       "%" PRIu64 " ranks would cut one of its %" PRIu64 " attention heads; take a "
-                       "number of ranks that divides them, or keep it whole with split=GLOB:none",
-                       parts, heads);
+                       "%" PRIu64 " ranks cannot share its %" PRIu64
+                       " attention head%s evenly; take a "
+                       "number of ranks that can, or keep it whole with split=GLOB:none",
+                       parts, heads, td_plural(heads));
 
     const uint64_t *query = partner_shape(plan, l);
     uint64_t head_size = query && plan->heads.query ? query[0] / plan->heads.query : 0;
     if (size % heads != 0 || (head_size && size / parts % head_size != 0))
         return td_fail(err, TD_CANNOT_SPLIT,
-                       "its size, %" PRIu64 ", does not fit the %" PRIu64 " attention heads that "
+                       "its size, %" PRIu64 ", does not fit the %" PRIu64 " attention head%s that "
                        "the model states; check config.json, or name the tensor in a split=",
-                       size, heads);
+                       size, heads, td_plural(heads));
     return TD_OK;
 }
 

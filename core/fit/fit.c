@@ -77,7 +77,9 @@ static void explain_counts(td_fit *fit, const example *examples)
         [TD_SKIPPED] = "more, not counted, for text encoder layers that the base lacks",
     };
     td_buffer *why = &fit->why;
-    td_buffer_printf(why, "%zu of %zu modules attach", td_fit_matched(fit), td_fit_targets(fit));
+    size_t targets = td_fit_targets(fit);
+    td_buffer_printf(why, "%zu of %zu %s", td_fit_matched(fit), targets,
+                     targets == 1 ? "module attaches" : "modules attach");
     for (size_t outcome = TD_MATCHED_BY_NAME; outcome < TD_OUTCOME_COUNT; outcome++) {
         const example *e = &examples[outcome];
         if (!fit->counts[outcome])

@@ -230,8 +230,9 @@ static td_status describe(array *a, td_text name, const char *header_bytes, td_e
 static void warn_of_trailing_bytes(td_builder *table, const array *a, uint64_t trailing)
 {
     if (trailing && a->dtype != TD_DTYPE_UNKNOWN)
-        td_builder_warn(table, "%" PRIu64 " trailing bytes follow '%.*s'", trailing,
-                        TD_SHOW(((td_text){a->spec.name, a->spec.name_length})));
+        td_builder_warn(table, "'%.*s' is followed by %" PRIu64 " trailing byte%s",
+                        TD_SHOW(((td_text){a->spec.name, a->spec.name_length})), trailing,
+                        td_plural(trailing));
 }
 
 /* Leaves the cursor after the array, or at the end of the file if its size is unknown. */

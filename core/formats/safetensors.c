@@ -208,10 +208,11 @@ static td_status read_entries(td_builder *table, td_json_reader *json, uint64_t 
     if (!table->tensors.length && data_bytes)
         return td_fail(err, TD_INVALID_MODEL, "it has data but lists no tensor" TD_CORRUPT);
     if (used < end)
-        td_builder_warn(table, "%" PRIu64 " bytes between its tensors belong to none", end - used);
+        td_builder_warn(table, "it has %" PRIu64 " unused byte%s between its tensors", end - used,
+                        td_plural(end - used));
     if (end < data_bytes)
-        td_builder_warn(table, "%" PRIu64 " trailing bytes follow its last tensor",
-                        data_bytes - end);
+        td_builder_warn(table, "its last tensor is followed by %" PRIu64 " trailing byte%s",
+                        data_bytes - end, td_plural(data_bytes - end));
     return TD_OK;
 }
 

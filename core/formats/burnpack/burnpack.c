@@ -232,8 +232,8 @@ static layout find_layout(td_builder *table, td_cursor *in, const header *h, uin
     if (after_header == seen->end && stated == UNKNOWN_LAYOUT && !seen->any_unaligned)
         td_builder_warn(table,
                         "its size fits Burn 0.19's layout, as which it is read, but also a "
-                        "later file that lacks its last %" PRIu64 " bytes",
-                        padding);
+                        "later file that lacks its last %" PRIu64 " byte%s",
+                        padding, td_plural(padding));
     if (after_header == seen->end || (after_header < seen->end && seen->any_unaligned))
         return UNPADDED;
     return after_header < padding + seen->end ? ALIGNED : UNKNOWN_LAYOUT;
@@ -255,8 +255,8 @@ static td_status read_table(td_builder *table, td_cursor *in, td_error *err)
                        "its size says where its data starts; download it again",
                        size, h.end + seen.end, start + seen.end);
     if (size > start + seen.end)
-        td_builder_warn(table, "%" PRIu64 " trailing bytes follow its last tensor",
-                        size - start - seen.end);
+        td_builder_warn(table, "its last tensor is followed by %" PRIu64 " trailing byte%s",
+                        size - start - seen.end, td_plural(size - start - seen.end));
     td_builder_set_data_start(table, start);
     td_builder_set_version(table, h.version);
     td_builder_set_alignment(table, found == ALIGNED && !seen.any_unaligned ? ALIGNMENT : 0);

@@ -352,8 +352,8 @@ static td_status report_tensors(td_builder *table, td_onnx_finds *finds, td_buff
 td_status td_onnx_report_finds(td_builder *table, td_onnx_finds *finds, td_error *err)
 {
     if (finds->unnamed)
-        td_builder_warn(table, "%zu of its tensors have no name, and are not listed",
-                        finds->unnamed);
+        td_builder_warn(table, "the list leaves out %zu tensor%s with no name", finds->unnamed,
+                        td_plural(finds->unnamed));
     td_buffer_sort(&finds->tensors, sizeof(found_tensor), name_order);
     TD_TRY(trace_quantized(finds, err));
     td_buffer_sort(&finds->quantized, sizeof(td_text), text_order);

@@ -120,8 +120,9 @@ static td_status describe_strided(tensor *t, tensor_reporter *r, td_py arguments
     TD_TRY(td_read_sizes(t->shape, &t->spec.rank, td_py_item(arguments, SHAPE), err));
     TD_TRY(td_read_sizes(t->strides, &stride_count, td_py_item(arguments, STRIDES), err));
     if (stride_count != t->spec.rank)
-        return td_fail(err, TD_INVALID_MODEL, "it has %zu axes but %zu strides" TD_CORRUPT,
-                       t->spec.rank, stride_count);
+        return td_fail(err, TD_INVALID_MODEL, "it has %zu %s but %zu stride%s" TD_CORRUPT,
+                       t->spec.rank, t->spec.rank == 1 ? "axis" : "axes", stride_count,
+                       td_plural(stride_count));
 
     const char *operation = pending_operation(td_py_item(arguments, is_v3 ? V3_FLAGS : V2_FLAGS));
     if (operation) {
@@ -285,10 +286,10 @@ static td_status report_tensors(td_builder *table, td_checkpoint *checkpoint, td
     if (status == TD_OK)
         status = td_tree_walk(&tree, &checkpoint->pickles, "constants", checkpoint->constants, err);
     if (tree.numpy_arrays)
-        td_builder_warn(table,
-                        "%zu NumPy arrays in its pickle are not served; to serve them, save them "
-                        "as tensors",
-                        tree.numpy_arrays);
+        td_builder_warn(
+            table,
+            "its pickle has %zu NumPy array%s; arrays are served only if they are saved as tensors",
+            tree.numpy_arrays, td_plural(tree.numpy_arrays));
     json_decref(r.named);
     td_buffer_free(&r.name);
     return status;

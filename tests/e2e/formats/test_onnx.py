@@ -269,7 +269,7 @@ def test_what_is_not_dense_numbers_is_listed_and_refused(serve, tmp_path):
         daemon.tensor("m", name, dtype="f32").error(422, "unsupported_dtype")
     assert daemon.tensor("m", "w").ok() == W.tobytes()
     warnings = " ".join(daemon.model("m")["warnings"])
-    assert "7 of its tensors cannot be served" in warnings and "have no name" in warnings
+    assert "7 of its tensors cannot be served" in warnings and "with no name" in warnings
 
 
 def test_a_quantized_weight_is_never_cast(serve, tmp_path):

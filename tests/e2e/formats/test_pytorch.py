@@ -285,7 +285,7 @@ def test_metadata_is_what_is_no_tensor(tmp_path, serve, torch, protocol):
         "optimizer.state.0.step": 7,
         "optimizer.param_groups": json.loads(json.dumps(groups)),
     }
-    assert "NumPy arrays" in warnings(daemon)
+    assert "NumPy array" in warnings(daemon)
 
 
 def test_shards_and_their_index_are_one_model(tmp_path, serve, torch, save):
@@ -471,7 +471,7 @@ def test_bad_pickles_are_named(tmp_path, serve):
         (tensor(storage, (2**40, 2**40), (0, 0)), "shape overflows"),
         (tensor(storage, (1,), (1,), 2**62), "offset overflows"),
         (tensor(storage, (2,), (-1,), 3), "whole number from 0 up"),
-        (tensor(storage, (2, 3), (1,)), "2 axes but 1 strides"),
+        (tensor(storage, (2, 3), (1,)), "2 axes but 1 stride;"),
         (tensor(Storage("7", 6), (2,), (1,)), "storage 'a/data/7' is missing"),
         (tensor(None, (2,), (1,)), "has no storage"),
         (b"\x80\2R.", "empty stack"),

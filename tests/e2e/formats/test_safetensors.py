@@ -101,7 +101,7 @@ def test_metadata_of_any_json_type(serve, tmp_path):
 
 TOLERATED = {
     "trailing": (framed({"w": entry()}) + b"abcd12345", "5 trailing bytes"),
-    "gap": (framed({"w": entry(offsets=(4, 8))}) + b"____abcd", "belong to none"),
+    "gap": (framed({"w": entry(offsets=(4, 8))}) + b"____abcd", "4 unused bytes between"),
     "unknown": (framed({"w": entry(), "new": entry("F3", (8,), (4, 7))}) + b"abcd123", "F3"),
     "spaces": (
         framed(b' \n{"w": {"dtype":"F32","shape":[1],"data_offsets":[0,4]}}\n\t\0') + b"abcd",
