@@ -35,16 +35,17 @@ td_status td_daemon_apply(td_daemon *d, const td_config *config, td_error *err)
     setup->certificate = NULL;
 
     /* Until the new directories are served, only tokens that are in both the old and the new list
-     * work. Otherwise an old token could read new models, or the reverse. */
+     * work, for the models that both give them. Otherwise an old token could read new models, or
+     * the reverse. */
     td_catalog *catalog = d->service.catalog;
-    td_access_narrow(&d->service.access, &setup->token_digests);
+    td_access_narrow(&d->service.access, &setup->tokens);
     if (catalog)
         td_catalog_set_roots(catalog, &setup->roots);
     td_setup_free(d->setup);
     d->setup = setup;
     if (catalog && td_catalog_rescan(catalog, err) != TD_OK)
         return td_error_context(err, "new tokens wait for the next reload, since the scan failed");
-    td_access_set_tokens(&d->service.access, &setup->token_digests);
+    td_access_set_tokens(&d->service.access, &setup->tokens);
     return TD_OK;
 }
 
@@ -62,6 +63,18 @@ static td_status apply_anew(td_daemon *d, td_error *err)
     return status;
 }
 
+/* Waits a second for the first scan, and returns whether it is done. */
+static bool check_scopes(td_daemon *d)
+{
+    td_snapshot *snapshot;
+    td_error unused;
+    if (td_catalog_snapshot(&snapshot, d->service.catalog, 1000, &unused) != TD_OK)
+        return false;
+    td_access_check_scopes(&d->service.access, snapshot);
+    td_snapshot_unref(snapshot);
+    return true;
+}
+
 static void reload(td_daemon *d)
 {
     td_error err, unused;
@@ -74,6 +87,7 @@ static void reload(td_daemon *d)
     if (d->service.draining)
         return;
     if (status == TD_OK) {
+        check_scopes(d);
         td_log("reloaded");
         td_systemd_ready("serving on %s", d->url);
     } else {
@@ -86,14 +100,11 @@ static void reload(td_daemon *d)
 static void *obey_hangups(void *argument)
 {
     td_daemon *d = argument;
-    td_snapshot *snapshot;
-    td_error unused;
-    while (td_catalog_snapshot(&snapshot, d->service.catalog, 1000, &unused) != TD_OK) {
+    while (!check_scopes(d)) {
         if (d->service.draining)
             return NULL;
         td_systemd_starting();
     }
-    td_snapshot_unref(snapshot);
     if (!d->service.draining)
         td_systemd_ready("serving on %s", d->url);
 

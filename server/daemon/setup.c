@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "core/base/file.h"
-#include "server/http/access.h"
+#include "server/http/tokens.h"
 
 td_status td_gather_roots(td_roots *roots, const td_config *config, const char *const *paths,
                           size_t count, td_error *err)
@@ -38,7 +38,7 @@ static td_status read_access(td_setup *setup, const td_config *config, const td_
     td_status status =
         config->allow_anonymous
             ? td_fail(err, TD_BAD_SETTING, "give either --token-file or --allow-anonymous")
-            : td_read_tokens(&setup->token_digests, path, err);
+            : td_tokens_read(&setup->tokens, path, err);
     return status == TD_OK ? TD_OK : td_config_blame(config, path, err);
 }
 
@@ -104,7 +104,7 @@ void td_setup_free(td_setup *setup)
     if (!setup)
         return;
     td_roots_free(&setup->roots);
-    td_buffer_free(&setup->token_digests);
+    td_tokens_free(&setup->tokens);
     td_certificate_free(setup->certificate);
     free(setup);
 }

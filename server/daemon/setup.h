@@ -9,7 +9,7 @@
 
 typedef struct td_setup {
     td_roots roots;
-    td_buffer token_digests;
+    td_buffer tokens;            /* td_token * */
     td_certificate *certificate; /* NULL without TLS */
 } td_setup;
 

@@ -27,7 +27,8 @@ static void sweep(td_service *service)
     td_snapshot *snapshot;
     td_error unused;
     if (td_catalog_snapshot(&snapshot, service->catalog, 0, &unused) == TD_OK)
-        td_snapshot_unref(snapshot);
+        td_access_sweep(&service->access, snapshot);
+    td_snapshot_unref(snapshot);
 }
 
 static void *run(void *argument)

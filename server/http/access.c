@@ -1,110 +1,98 @@
 #include "server/http/access.h"
 
-#include <ctype.h>
-#include <openssl/crypto.h>
 #include <strings.h>
 
-#include "config/small_file.h"
-#include "core/base/hash.h"
-#include "core/base/text.h"
-
-static td_status digest_token(uint8_t digest[TD_HASH_BYTES], td_text token, td_error *err)
-{
-    td_hash hash = td_hash_begin();
-    td_hash_bytes(&hash, token.data, token.length);
-    return td_hash_end(digest, &hash, err);
-}
-
-/* RFC 6750's b64token. A rule of dashes fits that too, so a letter or digit is required. */
-static bool is_token(td_text line)
-{
-    size_t at = 0;
-    bool has_alphanumeric = false;
-    for (; at < line.length && line.data[at] != '='; at++) {
-        bool is_alphanumeric = isalnum((unsigned char)line.data[at]);
-        if (!is_alphanumeric && !strchr("-._~+/", line.data[at]))
-            return false;
-        has_alphanumeric |= is_alphanumeric;
-    }
-    while (at < line.length && line.data[at] == '=')
-        at++;
-    return at == line.length && at >= TD_MIN_TOKEN_LENGTH && has_alphanumeric;
-}
-
-static td_status add_tokens(td_buffer *digests, td_text lines, const char *path, td_error *err)
-{
-    td_text line;
-    for (unsigned number = 1; td_text_next(&line, &lines, '\n'); number++) {
-        line = td_text_trim(line);
-        if (!line.length || line.data[0] == '#')
-            continue;
-        if (!is_token(line)) /* not shown, since it may be a mistyped token */
-            return td_fail(err, TD_BAD_SETTING,
-                           "%.400s:%u: this line is not a token, a # comment or blank. A token has "
-                           "%d or more letters, digits and -._~+/, and may end in =; make one with "
-                           "`openssl rand -hex 32`",
-                           path, number, TD_MIN_TOKEN_LENGTH);
-        uint8_t digest[TD_HASH_BYTES];
-        TD_TRY(digest_token(digest, line, err));
-        td_buffer_append(digests, digest, sizeof digest);
-    }
-    return td_buffer_check(digests, err);
-}
-
-td_status td_read_tokens(td_buffer *digests, const char *path, td_error *err)
-{
-    td_buffer text = {0};
-    TD_TRY(td_read_small_text(&text, path, err));
-    td_status status = add_tokens(digests, td_text_in(&text), path, err);
-    td_wipe_text(&text);
-    if (status == TD_OK && !digests->length)
-        return td_fail(err, TD_BAD_SETTING,
-                       "'%s' holds no token; make one with `openssl rand -hex 32`", path);
-    return status;
-}
+#include "core/base/log.h"
+#include "core/catalog/scope.h"
 
 void td_access_init(td_access *access, const td_address *address)
 {
     *access = (td_access){.address = address, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
-void td_access_set_tokens(td_access *access, td_buffer *digests)
+static void replace_tokens(td_access *access, td_buffer tokens, bool needs_token)
 {
     pthread_mutex_lock(&access->lock);
-    td_buffer_free(&access->token_digests);
-    access->token_digests = *digests;
-    access->needs_token = digests->length != 0;
+    td_buffer old = access->tokens;
+    access->tokens = tokens;
+    access->needs_token = needs_token;
     pthread_mutex_unlock(&access->lock);
-    *digests = (td_buffer){0};
+    td_tokens_free(&old);
 }
 
-static bool is_among(const td_buffer *digests, const void *digest)
+void td_access_set_tokens(td_access *access, td_buffer *tokens)
 {
-    bool found = false;
-    for (size_t at = 0; at < digests->length; at += TD_HASH_BYTES)
-        found |= CRYPTO_memcmp(digests->data + at, digest, TD_HASH_BYTES) == 0;
-    return found;
+    replace_tokens(access, *tokens, tokens->length != 0);
+    *tokens = (td_buffer){0};
 }
 
-void td_access_narrow(td_access *access, const td_buffer *digests)
+/* Takes over the reference. Without memory the token is left out, and so lets nobody in. */
+static void append_token(td_buffer *tokens, td_token *token)
 {
-    td_buffer *known = &access->token_digests, both = {0};
-    if (!digests->length)
-        return;
-    pthread_mutex_lock(&access->lock);
-    for (size_t at = 0; at < digests->length; at += TD_HASH_BYTES)
-        if (!access->needs_token || is_among(known, digests->data + at))
-            td_buffer_append(&both, digests->data + at, TD_HASH_BYTES);
-    td_buffer_free(known);
-    *known = both;
-    access->needs_token = true;
-    pthread_mutex_unlock(&access->lock);
+    if (token)
+        td_buffer_append(tokens, &token, sizeof(td_token *));
+    if (tokens->failed)
+        td_token_unref(token);
+}
+
+/* Only one thread at a time replaces the tokens, so that one reads them without the lock. */
+void td_access_narrow(td_access *access, const td_buffer *tokens)
+{
+    td_buffer both = {0};
+    for (size_t i = 0; i < TD_ITEM_COUNT(tokens, td_token *); i++) {
+        td_token *next = TD_ITEMS(tokens, td_token *)[i];
+        const td_token *known = td_tokens_find(&access->tokens, next->digest);
+        if (known)
+            append_token(&both, td_token_intersect(next, known));
+        else if (!access->needs_token)
+            append_token(&both, td_token_ref(next));
+    }
+    if (tokens->length)
+        replace_tokens(access, both, true);
 }
 
 void td_access_free(td_access *access)
 {
-    td_buffer_free(&access->token_digests);
+    td_tokens_free(&access->tokens);
 }
+
+/* ---- Scopes ---- */
+
+void td_access_sweep(td_access *access, const td_snapshot *current)
+{
+    td_buffer scoped = {0}; /* freeing a catalog takes too long to hold the lock */
+    pthread_mutex_lock(&access->lock);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&access->tokens, td_token *); i++)
+        if (TD_ITEMS(&access->tokens, td_token *)[i]->scope)
+            append_token(&scoped, td_token_ref(TD_ITEMS(&access->tokens, td_token *)[i]));
+    pthread_mutex_unlock(&access->lock);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&scoped, td_token *); i++)
+        td_token_forget(TD_ITEMS(&scoped, td_token *)[i], current);
+    td_tokens_free(&scoped);
+}
+
+static bool matches_a_model(td_text glob, const td_snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->model_count; i++)
+        if (td_scope_has(glob, snapshot->models[i]))
+            return true;
+    return false;
+}
+
+void td_access_check_scopes(td_access *access, const td_snapshot *current)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&access->tokens, td_token *); i++) {
+        const td_token *token = TD_ITEMS(&access->tokens, td_token *)[i];
+        td_text glob, rest = token->scope ? td_text_of(token->scope) : (td_text){0};
+        for (unsigned number = 1; td_text_next(&glob, &rest, ','); number++)
+            if (!matches_a_model(glob, current))
+                td_log_warning("glob %u on line %u of the token file matches no model; globs match "
+                               "whole ids, so write acme/llama/* for the folder acme/llama",
+                               number, token->line);
+    }
+}
+
+/* ---- Requests ---- */
 
 static bool is_local_host(const td_access *access, const char *header)
 {
@@ -131,21 +119,33 @@ td_status td_access_check_host(const td_access *access, const char *host, td_err
                    host);
 }
 
-td_status td_access_check_token(td_access *access, const char *authorization, td_error *err)
+td_status td_access_check_token(td_token **token, td_access *access, td_text bearer, td_error *err)
 {
-    static const char scheme[] = "Bearer ";
+    *token = NULL;
     if (!access->needs_token)
         return TD_OK;
-    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
+    if (!bearer.data)
         return td_fail(err, TD_UNAUTHORIZED, "this server needs `Authorization: Bearer TOKEN`");
 
     uint8_t digest[TD_HASH_BYTES];
-    TD_TRY(digest_token(digest, td_text_trim(td_text_of(authorization + strlen(scheme))), err));
+    TD_TRY(td_token_digest(digest, td_text_trim(bearer), err));
     pthread_mutex_lock(&access->lock);
-    bool accepted = is_among(&access->token_digests, digest);
+    td_token *found = td_tokens_find(&access->tokens, digest);
+    *token = found ? td_token_ref(found) : NULL;
     pthread_mutex_unlock(&access->lock);
-    if (!accepted)
+    if (!found)
         return td_fail(err, TD_UNAUTHORIZED,
                        "the bearer token is wrong; ask the server's operator");
     return TD_OK;
+}
+
+void td_access_find_named(td_buffer *tokens, td_access *access, td_text name)
+{
+    pthread_mutex_lock(&access->lock);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&access->tokens, td_token *); i++) {
+        td_token *token = TD_ITEMS(&access->tokens, td_token *)[i];
+        if (token->name && td_text_is(name, token->name))
+            append_token(tokens, td_token_ref(token));
+    }
+    pthread_mutex_unlock(&access->lock);
 }

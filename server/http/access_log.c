@@ -13,7 +13,7 @@
 #include "core/base/secrets.h"
 #include "core/base/util.h"
 #include "core/json/json.h"
-#include "server/http/access.h"
+#include "server/http/tokens.h"
 
 enum { MAX_WAIT_MS = 200, MAX_UNKNOWN_VALUE = 5 /* enough for "false" */ };
 
@@ -99,7 +99,7 @@ static void format_plain(td_buffer *line, const td_request_record *o, const char
 {
     char time[32];
     strftime(time, sizeof time, "%d/%b/%Y:%H:%M:%S +0000", now);
-    td_buffer_printf(line, "%s - - [%s] \"", peer, time);
+    td_buffer_printf(line, "%s - %s [%s] \"", peer, o->token_name ? o->token_name : "-", time);
     append_escaped(line, o->method);
     td_buffer_puts(line, " ");
     append_escaped(line, o->target);
@@ -127,9 +127,10 @@ static void format_json(td_buffer *line, const td_request_record *o, const char 
     char time[32];
     strftime(time, sizeof time, "%Y-%m-%dT%H:%M:%SZ", now);
     // clang-format off
-    json_t *entry = json_pack("{ss ss so so si sI sb sf ss? so so}",
+    json_t *entry = json_pack("{ss ss ss? so so si sI sb sf ss? so so}",
         "time", time,
         "client", peer,
+        "token", o->token_name,
         "method", td_json_string(o->method),
         "target", td_json_string(o->target),
         "status", (int)o->status,

@@ -66,6 +66,7 @@ static void write_log(td_request_record *record, const td_request *request)
     record->peer =
         MHD_get_connection_info(request->mhd, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
     record->params = request->route ? request->route->params : NULL;
+    record->token_name = request->token ? request->token->name : NULL;
     record->method = request->method;
     record->target = td_buffer_text(&request->connection->target);
     record->version = request->version;

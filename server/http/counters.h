@@ -20,6 +20,7 @@ typedef struct td_request_record {
 
     /* Only for the log. The texts are the client's own, and may be NULL. */
     const struct sockaddr *peer;
+    const char *token_name;
     const char *const *params; /* that its route accepts; or NULL */
     const char *method, *target, *version, *referer, *agent;
 } td_request_record;

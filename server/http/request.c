@@ -1,7 +1,9 @@
 #include "server/http/request.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <strings.h>
 
 #include "core/base/clock.h"
 #include "core/base/nearest.h"
@@ -48,10 +50,10 @@ td_status td_request_check_connection(const td_request *request, td_error *err)
 {
     if (!request->connection->is_spare)
         return TD_OK;
-    return td_fail(err, TD_OVERLOADED,
-                   "all %" PRIu64 " connections are taken; try again, or have --max-connections "
-                   "raised",
-                   request->service->connections.max_regular);
+    return td_fail(
+        err, TD_OVERLOADED,
+        "all connections are taken; try again, or have --max-connections raised above %" PRIu64,
+        request->service->connections.max_regular);
 }
 
 td_status td_request_admit(td_request *request, td_need need, td_error *err)
@@ -112,6 +114,7 @@ void td_request_free(td_request *request)
     td_buffer_free(&request->body);
     td_admission_release(&request->service->admission, &request->ticket, 0);
     td_model_unref(request->model);
+    td_token_unref(request->token);
     td_buffer_free(&request->headers);
     td_buffer_free(&request->error_headers);
     td_arena_free(&request->arena);
@@ -147,6 +150,42 @@ td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, 
     return TD_OK;
 }
 
+void td_append_percent_encoded(td_buffer *out, td_text text, bool keeps_slashes)
+{
+    static const char digits[] = "0123456789ABCDEF";
+    for (size_t i = 0; i < text.length; i++) {
+        unsigned char c = (unsigned char)text.data[i];
+        if (isalnum(c) || (c && strchr("-._~", c)) || (c == '/' && keeps_slashes))
+            td_buffer_append(out, &c, 1);
+        else
+            td_buffer_append(out, (char[]){'%', digits[c >> 4], digits[c & 15]}, 3);
+    }
+}
+
+void td_append_forwarded_prefix(td_buffer *url, const td_request *request)
+{
+    const char *prefix = td_request_header(request, "X-Forwarded-Prefix");
+    for (td_text part, rest = td_text_of(prefix ? prefix : ""); td_text_next(&part, &rest, '/');) {
+        td_buffer_puts(url, part.length ? "/" : "");
+        td_append_percent_encoded(url, part, false);
+    }
+}
+
+td_text td_request_bearer(td_request *request)
+{
+    static const char scheme[] = "Bearer ", field[] = "access_token=";
+    const char *header = td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION);
+    const char *body = td_buffer_text(&request->body);
+    td_text token = {0};
+    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
+        token = td_text_of(header + strlen(scheme));
+    if (!header && strcmp(request->method, MHD_HTTP_METHOD_POST) == 0 &&
+        td_starts_with(body, field))
+        td_percent_decode(&token, &request->arena, td_text_of(body + strlen(field)),
+                          &(td_error){0});
+    return token;
+}
+
 static enum MHD_Result collect_param(void *context, enum MHD_ValueKind kind, const char *key,
                                      const char *value)
 {
@@ -163,7 +202,9 @@ static td_status fail_unknown(td_text key, const char *const *known, td_error *e
     for (const char *const *name = known; name && *name; name++)
         td_nearest_offer(&nearest, td_text_of(*name));
     return td_fail(err, TD_UNKNOWN_PARAMETER, "this route has no parameter '%.*s'%s", TD_SHOW(key),
-                   nearest.count ? td_nearest_hint(&nearest) : "; it takes none");
+                   nearest.count     ? td_nearest_hint(&nearest)
+                   : known && *known ? "; /openapi.json lists those that it has"
+                                     : "; it takes none");
 }
 
 static td_status add_param(td_request *request, td_param p, td_error *err)

@@ -24,7 +24,7 @@ typedef struct td_service {
     td_access access;
     td_catalog *catalog;
     td_engine engine;
-    td_sendfile_monitor *monitor; /* NULL without sendfile */
+    td_sendfile_monitor *monitor;
     td_connections connections;
     td_admission admission;
     td_counters *counters;
@@ -46,13 +46,15 @@ struct td_request {
     struct MHD_Connection *mhd;
     td_connection *connection;
     const char *method, *version, *path; /* the path is still percent-encoded */
+    const char *authority;               /* of a target such as http://host/path; else NULL */
     td_buffer body;
     uint64_t body_bytes; /* received, whether kept or not */
 
+    td_token *token;       /* a reference; NULL until it is checked, or if none is needed */
     const td_route *route; /* NULL until one is found */
     bool rescanned;        /* this is the second try, after a file was found changed */
     td_params params;
-    td_snapshot *snapshot; /* held while the handler runs */
+    td_snapshot *snapshot; /* what the token may see; held while the handler runs */
     td_model *model;       /* held until the response ends */
     td_text name;          /* what the route's {name} or {path} stands for */
 
@@ -90,6 +92,10 @@ void td_request_free(td_request *request);
 /* NULL when it is absent. */
 const char *td_request_header(const td_request *request, const char *name);
 
+/* From the Authorization header, or else from a form: see RFC 6750, sections 2.1 and 2.2. `data` is
+ * NULL when there is none. */
+td_text td_request_bearer(td_request *request);
+
 /* Decodes the query, and checks it against the route's lists of parameters. */
 td_status td_request_read_params(td_request *request, td_error *err);
 /* `data` is NULL when it is absent. */
@@ -106,6 +112,10 @@ static inline td_text td_request_param(const td_request *request, const char *ke
 
 /* The result is terminated. Fails on a '%' that two hexadecimal digits do not follow. */
 td_status td_percent_decode(td_text *decoded, td_arena *arena, td_text encoded, td_error *err);
+/* Leaves letters, digits, "-._~" and, if asked, slashes. */
+void td_append_percent_encoded(td_buffer *out, td_text text, bool keeps_slashes);
+/* The path that a proxy has taken off the URL, as X-Forwarded-Prefix gives it, made safe. */
+void td_append_forwarded_prefix(td_buffer *url, const td_request *request);
 
 /* ---- Limits. For work before the response, call td_context_admit on request->context. ---- */
 

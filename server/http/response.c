@@ -12,6 +12,7 @@ static const struct {
     [TD_UNKNOWN_PARAMETER] = {400, "unknown_parameter"},
     [TD_BAD_REQUEST] = {400, "bad_request"},
     [TD_UNAUTHORIZED] = {401, "unauthorized"},
+    [TD_FORBIDDEN] = {403, "forbidden"},
     [TD_FORBIDDEN_HOST] = {403, "forbidden_host"},
     [TD_ROUTE_NOT_FOUND] = {404, "route_not_found"},
     [TD_MODEL_NOT_FOUND] = {404, "model_not_found"},
@@ -135,9 +136,17 @@ json_t *td_error_json(td_status code, const char *message)
     return json_pack("{ssso}", "code", statuses[code].code, "message", td_json_string(message));
 }
 
+/* The Hub's client waits and asks again after a 429, but gives up after a 503. */
+static unsigned status_of(const td_request *request, td_status code)
+{
+    bool is_overload = code == TD_OVERLOADED || code == TD_NO_MEMORY;
+    return is_overload && td_starts_with(request->path, "/hf/") ? MHD_HTTP_TOO_MANY_REQUESTS
+                                                                : statuses[code].http;
+}
+
 void td_respond_error(td_request *request, const td_error *error)
 {
-    unsigned status = statuses[error->code].http;
+    unsigned status = status_of(request, error->code);
     request->error = error->code;
     td_buffer_free(&request->headers);
     request->headers = request->error_headers;
@@ -148,7 +157,7 @@ void td_respond_error(td_request *request, const td_error *error)
                                                    : td_error_json(error->code, error->message);
     if (status == MHD_HTTP_UNAUTHORIZED)
         td_set_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
-    if (status == MHD_HTTP_SERVICE_UNAVAILABLE)
+    if (status == MHD_HTTP_SERVICE_UNAVAILABLE || status == MHD_HTTP_TOO_MANY_REQUESTS)
         td_set_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
 
     td_buffer text = {0};

@@ -90,17 +90,21 @@ static const td_route *find_route(td_request *request, const td_model_path *spli
     return NULL;
 }
 
-static td_status check_token(const td_request *request, td_error *err)
+/* A request that runs again after a rescan is checked again, since a reload may have come. */
+static td_status check_token(td_request *request, td_error *err)
 {
-    return td_access_check_token(&request->service->access,
-                                 td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION), err);
+    td_token_unref(request->token);
+    return td_access_check_token(&request->token, &request->service->access,
+                                 td_request_bearer(request), err);
 }
 
+/* The one place where a request gets its catalog, and so where a token's scope is enforced. */
 static td_status hold_snapshot(td_request *request, td_error *err)
 {
     td_snapshot_unref(request->snapshot);
-    return td_catalog_snapshot(&request->snapshot, request->service->catalog, FIRST_SCAN_WAIT_MS,
-                               err);
+    TD_TRY(td_catalog_snapshot(&request->snapshot, request->service->catalog, FIRST_SCAN_WAIT_MS,
+                               err));
+    return td_token_restrict(&request->snapshot, request->token, err);
 }
 
 static td_status try_fixed_route(td_request *request, td_error *err)
@@ -110,6 +114,8 @@ static td_status try_fixed_route(td_request *request, td_error *err)
         TD_TRY(check_token(request, err));
     if (!route)
         return err->code;
+    if (route->flags & TD_ROUTE_ALL_MODELS && td_token_is_scoped(request->token))
+        return td_fail(err, TD_FORBIDDEN, "%s needs a token that has no models=", route->path);
     const char *tail = find_tail(route, request->path);
     if (tail)
         TD_TRY(td_percent_decode(&request->name, &request->arena, td_text_of(tail), err));
@@ -178,6 +184,17 @@ static td_status try_route(td_request *request, td_error *err)
                                                         : try_fixed_route(request, err);
 }
 
+static td_status scan_again(const td_request *request, td_error *err)
+{
+    td_catalog *catalog = request->service->catalog;
+    td_status status =
+        request->rescanned ? td_catalog_rescan(catalog, err) : td_catalog_update(catalog, err);
+    if (status == TD_OK || !td_token_is_scoped(request->token))
+        return status;
+    td_log_warning("the scan failed: %s", err->message); /* which may name any served file */
+    return td_fail(err, status, "its files have changed, and the scan failed; try again");
+}
+
 static td_status run_route(td_request *request, td_error *err)
 {
     if (td_is_preflight(request))
@@ -185,7 +202,6 @@ static td_status run_route(td_request *request, td_error *err)
                           MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), err);
     td_status status = try_route(request, err);
     /* A file has changed. Events usually say where; if they do not, everything is scanned. */
-    td_catalog *catalog = request->service->catalog;
     for (int attempt = 0; attempt < 2 && status == TD_STALE_FILE; attempt++) {
         td_request_drop_plans(request);
         td_admission_release(&request->service->admission, &request->ticket, request->body.length);
@@ -194,19 +210,24 @@ static td_status run_route(td_request *request, td_error *err)
         td_buffer_free(&request->headers);
         td_buffer_free(&request->error_headers);
         request->rescanned = attempt > 0;
-        TD_TRY(request->rescanned ? td_catalog_rescan(catalog, err)
-                                  : td_catalog_update(catalog, err));
+        TD_TRY(scan_again(request, err));
         status = try_route(request, err);
     }
     return status;
+}
+
+static td_status check_host(const td_request *request, td_error *err)
+{
+    const td_access *access = &request->service->access;
+    TD_TRY(td_access_check_host(access, request->authority, err));
+    return td_access_check_host(access, td_request_header(request, MHD_HTTP_HEADER_HOST), err);
 }
 
 void td_route_request(td_request *request)
 {
     td_file_begin_request();
     td_error err = {0};
-    td_status status = td_access_check_host(&request->service->access,
-                                            td_request_header(request, MHD_HTTP_HEADER_HOST), &err);
+    td_status status = check_host(request, &err);
     if (status == TD_OK && strcmp(request->path, models_prefix) == 0)
         request->path = "/models";
     if (status == TD_OK)

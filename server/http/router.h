@@ -10,6 +10,7 @@ enum {
     TD_ROUTE_BROKEN_OK = 1 << 2,    /* also works for a model that cannot be read */
     TD_ROUTE_CHECKS_FILES = 1 << 3, /* notices a changed file by itself, when it opens one */
     TD_ROUTE_ANY_PARAMS = 1 << 4,   /* ignores unknown parameters */
+    TD_ROUTE_ALL_MODELS = 1 << 5,   /* concerns every model, so a scoped token is refused */
 };
 
 struct td_route {

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "server/http/response.h"
@@ -13,6 +14,7 @@ enum {
     /* A client that is cut off while it sends never reads why. So up to this much of a body past
      * the limit is received and discarded. */
     DRAINED_BYTES = 64 * 1024 * 1024,
+    MAX_FORM_BYTES = 4096, /* of a form that holds a token */
 };
 
 struct td_server {
@@ -91,15 +93,22 @@ static enum MHD_Result refuse_body(td_request *request)
     return queue(request);
 }
 
-/* Only a client that is let in gets memory for its body. */
+static bool is_let_in(td_request *request)
+{
+    td_error unused;
+    return request->token || td_access_check_token(&request->token, &request->service->access,
+                                                   td_request_bearer(request), &unused) == TD_OK;
+}
+
+/* Only a client that is let in gets memory for more than a form. */
 static enum MHD_Result receive_body(td_request *request, const char *bytes, size_t length)
 {
     td_service *service = request->service;
     td_error unused;
-    const char *token = td_request_header(request, MHD_HTTP_HEADER_AUTHORIZATION);
+    bool is_whole = request->body.length == request->body_bytes;
     request->body_bytes += length;
-    if (request->body_bytes <= service->config->max_body && !request->body.failed &&
-        td_access_check_token(&service->access, token, &unused) == TD_OK) {
+    if (request->body_bytes <= service->config->max_body && !request->body.failed && is_whole &&
+        (request->body_bytes <= MAX_FORM_BYTES || is_let_in(request))) {
         td_need need = {request->body_bytes, .is_light = true};
         request->body.failed =
             need.bytes > TD_SMALL_BYTES &&
@@ -109,9 +118,24 @@ static enum MHD_Result receive_body(td_request *request, const char *bytes, size
     return request->body_bytes <= service->config->max_body + DRAINED_BYTES ? MHD_YES : MHD_NO;
 }
 
+/* A server must accept the absolute form, http://host/path: see RFC 9112, section 3.2.2. */
+static void split_target(td_request *request)
+{
+    const char *target = request->path;
+    if (strncasecmp(target, "http://", strlen("http://")) != 0 &&
+        strncasecmp(target, "https://", strlen("https://")) != 0)
+        return;
+    const char *host = strchr(target, '/') + 2, *path = strchrnul(host, '/');
+    request->authority = td_arena_text(&request->arena, host, (size_t)(path - host));
+    request->path = *path ? path : "/";
+}
+
 static enum MHD_Result begin_request(td_request *request)
 {
     request->service->counters->under_way++;
+    split_target(request);
+    if (request->arena.failed)
+        return MHD_NO;
     const char *declared = td_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);
     bool waits_to_send = td_request_header(request, MHD_HTTP_HEADER_EXPECT) != NULL;
     uint64_t length;

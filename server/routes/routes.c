@@ -6,6 +6,8 @@
 #define FORM "strip_prefix", "names", LORAS
 #define LORAS "lora", "lora_scale", "lora_revision"
 #define EXPECTATIONS "expect_shape", "expect_elements", "expect_dtype"
+#define EXPORT \
+    FORM, "format", "dtype", "match", "shard", "plan", "split", "range", "device", "revision"
 #define HUB .flags = TD_ROUTE_CATALOG | TD_ROUTE_ANY_PARAMS, .describe_error = td_hub_describe_error
 
 const td_route td_routes[] = {
@@ -22,9 +24,9 @@ const td_route td_routes[] = {
      PARAMS(FORM, EXPECTATIONS, "revision"), .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/decoding", td_route_decoding, PARAMS(FORM, PAGING, "revision"),
      .repeats = PARAMS(LORAS)},
-    {"GET", "/models/{id}/export", td_route_export,
-     PARAMS(FORM, "format", "dtype", "match", "shard", "plan", "split", "range", "device",
-            "revision"),
+    {"GET", "/models/{id}/export", td_route_export, PARAMS(EXPORT),
+     .repeats = PARAMS("split", LORAS)},
+    {"POST", "/models/{id}/download/{name}", td_route_export, PARAMS(EXPORT),
      .repeats = PARAMS("split", LORAS)},
     {"POST", "/models/{id}/batch", td_route_batch,
      PARAMS(FORM, "format", "range", "device", "revision"), .repeats = PARAMS(LORAS)},
@@ -41,15 +43,19 @@ const td_route td_routes[] = {
     {"GET", "/models/{id}/diff", td_route_diff, PARAMS(FORM, "against", "match", "revision"),
      .repeats = PARAMS(LORAS)},
     {"GET", "/models/{id}/check", td_route_check, PARAMS("revision"), .flags = TD_ROUTE_BROKEN_OK},
+    {"GET", "/hf/api/whoami-v2", td_route_hub_whoami, NULL, .flags = TD_ROUTE_ANY_PARAMS,
+     .describe_error = td_hub_describe_error},
+    {"GET", "/hf/api/models", td_route_hub_repos, PARAMS("search", "author", "limit", "cursor"),
+     HUB},
     {"GET", "/hf/api/models/{path}", td_route_hub_api, PARAMS("recursive", "blobs"), HUB,
      .repeats = PARAMS("expand")},
     {"POST", "/hf/api/models/{path}", td_route_hub_api, NULL, HUB},
     {"GET", "/hf/{path}", td_route_hub_file, NULL, HUB},
     {"GET", "/healthz", td_route_health, NULL, .flags = TD_ROUTE_PUBLIC},
     {"GET", "/readyz", td_route_ready, NULL, .flags = TD_ROUTE_PUBLIC},
-    {"GET", "/metrics", td_route_metrics, .params = NULL},
+    {"GET", "/metrics", td_route_metrics, NULL, .flags = TD_ROUTE_ALL_MODELS},
     {"GET", "/info", td_route_info, .params = NULL},
-    {"POST", "/rescan", td_route_rescan, .params = NULL},
+    {"POST", "/rescan", td_route_rescan, NULL, .flags = TD_ROUTE_ALL_MODELS},
     {"GET", "/openapi.json", td_route_openapi, .params = NULL},
     {"GET", "/", td_route_home, NULL, .flags = TD_ROUTE_PUBLIC},
     {"GET", "/web/{path}", td_route_web_file, NULL, .flags = TD_ROUTE_PUBLIC},

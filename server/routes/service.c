@@ -50,37 +50,43 @@ static json_t *describe_gpu(td_accelerator_usage gpu)
     // clang-format on
 }
 
-static json_t *describe_devices(const td_pool *pool)
+static json_t *describe_devices(const td_pool *pool, bool shows_use)
 {
     td_accelerator *gpu = td_pool_accelerator(pool);
-    return gpu ? json_pack("[oo]", describe_cpu(pool), describe_gpu(gpu->usage(gpu)))
-               : json_pack("[o]", describe_cpu(pool));
+    if (!gpu)
+        return json_pack("[o]", describe_cpu(pool));
+    td_accelerator_usage usage = gpu->usage(gpu);
+    if (!shows_use)
+        usage.bytes = usage.conversions = usage.fallbacks = usage.errors = 0;
+    return json_pack("[oo]", describe_cpu(pool), describe_gpu(usage));
 }
 
-static json_t *describe_plugins(void)
+static json_t *describe_plugins(bool shows_use)
 {
     json_t *list = json_array();
     td_plugin_state plugin;
     for (size_t i = 0; td_plugins_state(&plugin, i); i++)
-        list =
-            td_json_push(list, json_pack("{so so sb so}", "format", td_json_string(plugin.format),
-                                         "manifest", td_json_string(plugin.manifest), "loaded",
-                                         plugin.loaded, "error", td_json_string(plugin.error)));
+        list = td_json_push(
+            list, json_pack("{so so sb so}", "format", td_json_string(plugin.format), "manifest",
+                            td_json_string(plugin.manifest), "loaded", shows_use && plugin.loaded,
+                            "error", td_json_string(shows_use ? plugin.error : NULL)));
     return list;
 }
 
 td_status td_route_info(td_request *request, td_error *err)
 {
     const td_service *service = request->service;
+    /* What is in use would tell of other models. Even a plugin is loaded only for a file. */
+    bool shows_use = !td_token_is_scoped(request->token);
     // clang-format off
     json_t *info = json_pack("{ss ss ss ss so so s{sIsI}}",
         "name", "tensord",
         "version", TD_VERSION,
         "isa", td_isa_names[td_pool_kernels(service->engine.pool)->isa],
         "compute_dtype", td_dtypes[td_compute_dtype(service, NULL)].name,
-        "devices", describe_devices(service->engine.pool),
-        "plugins", describe_plugins(),
-        "staging", "bytes", (json_int_t)td_cache_bytes(service->engine.staging),
+        "devices", describe_devices(service->engine.pool, shows_use),
+        "plugins", describe_plugins(shows_use),
+        "staging", "bytes", (json_int_t)(shows_use ? td_cache_bytes(service->engine.staging) : 0),
                    "capacity", (json_int_t)service->config->staging_cache);
     // clang-format on
     return td_respond_json(request, info, err);

@@ -113,6 +113,7 @@ def test_the_plain_log(serve, root):
 def test_the_json_log(serve, root):
     good, bad = map(json.loads, logged(serve, root, "json"))
     assert good | {"time": None, "seconds": None} == {
+        "token": None,
         **dict.fromkeys(["time", "seconds", "error", "referer", "agent"]),
         "client": "127.0.0.1",
         "method": "GET",

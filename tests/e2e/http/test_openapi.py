@@ -186,6 +186,8 @@ def steered(case, holdings, rng):
     real, other = rng.choice(holdings), rng.choice(rng.choice(holdings)["id"])
     if operation.path.startswith("/web/"):
         real = {"path": PAGE_FILES}
+    elif "/download/" in operation.path:
+        real = {"id": real["id"], "name": ["saved.safetensors"]}
     elif operation.path.endswith("/pretrained"):  # most models have no config
         real = {"id": [*REPOS, *real["id"]]}
     elif "/tree/{rev}/" in operation.path:
@@ -209,8 +211,10 @@ def steered(case, holdings, rng):
     )
     if operation.path.endswith("/batch"):
         copy.body = steered_batch(case.body, real["name"], rng)
-    elif operation.body:
+    elif operation.path.startswith("/hf/") and operation.body:
         copy.body = {"paths": [*real["path"], "pooling"], "expand": rng.choice(["true", "false"])}
+    elif operation.body:
+        copy.body = {"access_token": "unused"}
     copy.media_type = next((body.media_type for body in operation.body), None)
     return copy
 

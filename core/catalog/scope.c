@@ -1,0 +1,226 @@
+#include "core/catalog/scope.h"
+
+#include <fnmatch.h>
+#include <limits.h>
+#include <search.h>
+#include <stdio.h>
+
+#include "core/model/names.h"
+
+/* ---- Matching ---- */
+
+/* Removes "@COMMIT" from a name, and returns whether it had one. */
+static bool take_commit(char commit[TD_COMMIT_DIGITS + 1], char *name)
+{
+    for (char *at = name; (at = strchr(at, '@')); at++) {
+        if (strspn(at + 1, "0123456789abcdef") != TD_COMMIT_DIGITS)
+            continue;
+        snprintf(commit, TD_COMMIT_DIGITS + 1, "%.*s", TD_COMMIT_DIGITS, at + 1);
+        memmove(at, at + 1 + TD_COMMIT_DIGITS, strlen(at + TD_COMMIT_DIGITS));
+        return true;
+    }
+    return false;
+}
+
+static bool is_in_snapshot(const td_model *model, const char *commit)
+{
+    char folder[sizeof "/snapshots//" + TD_COMMIT_DIGITS];
+    snprintf(folder, sizeof folder, "/snapshots/%s/", commit);
+    return model->member_count && strstr(model->members[0].file.path, folder);
+}
+
+/* In a Hugging Face cache, a model's id gains "@COMMIT" when main moves on. That must not change
+ * who sees it, so a glob without a commit covers every snapshot, and one with a commit covers that
+ * snapshot under either id. */
+static bool glob_has(td_text text, const td_model *model)
+{
+    char glob[PATH_MAX], id[PATH_MAX], commit[TD_COMMIT_DIGITS + 1];
+    size_t id_length = strlen(model->id);
+    if (text.length >= sizeof glob || id_length >= sizeof id)
+        return false;
+    *(char *)mempcpy(glob, text.data, text.length) = '\0';
+    if (fnmatch(glob, model->id, 0) == 0)
+        return true;
+    memcpy(id, model->id, id_length + 1);
+    return (take_commit(commit, id) || take_commit(commit, glob)) &&
+           is_in_snapshot(model, commit) && fnmatch(glob, id, 0) == 0;
+}
+
+bool td_scope_has(td_text scope, const td_model *model)
+{
+    for (td_text list; td_text_next(&list, &scope, ' ');) {
+        bool found = false;
+        for (td_text glob; !found && td_text_next(&glob, &list, ',');)
+            found = glob_has(glob, model);
+        if (!found)
+            return false;
+    }
+    return true;
+}
+
+/* ---- Directories ---- */
+
+typedef struct filter {
+    td_text scope;
+    const td_snapshot *whole;
+    td_snapshot *scoped;
+    td_section *section; /* the scoped snapshot's only one */
+    void *pruned;        /* a tsearch tree, since a directory may be in several repos */
+} filter;
+
+typedef struct pruned {
+    const td_directory *original;
+    td_directory copy;
+    bool had_models, has_models; /* in it or below it */
+} pruned;
+
+static int original_order(const void *left, const void *right)
+{
+    uintptr_t a = (uintptr_t)((const pruned *)left)->original;
+    uintptr_t b = (uintptr_t)((const pruned *)right)->original;
+    return (a > b) - (a < b);
+}
+
+static td_status prune_models(pruned *p, filter *f, td_error *err)
+{
+    const td_directory *original = p->original;
+    td_directory *copy = &p->copy;
+    copy->models = td_arena_alloc(&f->scoped->arena, original->model_count * sizeof(td_model *));
+    TD_TRY(td_arena_check(&f->scoped->arena, err));
+    copy->model_count = 0;
+    copy->main = NULL;
+    copy->broken = NULL;
+    for (size_t i = 0; i < original->model_count; i++)
+        if (td_scope_has(f->scope, original->models[i])) {
+            copy->models[copy->model_count++] = original->models[i];
+            if (original->models[i] == original->main)
+                copy->main = original->main;
+            if (original->models[i] == original->broken)
+                copy->broken = original->broken;
+        }
+    p->had_models = original->model_count;
+    p->has_models = copy->model_count;
+    return TD_OK;
+}
+
+/* Kept plans go by the fingerprint, so tokens share one exactly when they see the same files. */
+static td_status set_fingerprint(pruned *p, td_error *err)
+{
+    td_hash hash = td_hash_begin();
+    td_hash_bytes(&hash, p->original->fingerprint, TD_TAG_DIGITS);
+    td_hash_field(&hash, p->copy.models, p->copy.model_count * sizeof(td_model *));
+    const td_directory *child;
+    SLIST_FOREACH (child, &p->copy.children, sibling) {
+        td_hash_field(&hash, child->self.name, strlen(child->self.name));
+        td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
+    }
+    return td_hash_end_tag(p->copy.fingerprint, &hash, err);
+}
+
+static td_status prune(pruned **result, filter *f, const td_directory *original, td_error *err);
+
+/* Side files, and subfolders that hold nothing else, go when the models beside them all go. */
+static td_status prune_children(pruned *p, filter *f, td_error *err)
+{
+    bool keeps_side_files = p->has_models || !p->had_models;
+    if (!keeps_side_files)
+        p->copy.side_files = NULL;
+    td_directory **end = &SLIST_FIRST(&p->copy.children);
+    const td_directory *child;
+    SLIST_FOREACH (child, &p->original->children, sibling) {
+        pruned *below;
+        TD_TRY(prune(&below, f, child, err));
+        p->had_models |= below->had_models;
+        p->has_models |= below->has_models;
+        if (below->had_models ? below->has_models : keeps_side_files) {
+            *end = &below->copy;
+            end = &SLIST_NEXT(&below->copy, sibling);
+        }
+    }
+    *end = NULL;
+    return TD_OK;
+}
+
+static td_status prune(pruned **result, filter *f, const td_directory *original, td_error *err)
+{
+    pruned **known = tfind(&(pruned){.original = original}, &f->pruned, original_order);
+    if (known) {
+        *result = *known;
+        return TD_OK;
+    }
+    pruned *p = *result = td_arena_alloc(&f->scoped->arena, sizeof *p);
+    if (!p)
+        return td_fail_memory(err);
+    p->original = original;
+    /* Without the last fields, which requests write. */
+    memcpy(&p->copy, original, offsetof(td_directory, checked_until_ms));
+    TD_TRY(prune_models(p, f, err));
+    TD_TRY(prune_children(p, f, err));
+    TD_TRY(set_fingerprint(p, err));
+    return tsearch(p, &f->pruned, original_order) ? TD_OK : td_fail_memory(err);
+}
+
+/* ---- The snapshot ---- */
+
+static td_status add_repos(filter *f, td_error *err)
+{
+    for (size_t i = 0; i < f->whole->repo_count; i++) {
+        td_repo repo = TD_ITEMS(&f->whole->repos, td_repo)[i];
+        pruned *p;
+        TD_TRY(prune(&p, f, repo.directory, err));
+        repo.directory = &p->copy;
+        if (p->has_models && p->copy.is_repo)
+            td_buffer_append(&f->scoped->repos, &repo, sizeof repo);
+    }
+    return TD_OK;
+}
+
+/* Aliases come from the findings, since the index has lost those that are a hidden model's id. */
+static void add_findings(filter *f, const td_section *section)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
+        td_finding found = TD_ITEMS(&section->findings, td_finding)[i];
+        if ((found.type != TD_FOUND_MODEL && found.type != TD_FOUND_ALIAS) ||
+            !td_scope_has(f->scope, found.model) ||
+            td_snapshot_model(f->whole, td_text_of(found.model->id)) != found.model)
+            continue;
+        if (found.type == TD_FOUND_MODEL)
+            td_model_ref(found.model);
+        td_section_add(f->section, found);
+    }
+}
+
+static void release(void *snapshot)
+{
+    td_snapshot_unref(snapshot);
+}
+
+static td_status fill(filter *f, td_snapshot *whole, td_error *err)
+{
+    TD_TRY(td_arena_defer(&f->scoped->arena, release, td_snapshot_ref(whole), err));
+    f->scoped->portable_revisions = whole->portable_revisions;
+    f->section = td_section_new(NULL, &(td_file){.name = "", .path = ""}, "");
+    TD_TRY(f->section ? td_snapshot_add_section(f->scoped, f->section, err) : td_fail_memory(err));
+    for (size_t i = 0; i < TD_ITEM_COUNT(&whole->sections, td_section_node); i++)
+        add_findings(f, TD_ITEMS(&whole->sections, td_section_node)[i].section);
+    TD_TRY(add_repos(f, err));
+    TD_TRY(td_arena_check(&f->section->arena, err));
+    TD_TRY(td_buffer_check(&f->section->findings, err));
+    return td_snapshot_seal(f->scoped, err);
+}
+
+static void leave_to_arena(void *node)
+{
+    (void)node;
+}
+
+td_status td_scope_apply(td_snapshot **scoped, td_snapshot *whole, const char *scope, td_error *err)
+{
+    filter f = {td_text_of(scope), whole, .scoped = td_snapshot_new()};
+    td_status status = f.scoped ? fill(&f, whole, err) : td_fail_memory(err);
+    tdestroy(f.pruned, leave_to_arena);
+    if (status != TD_OK)
+        td_snapshot_unref(f.scoped);
+    *scoped = status == TD_OK ? f.scoped : NULL;
+    return status;
+}
