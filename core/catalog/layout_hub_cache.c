@@ -1,11 +1,19 @@
-/* A repository in a Hugging Face cache: models--org--name/snapshots/<commit>/ holds links into
- * blobs/, and refs/main names the current commit. It is served as org/name. */
+/* A repository in a Hugging Face cache: each models--org--name/snapshots/<commit>/ holds links into
+ * blobs/, and the files in refs/ name commits. The snapshot of refs/main is served as org/name, and
+ * the others as org/name@<commit>. */
 #include "core/base/util.h"
 #include "core/catalog/place.h"
+#include "core/catalog/refs.h"
 
 static const char repo_mark[] = "models--";
 
-enum { MAX_REF_BYTES = 128 };
+typedef struct listing {
+    td_scan *scan;
+    td_place *snapshots;
+    const td_refs *refs;
+    const char *name; /* org/name */
+    td_files cache_files;
+} listing;
 
 static const td_dirent *subdirectory(const td_place *place, const char *name)
 {
@@ -31,86 +39,143 @@ static char *repo_name(td_arena *arena, const char *directory)
     return name;
 }
 
-/* The commit in refs/main; "" if there is none. */
-static td_status read_main_ref(const char **commit, td_dirent *ref, td_folder *repo, td_error *err)
+static size_t finding_count(const listing *l)
 {
-    *commit = "";
-    TD_TRY(td_folder_find_file(ref, repo, "refs/main", err));
-    if (ref->type == TD_ENTRY_UNUSABLE)
-        return td_fail(err, TD_IO_ERROR, "refs/main %s", ref->problem);
-    if (ref->type != TD_ENTRY_FILE)
-        return TD_OK;
-
-    char text[MAX_REF_BYTES];
-    size_t length = td_min(ref->file.stamp.size, sizeof text);
-    td_status status = td_file_read_start(text, &ref->file, length, err);
-    if (status != TD_OK)
-        return status == TD_STALE_FILE ? TD_OK : status;
-    td_text trimmed = td_text_trim((td_text){text, length});
-    *commit = td_arena_text(&repo->arena, trimmed.data, trimmed.length);
-    return *commit ? TD_OK : td_fail_memory(err);
+    return TD_ITEM_COUNT(&l->scan->section->findings, td_finding);
 }
 
-/* Stores the ref in the snapshot directory that was just recorded, and adds the repo name
- * "org/name@commit" for it. */
-static td_status note_commit(td_scan *scan, td_place *snapshots, const char *name,
-                             const td_file *ref, td_error *err)
+/* The findings from one snapshot, in whose names `label` stands for it. */
+typedef struct found_run {
+    size_t first, end;
+    const char *label;
+} found_run;
+
+/* Repeats each id and alias with org/name@pin for the label, so that it outlasts a move of main. */
+static void add_pin_aliases(const listing *l, found_run run, const char *pin)
 {
-    td_directory *current = SLIST_FIRST(&snapshots->children);
-    if (!current)
-        return TD_OK;
-    current->ref = td_file_copy(&scan->section->arena, ref);
-    if (!current->is_repo)
-        return TD_OK;
-    const char *pinned = td_arena_printf(&snapshots->folder.arena, "%s%s@%s", snapshots->prefix,
-                                         name, current->self.name);
-    if (pinned)
-        td_scan_name_repo(scan, snapshots, current, pinned);
-    return td_arena_check(&snapshots->folder.arena, err);
+    td_section *section = l->scan->section;
+    const char *prefixes[] = {l->snapshots->prefix, l->snapshots->root->prefix};
+    for (size_t i = run.first; i < run.end; i++) {
+        td_finding found = TD_ITEMS(&section->findings, td_finding)[i];
+        const char *name = found.type == TD_FOUND_MODEL   ? found.model->id
+                           : found.type == TD_FOUND_ALIAS ? found.name
+                                                          : NULL;
+        for (size_t p = 0; name && p < TD_COUNT(prefixes); p++) {
+            if (!td_starts_with(name, prefixes[p]) ||
+                !td_starts_with(name + strlen(prefixes[p]), run.label))
+                continue;
+            const char *alias =
+                td_arena_printf(&l->snapshots->folder.arena, "%s%s@%s%s", prefixes[p], l->name, pin,
+                                name + strlen(prefixes[p]) + strlen(run.label));
+            if (alias)
+                td_section_add(section,
+                               (td_finding){TD_FOUND_PIN_ALIAS, alias, .model = found.model});
+            break;
+        }
+    }
 }
 
-/* A repository may have no main, or only a config fetched since main moved. Its snapshots are then
- * served as org/name@commit, so that none takes the id that main will have. */
+static td_status name_snapshot(const listing *l, td_directory *snapshot, found_run run,
+                               td_error *err)
+{
+    td_section *section = l->scan->section;
+    const td_ref *refs;
+    size_t count = td_refs_to(&refs, l->refs, snapshot->self.name);
+    td_file *files = td_arena_alloc(&section->arena, count * sizeof *files);
+    const char *whole =
+        td_arena_printf(&l->snapshots->folder.arena, "%s%s", l->snapshots->prefix, l->name);
+    if (!files || !whole)
+        return td_fail_memory(err);
+    snapshot->pin = snapshot->self.name;
+    snapshot->refs = (td_files){files, count};
+    snapshot->cache_files = l->cache_files;
+
+    td_repo repo = {whole, snapshot, .place = whole};
+    if (run.label == l->name) {
+        td_scan_name_repo(l->scan, l->snapshots, repo);
+        add_pin_aliases(l, run, snapshot->pin);
+        /* A command that is given the repository's folder means its main weights. */
+        if (!l->snapshots->parent->parent && snapshot->main)
+            td_section_add(section, (td_finding){TD_FOUND_PIN_ALIAS, l->snapshots->root->alias,
+                                                 .model = snapshot->main});
+    }
+    repo.pin = snapshot->pin;
+    td_scan_name_repo(l->scan, l->snapshots, repo);
+    for (size_t i = 0; i < count; i++) {
+        files[i] = refs[i].file;
+        repo.pin = refs[i].file.name;
+        if (strcmp(repo.pin, snapshot->pin) == 0)
+            continue;
+        td_scan_name_repo(l->scan, l->snapshots, repo);
+        add_pin_aliases(l, run, repo.pin);
+    }
+    return td_arena_check(&l->snapshots->folder.arena, err);
+}
+
+/* `label` stands for the snapshot in its models' ids. */
+static td_status list_snapshot(const listing *l, const td_dirent *entry, const char *label,
+                               td_error *err)
+{
+    const td_directory *before = SLIST_FIRST(&l->snapshots->children);
+    found_run run = {finding_count(l), .label = label};
+    TD_TRY(td_scan_descend(l->scan, l->snapshots, entry, label, NULL, err));
+    run.end = finding_count(l);
+    td_directory *recorded = SLIST_FIRST(&l->snapshots->children);
+    return recorded != before && recorded->is_repo ? name_snapshot(l, recorded, run, err) : TD_OK;
+}
+
+/* A new ref or snapshot changes a folder, unless a ref that led nowhere is rewritten. */
+static td_status list_cache_files(listing *l, td_error *err)
+{
+    td_arena *arena = &l->scan->section->arena;
+    td_buffer files = {0};
+    td_file folders[] = {td_file_copy(arena, &l->snapshots->self),
+                         td_file_copy(arena, &l->snapshots->parent->self)};
+    td_buffer_append(&files, folders, sizeof folders[0] * (l->refs->folders.length ? 1 : 2));
+    td_buffer_append(&files, l->refs->folders.data, l->refs->folders.length);
+    for (size_t i = 0; i < TD_ITEM_COUNT(&l->refs->list, td_ref); i++) {
+        const td_ref *ref = &TD_ITEMS(&l->refs->list, td_ref)[i];
+        if (!subdirectory(l->snapshots, ref->commit))
+            td_buffer_append(&files, &ref->file, sizeof ref->file);
+    }
+    l->cache_files = (td_files){TD_ITEMS(&files, td_file), TD_ITEM_COUNT(&files, td_file)};
+    return td_arena_adopt(arena, &files, err);
+}
+
+/* A repository may have no main, or only a config fetched since main moved. No other snapshot then
+ * takes the id that main will have. */
 static td_status visit_snapshots(td_scan *scan, td_place *snapshots, td_error *err)
 {
     td_place *repo = snapshots->parent;
     td_arena *arena = &snapshots->folder.arena;
-    const char *commit = "", *name = repo_name(arena, td_base_name(repo->folder.real));
-    td_dirent ref;
-    td_status status =
-        name ? read_main_ref(&commit, &ref, &repo->folder, err) : td_fail_memory(err);
-    if (status == TD_IO_ERROR) {
-        const char *problem = td_arena_printf(arena, "has no main: %s", err->message);
-        status =
-            problem ? td_scan_list_unusable(scan, repo, name, problem, err) : td_fail_memory(err);
-    }
-    TD_TRY(status);
+    listing l = {scan, snapshots, repo->refs,
+                 .name = repo_name(arena, td_base_name(repo->folder.real))};
+    TD_TRY(l.name ? list_cache_files(&l, err) : td_fail_memory(err));
+    if (l.refs->main_problem)
+        TD_TRY(td_scan_list_unusable(scan, repo, l.name, l.refs->main_problem, err));
 
-    const td_dirent *current = subdirectory(snapshots, commit);
-    size_t listed = scan->section->model_count;
-    if (current)
-        TD_TRY(td_scan_descend(scan, snapshots, current, name, NULL, err));
-    if (scan->section->model_count > listed)
-        return note_commit(scan, snapshots, name, &ref.file, err);
+    snapshots->names_children = true;
+    const td_dirent *main = subdirectory(snapshots, l.refs->main);
+    if (main)
+        TD_TRY(list_snapshot(&l, main, l.name, err));
     for (size_t i = 0; i < snapshots->folder.count; i++) {
-        const td_dirent *snapshot = &snapshots->folder.entries[i];
-        const char *pinned = td_arena_printf(arena, "%s@%s", name, snapshot->file.name);
-        if (pinned && snapshot->type == TD_ENTRY_UNUSABLE)
-            TD_TRY(td_scan_list_unusable(scan, snapshots, pinned, snapshot->problem, err));
-        if (snapshot->type == TD_ENTRY_DIRECTORY)
-            TD_TRY(pinned ? td_scan_descend(scan, snapshots, snapshot, pinned, NULL, err)
-                          : td_fail_memory(err));
+        const td_dirent *entry = &snapshots->folder.entries[i];
+        const char *pinned = td_arena_printf(arena, "%s@%s", l.name, entry->file.name);
+        if (!pinned)
+            return td_fail_memory(err);
+        if (entry->type == TD_ENTRY_UNUSABLE)
+            TD_TRY(td_scan_list_unusable(scan, snapshots, pinned, entry->problem, err));
+        if (entry->type == TD_ENTRY_DIRECTORY && entry != main)
+            TD_TRY(list_snapshot(&l, entry, pinned, err));
     }
     return TD_OK;
 }
 
 static td_status visit(td_scan *scan, td_place *place, td_error *err)
 {
-    static const char *const watched[] = {"refs", "blobs"};
-    for (size_t i = 0; i < TD_COUNT(watched); i++)
-        if (subdirectory(place, watched[i]))
-            td_section_watch(scan->section, place->folder.watch,
-                             subdirectory(place, watched[i])->real, NULL);
+    if (subdirectory(place, "blobs"))
+        td_section_watch(scan->section, place->folder.watch, subdirectory(place, "blobs")->real,
+                         NULL);
 
     /* The repository's name takes the place of its directory's. */
     if (place->parent)
@@ -120,9 +185,18 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     if (snapshots && snapshots->type == TD_ENTRY_UNUSABLE)
         return td_scan_list_unusable(scan, place, td_base_name(place->folder.real),
                                      snapshots->problem, err);
-    return subdirectory(place, "snapshots")
-               ? td_scan_descend(scan, place, snapshots, "", visit_snapshots, err)
-               : TD_OK;
+    if (!subdirectory(place, "snapshots"))
+        return TD_OK;
+
+    /* A writer moves a ref after it has made the snapshot, so the refs are read first. */
+    td_refs refs;
+    td_status status = td_refs_read(&refs, &place->folder, err);
+    place->refs = &refs;
+    if (status == TD_OK)
+        status = td_scan_descend(scan, place, snapshots, "", visit_snapshots, err);
+    place->refs = NULL;
+    td_refs_free(&refs);
+    return status;
 }
 
 const td_layout td_layout_hub_cache = {claims, visit};

@@ -70,6 +70,28 @@ static bool has_adapter(const td_table *manifest)
     return false;
 }
 
+/* The Hub's clients refuse a colon in a repo's name, and a third part such as hf.co. */
+static td_status record_repo(td_scan *scan, td_place *place, td_model *model,
+                             const td_table *manifest, const char *name, const char *suffix,
+                             td_error *err)
+{
+    td_arena *arena = &place->folder.arena;
+    const char *prefix = store_of(place)->prefix, *tag = manifest->file.name;
+    bool has_host = strchr(name, '/') != strrchr(name, '/');
+    const char *repos[3] = {td_arena_printf(arena, "%s%s-%s%s%s", prefix,
+                                            has_host ? strchr(name, '/') + 1 : name, tag,
+                                            suffix[0] ? "-" : "", suffix[0] ? suffix + 1 : "")};
+    if (!suffix[0] && strcmp(tag, "latest") == 0)
+        repos[1] = td_arena_printf(arena, "%s%s", prefix, name);
+    TD_TRY(td_arena_check(arena, err));
+    td_directory contents = {.main = model, .needs_adapter = !suffix[0] && has_adapter(manifest)};
+    /* llama.cpp takes any file with this extension, and would run it without its adapter. */
+    if (td_model_is_gguf(model) && model->member_count == 1 && !contents.needs_adapter)
+        contents.gguf_name =
+            td_arena_printf(&scan->section->arena, "%s.gguf", td_base_name(repos[0]));
+    return td_scan_record_alone(scan, place, &contents, repos, err);
+}
+
 static td_status list_model(td_scan *scan, td_place *place, const td_table *manifest,
                             const char *suffix, td_error *err)
 {
@@ -90,18 +112,9 @@ static td_status list_model(td_scan *scan, td_place *place, const td_table *mani
     }
     td_model *model;
     TD_TRY(td_scan_list(&model, scan, store, &builder, err));
-    bool is_latest = strcmp(tag, "latest") == 0;
-    if (model && is_latest)
+    if (model && strcmp(tag, "latest") == 0)
         td_scan_alias(scan, store, model, untagged);
-    if (!model || suffix[0])
-        return TD_OK;
-    /* The Hub's clients refuse a colon in a repo's name, and a third part such as hf.co. */
-    bool has_host = strchr(name, '/') != strrchr(name, '/');
-    const char *repos[] = {td_arena_printf(arena, "%s%s-%s", store->prefix,
-                                           has_host ? strchr(name, '/') + 1 : name, tag),
-                           is_latest ? untagged : NULL, NULL};
-    return repos[0] ? td_scan_record_alone(scan, place, model, has_adapter(manifest), repos, err)
-                    : td_fail_memory(err);
+    return model ? record_repo(scan, place, model, manifest, name, suffix, err) : TD_OK;
 }
 
 static td_status visit_manifests(td_scan *scan, td_place *place, td_error *err)

@@ -6,18 +6,10 @@
 
 #include "core/base/util.h"
 #include "core/catalog/distributed.h"
+#include "core/catalog/side_files.h"
 #include "core/formats/limits.h"
 #include "core/formats/registry.h"
 #include "core/model/names.h"
-
-enum { MAX_SIDE_FILES = 64 };
-
-/* A model that may be the directory's main weights. */
-typedef struct candidate {
-    td_model *model;
-    unsigned preference;
-    bool has_weights; /* false for an archive, or an index whose shards were never fetched */
-} candidate;
 
 typedef struct scale_file {
     td_text owner; /* from td_scale_file_owner; first, because it is the sort key */
@@ -30,9 +22,10 @@ typedef struct grouping {
     td_folder *folder;
     bool *claimed;            /* for each entry: some model has dealt with it */
     const char **stale_index; /* for each entry: an outdated index of the same stem, or NULL */
-    td_buffer side_files;     /* const td_dirent * */
-    td_buffer scale_files;    /* scale_file, by owner */
-    td_buffer candidates;     /* candidate */
+    td_side_files side_files;
+    td_buffer scale_files; /* scale_file, by owner */
+    td_buffer models;      /* td_model * */
+    td_buffer candidates;  /* td_candidate, for each of those */
     td_directory contents;
 } grouping;
 
@@ -85,15 +78,19 @@ static bool is_in_run_folder(const td_place *place)
     return place->parent && (td_is_run_folder(place->self.name) || is_in_run_folder(place->parent));
 }
 
-static void add_side_files(const grouping *g, td_model_builder *builder, bool has_weights)
+/* Experiment trackers also write a config.yaml, with a run's private settings. */
+static bool is_private(const grouping *g, const td_dirent *entry, bool has_weights)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&g->side_files, const td_dirent *); i++) {
-        const td_dirent *entry = TD_ITEMS(&g->side_files, const td_dirent *)[i];
-        /* Experiment trackers also write a config.yaml, with a run's private settings. */
-        if (strcmp(entry->file.name, "config.yaml") != 0 ||
-            (has_weights && !is_in_run_folder(g->place)))
-            add_side_file(builder, entry);
-    }
+    return strcmp(entry->file.name, "config.yaml") == 0 &&
+           (!has_weights || is_in_run_folder(g->place));
+}
+
+static void add_side_files(const grouping *g, td_model_builder *builder)
+{
+    const td_buffer *list = &g->side_files.of_models;
+    for (size_t i = 0; i < TD_ITEM_COUNT(list, td_dirent); i++)
+        if (!is_private(g, &TD_ITEMS(list, td_dirent)[i], true))
+            add_side_file(builder, &TD_ITEMS(list, td_dirent)[i]);
 }
 
 static int owner_order(const void *a, const void *b)
@@ -138,7 +135,7 @@ static td_status list_model(grouping *g, td_model_builder *builder, const char *
         td_model_builder_free(builder);
         return filled != TD_OK ? filled : td_fail_memory(err);
     }
-    add_side_files(g, builder, true);
+    add_side_files(g, builder);
     note_scale_file(g, builder, name);
 
     /* Exact names, since a pattern would give each model in a folder the configs of all. */
@@ -153,19 +150,21 @@ static td_status list_model(grouping *g, td_model_builder *builder, const char *
     /* If the index cannot be read, any file beside it may be only one of its shards. */
     bool hides_shards = builder->index && builder->index->code != TD_OK;
     bool is_distributed = builder->is_distributed;
-    candidate made;
-    TD_TRY(td_scan_list(&made.model, g->scan, g->place, builder, err));
-    if (!made.model)
+    td_model *model;
+    TD_TRY(td_scan_list(&model, g->scan, g->place, builder, err));
+    if (!model)
         return TD_OK;
     if (stem[0])
-        td_scan_alias(g->scan, g->place, made.model, alias);
+        td_scan_alias(g->scan, g->place, model, alias);
     /* A distributed checkpoint yields to consolidated weights, but not to a trainer's state. */
-    made.preference = is_distributed ? TD_NOT_MAIN - 1
-                                     : td_main_weights_preference(name, stem, made.model->format);
-    made.has_weights = td_index_extension(name) ? made.model->weight_count > 0 || hides_shards
-                                                : made.model->format || td_importer_by_name(name);
+    td_candidate made;
+    made.preference =
+        is_distributed ? TD_NOT_MAIN - 1 : td_main_weights_preference(name, stem, model->format);
+    made.has_weights = td_index_extension(name) ? model->weight_count > 0 || hides_shards
+                                                : model->format || td_importer_by_name(name);
     td_buffer_append(&g->candidates, &made, sizeof made);
-    return td_buffer_check(&g->candidates, err);
+    td_buffer_append(&g->models, &model, sizeof(td_model *));
+    return g->models.failed || g->candidates.failed ? td_fail_memory(err) : TD_OK;
 }
 
 /* ---- Numbered shards ---- */
@@ -263,9 +262,11 @@ static bool index_is_wanted(const grouping *g, const td_table *index, const td_d
     return wanted;
 }
 
-static td_status fill_from_index(grouping *g, td_model_builder *builder, const td_table *index,
+static td_status fill_from_index(grouping *g, td_model_builder *builder, const td_known_file *known,
                                  const td_dirent *successor, td_error *err)
 {
+    const td_table *index = known->table;
+    const td_file file = {index->file.name, known->path, index->file.stamp};
     td_shard_name set;
     if (index->code != TD_OK)
         td_model_builder_fail_table(builder, index->file.name, index);
@@ -281,7 +282,7 @@ static td_status fill_from_index(grouping *g, td_model_builder *builder, const t
         for (size_t i = 0; i < index->external_count; i++)
             TD_TRY(add_weights(g, builder, index->externals[i].path, err));
     }
-    td_model_builder_add_file(builder, &index->file);
+    td_model_builder_add_file(builder, &file);
     return TD_OK;
 }
 
@@ -312,8 +313,7 @@ static td_status list_index(grouping *g, const td_dirent *entry, td_error *err)
 
     td_model_builder builder;
     td_model_builder_init(&builder, g->place->prefix, name);
-    return list_model(g, &builder, name, fill_from_index(g, &builder, known->table, successor, err),
-                      err);
+    return list_model(g, &builder, name, fill_from_index(g, &builder, known, successor, err), err);
 }
 
 /* ---- Models of one file, with any external data that it names ---- */
@@ -398,35 +398,37 @@ static td_status list_checkpoint(grouping *g, td_find_checkpoint_fn *find, td_er
 
 /* ---- The directory ---- */
 
-/* A candidate without weights is chosen only if no candidate has any. */
 static void choose_main_weights(grouping *g)
 {
-    const candidate *candidates = TD_ITEMS(&g->candidates, candidate);
-    size_t count = TD_ITEM_COUNT(&g->candidates, candidate), with_weights = 0;
-    for (size_t i = 0; i < count; i++)
-        with_weights += candidates[i].has_weights;
-    bool counted = with_weights > 0, alone = (counted ? with_weights : count) == 1;
+    td_directory *contents = &g->contents;
+    const td_place *place = g->place;
+    size_t first = td_directory_find_main(contents, 0);
+    contents->main = first < contents->model_count ? contents->models[first] : NULL;
+    if (place->root->only || !contents->model_count)
+        return;
+    contents->aliases[0] = td_arena_printf(&g->scan->section->arena, "%s", place->alias);
+    contents->aliases[1] = td_scan_short_alias(g->scan, place, place->alias);
+    for (size_t i = first; i < contents->model_count; i = td_directory_find_main(contents, i + 1))
+        td_scan_alias(g->scan, place, contents->models[i], place->alias);
+}
 
-    unsigned best = TD_NOT_MAIN;
-    for (size_t i = 0; i < count; i++)
-        if (candidates[i].has_weights == counted && candidates[i].preference < best)
-            best = candidates[i].preference;
-    for (size_t i = 0; i < count; i++) {
-        if (candidates[i].has_weights != counted || candidates[i].preference != best ||
-            (!alone && best == TD_NOT_MAIN))
-            continue;
-        if (!g->place->root->only)
-            td_scan_alias(g->scan, g->place, candidates[i].model, g->place->alias);
-        if (!g->contents.main)
-            g->contents.main = candidates[i].model;
+static void add_to_holder(const grouping *g, td_model_builder *builder, const td_buffer *list,
+                          bool has_weights)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(list, td_dirent); i++) {
+        const td_dirent *entry = &TD_ITEMS(list, td_dirent)[i];
+        if (entry->type == TD_ENTRY_FILE && !is_private(g, entry, has_weights))
+            td_model_builder_add_new_file(builder, &entry->file);
     }
 }
 
-static td_status hold_side_files(grouping *g, td_error *err)
+static td_status hold_side_files(grouping *g, bool has_weights, td_error *err)
 {
     td_model_builder builder;
     td_model_builder_init(&builder, g->place->prefix, "");
-    add_side_files(g, &builder, false);
+    if (!has_weights)
+        add_to_holder(g, &builder, &g->side_files.of_models, false);
+    add_to_holder(g, &builder, &g->side_files.of_repo, has_weights);
     if (td_scan_track(g->scan, &builder, err) != TD_OK) {
         td_model_builder_free(&builder);
         return err->code;
@@ -441,28 +443,21 @@ static td_status record(grouping *g, td_error *err)
 {
     if (g->scan->section->is_stale) /* a file is deferred, and the second walk comes back */
         return TD_OK;
-    size_t count = g->contents.model_count = TD_ITEM_COUNT(&g->candidates, candidate), sound = 0;
-    if (count)
-        g->contents.models = td_arena_alloc(&g->scan->section->arena, count * sizeof(td_model *));
-    if (count && !g->contents.models)
-        return td_fail_memory(err);
-    for (size_t i = 0; i < count; i++) {
-        g->contents.models[i] = TD_ITEMS(&g->candidates, candidate)[i].model;
-        sound += g->contents.models[i]->code == TD_OK;
-    }
-    if (!sound && g->side_files.length && !g->place->root->only)
-        TD_TRY(hold_side_files(g, err));
-    return td_scan_record(g->scan, g->place, &g->contents, err);
-}
+    td_arena *arena = &g->scan->section->arena;
+    g->contents.model_count = TD_ITEM_COUNT(&g->candidates, td_candidate);
+    g->contents.models = td_arena_copy(arena, g->models.data, g->models.length);
+    g->contents.candidates = td_arena_copy(arena, g->candidates.data, g->candidates.length);
+    TD_TRY(td_arena_check(arena, err));
+    choose_main_weights(g);
 
-static td_status note_side_file(grouping *g, const td_dirent *entry, td_error *err)
-{
-    bool is_template = td_ends_with(entry->file.name, ".jinja") &&
-                       strcmp(g->place->self.name, "additional_chat_templates") == 0;
-    if ((is_template || td_is_side_file(entry->file.name)) &&
-        TD_ITEM_COUNT(&g->side_files, const td_dirent *) < MAX_SIDE_FILES)
-        td_buffer_append(&g->side_files, &entry, sizeof(const td_dirent *));
-    return td_buffer_check(&g->side_files, err);
+    bool has_sound = false;
+    for (size_t i = 0; i < g->contents.model_count; i++)
+        has_sound |= g->contents.models[i]->code == TD_OK;
+    bool has_unlisted =
+        g->side_files.of_repo.length || (!has_sound && g->side_files.of_models.length);
+    if (has_unlisted && !g->place->root->only)
+        TD_TRY(hold_side_files(g, has_sound, err));
+    return td_scan_record(g->scan, g->place, &g->contents, err);
 }
 
 /* What else a Hugging Face cache holds: data sets, Spaces, and blobs that its snapshots link to. */
@@ -503,7 +498,7 @@ static td_status run_pass(grouping *g, pass_fn *pass, td_error *err)
 static td_status list_all(grouping *g, td_error *err)
 {
     TD_TRY(find_scale_files(g, err));
-    TD_TRY(run_pass(g, note_side_file, err));
+    TD_TRY(td_side_files_find(&g->side_files, g->folder, g->place->self.name, err));
     TD_TRY(list_checkpoint(g, td_find_distcp, err));
     TD_TRY(run_pass(g, list_index, err));
     TD_TRY(list_checkpoint(g, td_find_rank_safetensors, err));
@@ -522,10 +517,10 @@ static td_status visit(td_scan *scan, td_place *place, td_error *err)
     td_status status = td_arena_check(&folder->arena, err);
     if (status == TD_OK)
         status = list_all(&g, err);
-    choose_main_weights(&g);
     if (status == TD_OK)
         status = record(&g, err);
-    td_buffer_free(&g.side_files);
+    td_side_files_free(&g.side_files);
+    td_buffer_free(&g.models);
     td_buffer_free(&g.scale_files);
     td_buffer_free(&g.candidates);
     return status == TD_OK ? td_arena_check(&folder->arena, err) : status;

@@ -110,6 +110,11 @@ void td_model_builder_add_data(td_model_builder *builder, const td_file *file)
     builder->weight_count = TD_ITEM_COUNT(&builder->members, td_member);
 }
 
+void td_model_builder_add_new_file(td_model_builder *builder, const td_file *file)
+{
+    add_member(builder, file, NULL);
+}
+
 void td_model_builder_add_file(td_model_builder *builder, const td_file *file)
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&builder->members, td_member); i++)

@@ -23,6 +23,8 @@ void td_model_builder_free(td_model_builder *builder);
 /* Weights come first, then a table's external data in the order of its externals, then the rest. */
 void td_model_builder_add_weights(td_model_builder *builder, const td_file *file, td_table *table);
 void td_model_builder_add_data(td_model_builder *builder, const td_file *file);
+/* For one that is not listed yet. */
+void td_model_builder_add_new_file(td_model_builder *builder, const td_file *file);
 /* Does nothing if a file of that name is listed already. */
 void td_model_builder_add_file(td_model_builder *builder, const td_file *file);
 TD_PRINTF(2, 3) void td_model_builder_warn(td_model_builder *builder, const char *format, ...);

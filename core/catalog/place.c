@@ -24,6 +24,8 @@ static td_status check_cancel(const td_scan *scan, td_error *err)
 static td_table *reuse(const td_section *section, const td_file *file, const td_importer *importer)
 {
     const td_known_file *known = section ? td_section_file(section, file->path) : NULL;
+    if (section && !known)
+        known = td_section_twin(section, file);
     if (!known || known->had_writer)
         return NULL;
     td_table *table = known->reading ? td_reading_table(known->reading) : known->table;
@@ -43,7 +45,7 @@ static td_status defer(td_known_file **known, td_scan *scan, const td_file *file
     placeholder->code = TD_NOT_READY;
     placeholder->message = "it has not been read";
     scan->section->is_stale = true;
-    TD_TRY(td_section_add_file(known, scan->section, placeholder, err));
+    TD_TRY(td_section_add_file(known, scan->section, file->path, placeholder, err));
     return td_readers_add(&(*known)->reading, &scan->readers, &placeholder->file, err);
 }
 
@@ -55,7 +57,16 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
         return TD_OK;
     TD_TRY(check_cancel(scan, err));
 
+    const td_known_file *twin = td_section_twin(scan->section, file);
+    if (twin && twin->reading && !importer) {
+        TD_TRY(
+            td_section_add_file(known, scan->section, file->path, td_table_ref(twin->table), err));
+        (*known)->reading = twin->reading;
+        return TD_OK;
+    }
     td_table *table = reuse(scan->old_section, file, importer);
+    if (!table && twin && !twin->reading)
+        table = reuse(scan->section, file, importer);
     if (!table) {
         /* Indexes and manifests are never deferred, because they say what else there is to read. */
         if (!scan->reads_left && !importer)
@@ -63,7 +74,7 @@ td_status td_scan_read(td_known_file **known, td_scan *scan, const td_file *file
         scan->reads_left -= scan->reads_left > 0;
         TD_TRY(td_table_read(&table, file, importer, err));
     }
-    return td_section_add_file(known, scan->section, table, err);
+    return td_section_add_file(known, scan->section, file->path, table, err);
 }
 
 td_status td_scan_add_weights(td_scan *scan, td_model_builder *builder, td_folder *folder,
@@ -94,13 +105,18 @@ static void add_alias(td_section *section, td_model *model, const char *alias)
         td_section_add(section, (td_finding){TD_FOUND_ALIAS, .name = alias, .model = model});
 }
 
+const char *td_scan_short_alias(td_scan *scan, const td_place *place, const char *alias)
+{
+    if (!place->store_length || place->store_length >= strlen(alias))
+        return NULL;
+    return td_arena_printf(&scan->section->arena, "%s%s", place->root->prefix,
+                           alias + place->store_length);
+}
+
 void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const char *alias)
 {
     add_alias(scan->section, model, alias);
-    if (place->store_length && place->store_length < strlen(alias))
-        add_alias(scan->section, model,
-                  td_arena_printf(&scan->section->arena, "%s%s", place->root->prefix,
-                                  alias + place->store_length));
+    add_alias(scan->section, model, td_scan_short_alias(scan, place, alias));
 }
 
 td_status td_scan_track(td_scan *scan, td_model_builder *builder, td_error *err)
@@ -166,24 +182,36 @@ static bool is_repo_name(const char *name)
     return strchr(name, '/') == strrchr(name, '/');
 }
 
-static void add_repo(td_section *section, const td_directory *directory, const char *name,
-                     td_claim claim)
+static void add_repo(td_section *section, td_repo repo, const char *name, td_claim least)
 {
-    if (directory->commit && td_is_own_commit(directory->commit))
-        claim = TD_CLAIM_COPY;
-    if (is_repo_name(name))
-        td_section_add(section, (td_finding){TD_FOUND_REPO, claim, name, .directory = directory});
+    if (!name || !is_repo_name(name))
+        return;
+    td_arena *arena = &section->arena;
+    const char *commit = repo.directory->commit;
+    repo.claim = commit && td_is_own_commit(commit) ? TD_CLAIM_COPY
+                 : repo.claim > least               ? repo.claim
+                                                    : least;
+    repo.name =
+        td_arena_printf(arena, "%s%s%s", name, repo.pin ? "@" : "", repo.pin ? repo.pin : "");
+    repo.pin = repo.pin && repo.name ? repo.name + strlen(name) + 1 : NULL;
+    td_section_add(section,
+                   (td_finding){TD_FOUND_REPO, .repo = td_arena_copy(arena, &repo, sizeof repo)});
 }
 
-void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
-                       const char *name)
+void td_scan_name_repo(td_scan *scan, const td_place *place, td_repo repo)
 {
+    td_section *section = scan->section;
+    const char *name = repo.name;
+    repo.place = td_arena_printf(&section->arena, "%s", repo.place);
     size_t optional = place->store_length;
     if (!optional && !is_repo_name(name))
         optional = strlen(place->root->prefix);
-    add_repo(scan->section, directory, name, TD_CLAIM_WHOLE);
+    add_repo(section, repo, name, TD_CLAIM_WHOLE);
     if (optional && optional < strlen(name))
-        add_repo(scan->section, directory, name + optional, TD_CLAIM_SHORTENED);
+        add_repo(section, repo, name + optional, TD_CLAIM_SHORTENED);
+    if (!td_is_repo_id(td_text_of(name)))
+        add_repo(section, repo, td_make_repo_id(&section->arena, td_text_of(name)),
+                 TD_CLAIM_DERIVED);
 }
 
 static bool has_file(const td_place *place, const char *name)
@@ -214,20 +242,13 @@ static td_status summarize(td_directory *directory, const char *real, td_error *
     /* In a Hugging Face cache a file's tag depends on when its link was made. */
     if (strstr(real, "/models--"))
         td_hash_bytes(&hash, &directory->self.stamp.mtime, sizeof(struct timespec));
-    const td_model *weights = directory->main; /* without those, any sound model will do */
     for (size_t i = 0; i < directory->model_count; i++) {
-        const td_model *model = directory->models[i];
-        hash_model(&hash, model);
-        td_hash_u64(&hash, model == directory->main);
-        directory->file_count += model->member_count;
-        if (!directory->main && (!weights || model->code == TD_OK))
-            weights = model;
+        hash_model(&hash, directory->models[i]);
+        td_hash_u64(&hash, directory->models[i] == directory->main);
     }
-    directory->broken = weights && weights->code != TD_OK ? weights : NULL;
-    if (directory->side_files) {
+    if (directory->side_files)
         hash_model(&hash, directory->side_files);
-        directory->file_count += directory->side_files->member_count;
-    }
+    td_directory_summarize(directory);
     return td_hash_end_tag(directory->fingerprint, &hash, err);
 }
 
@@ -235,18 +256,13 @@ static td_status summarize_children(td_directory *directory, td_error *err)
 {
     td_hash hash = td_hash_begin();
     td_hash_bytes(&hash, directory->fingerprint, TD_TAG_DIGITS);
-    const td_model *broken_part = NULL;
     const td_directory *child;
     SLIST_FOREACH (child, &directory->children, sibling) {
         td_hash_bytes(&hash, child->self.name, strlen(child->self.name) + 1);
         td_hash_bytes(&hash, &child->is_part, sizeof child->is_part);
         td_hash_bytes(&hash, child->fingerprint, TD_TAG_DIGITS);
-        directory->file_count += 1 + child->file_count;
-        if (!broken_part && child->is_part && child->main && child->main->code != TD_OK)
-            broken_part = child->main;
     }
-    if (broken_part)
-        directory->broken = broken_part;
+    td_directory_summarize(directory);
     return td_hash_end_tag(directory->fingerprint, &hash, err);
 }
 
@@ -267,14 +283,11 @@ static td_status link_directory(td_place *place, td_directory *directory, td_err
     return TD_OK;
 }
 
-/* The Hub's repos of large quantizations have a subfolder for each, and no model at the top. */
-static bool has_ggufs_below(const td_place *place)
+static bool has_subdirectory(const td_place *place)
 {
-    const td_directory *child;
-    SLIST_FOREACH (child, &place->children, sibling)
-        for (size_t i = 0; i < child->model_count; i++)
-            if (child->models[i]->format && strcmp(child->models[i]->format, "gguf") == 0)
-                return true;
+    for (size_t i = 0; i < place->folder.count; i++)
+        if (place->folder.entries[i].type == TD_ENTRY_DIRECTORY)
+            return true;
     return false;
 }
 
@@ -291,13 +304,17 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     const char *commit = place->root->only ? NULL : td_snapshot_commit(place->folder.real);
     directory->commit = commit ? td_arena_printf(&section->arena, "%s", commit) : NULL;
     TD_TRY(td_arena_check(&section->arena, err));
-    TD_TRY(summarize(directory, place->folder.real, err));
     directory->is_pipeline = place->parts == TD_ALL_PARTS;
-    directory->is_repo = directory->model_count ||
-                         (directory->is_pipeline && directory->side_files) ||
-                         (commit && has_ggufs_below(place));
-    if (directory->is_repo)
-        td_scan_name_repo(scan, place, directory, place->alias);
+    directory->has_config =
+        has_file(place, "config.json") || has_file(place, "adapter_config.json");
+    TD_TRY(summarize(directory, place->folder.real, err));
+    /* What lies below may make it a repo, even in a later snapshot that shares this section. */
+    if ((directory->is_repo || has_subdirectory(place)) &&
+        !(place->parent && place->parent->names_children))
+        td_scan_name_repo(scan, place,
+                          (td_repo){place->alias, directory,
+                                    directory->is_repo || commit ? TD_CLAIM_WHOLE : TD_CLAIM_FOLDER,
+                                    .place = place->prefix});
     if (!children_are_sections(place))
         directory->children = place->children;
     if (!place->starts_section)
@@ -307,21 +324,19 @@ td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *con
     return TD_OK;
 }
 
-td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *model,
-                               bool needs_adapter, const char *const *names, td_error *err)
+td_status td_scan_record_alone(td_scan *scan, const td_place *place, const td_directory *contents,
+                               const char *const *names, td_error *err)
 {
     td_arena *arena = &scan->section->arena;
-    td_directory alone = {td_file_copy(arena, &place->self),
-                          .model_count = 1,
-                          .main = model,
-                          .models = td_arena_copy(arena, &model, sizeof(td_model *)),
-                          .is_repo = true,
-                          .needs_adapter = needs_adapter,
-                          .watch = scan->options.watch};
-    td_directory *directory = td_arena_copy(arena, &alone, sizeof alone);
+    td_directory *directory = td_arena_copy(arena, contents, sizeof *contents);
+    TD_TRY(td_arena_check(arena, err));
+    directory->self = td_file_copy(arena, &place->self);
+    directory->models = td_arena_copy(arena, &contents->main, sizeof(td_model *));
+    directory->model_count = 1;
+    directory->watch = scan->options.watch;
     TD_TRY(td_arena_check(arena, err));
     for (; *names; names++)
-        td_scan_name_repo(scan, place, directory, *names);
+        td_scan_name_repo(scan, place, (td_repo){*names, directory, .place = contents->main->id});
     return summarize(directory, place->folder.real, err);
 }
 

@@ -30,7 +30,9 @@ struct td_place {
     struct td_directories children; /* those that are recorded so far */
     td_parts parts;
     bool starts_section, is_kept; /* kept: its section is unchanged, so the folder is not read */
+    bool names_children;          /* its layout names the repos directly below it */
     const td_section_node *old_child, *old_end; /* the sections that were below it */
+    const struct td_refs *refs;                 /* of a repository in a Hugging Face cache */
     unsigned depth, links_followed;
     const char *prefix; /* of ids: "" or ending in '/' */
     const char *alias;  /* of its main weights */
@@ -72,12 +74,16 @@ td_status td_scan_list_unusable(td_scan *scan, const td_place *place, const char
 /* `alias` already has the place's prefix. */
 void td_scan_alias(td_scan *scan, const td_place *place, td_model *model, const char *alias);
 
+/* The alias without the way to the cache or store that the place lies in; or NULL. */
+const char *td_scan_short_alias(td_scan *scan, const td_place *place, const char *alias);
+
 /* Called once the place's subdirectories are done. `contents` has the models and side files. */
 td_status td_scan_record(td_scan *scan, td_place *place, const td_directory *contents,
                          td_error *err);
-/* Makes a repo of one model that has no directory to itself. The list of names ends with NULL. */
-td_status td_scan_record_alone(td_scan *scan, const td_place *place, td_model *model,
-                               bool needs_adapter, const char *const *names, td_error *err);
-/* `name` already has the place's prefix. */
-void td_scan_name_repo(td_scan *scan, const td_place *place, const td_directory *directory,
-                       const char *name);
+/* Makes a repo of one model that has no directory to itself. `contents` has the model as `main`.
+ * The list of names ends with NULL. */
+td_status td_scan_record_alone(td_scan *scan, const td_place *place, const td_directory *contents,
+                               const char *const *names, td_error *err);
+/* Adds the names that follow from `repo.name`, which already has the place's prefix. Each gets
+ * `repo.pin`, if there is one. A directory's names are added in one run, the best first. */
+void td_scan_name_repo(td_scan *scan, const td_place *place, td_repo repo);

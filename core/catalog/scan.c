@@ -5,6 +5,7 @@
 
 #include "core/base/util.h"
 #include "core/catalog/place.h"
+#include "core/catalog/repos.h"
 
 enum { FEW_FILES = 16 };
 
@@ -74,7 +75,8 @@ static td_status fill_snapshot(td_scan *scan, td_snapshot **first_walk, td_error
         td_readers_start(&scan->readers);
         TD_TRY(walk(scan, *first_walk, err));
     }
-    return td_snapshot_seal(scan->snapshot, err);
+    TD_TRY(td_snapshot_seal(scan->snapshot, err));
+    return td_repos_index(scan->snapshot, err);
 }
 
 td_status td_scan_roots(td_snapshot **snapshot, const td_scan_options *options, td_error *err)

@@ -31,6 +31,11 @@ static void forget_file(void *known)
     td_table_unref(((td_known_file *)known)->table);
 }
 
+static void leave_file(void *known)
+{
+    (void)known;
+}
+
 void td_section_unref(td_section *section)
 {
     if (--section->references > 0)
@@ -40,6 +45,7 @@ void td_section_unref(td_section *section)
         if (owns_model(&findings[i]))
             td_model_unref(findings[i].model);
     td_buffer_free(&section->findings);
+    tdestroy(section->known_inodes, leave_file);
     tdestroy(section->known_files, forget_file);
     td_arena_free(&section->arena);
     free(section);
@@ -75,15 +81,36 @@ td_known_file *td_section_file(const td_section *section, const char *path)
     return node ? *node : NULL;
 }
 
-td_status td_section_add_file(td_known_file **known, td_section *section, td_table *table,
-                              td_error *err)
+static int inode_order(const void *left, const void *right)
+{
+    const td_file *a = &((const td_known_file *)left)->table->file;
+    const td_file *b = &((const td_known_file *)right)->table->file;
+    if (a->stamp.inode != b->stamp.inode)
+        return a->stamp.inode < b->stamp.inode ? -1 : 1;
+    if (a->stamp.device != b->stamp.device)
+        return a->stamp.device < b->stamp.device ? -1 : 1;
+    return strcmp(a->name, b->name);
+}
+
+td_known_file *td_section_twin(const td_section *section, const td_file *file)
+{
+    td_known_file key = {.table = &(td_table){.file = *file}};
+    td_known_file **node = tfind(&key, &section->known_inodes, inode_order);
+    return node ? *node : NULL;
+}
+
+td_status td_section_add_file(td_known_file **known, td_section *section, const char *path,
+                              td_table *table, td_error *err)
 {
     td_known_file entry = {.path = table->file.path, .table = table};
-    *known = td_arena_copy(&section->arena, &entry, sizeof entry);
-    if (*known && tsearch(*known, &section->known_files, path_order))
-        return TD_OK;
-    td_table_unref(table);
-    return td_fail_memory(err);
+    if (strcmp(path, entry.path) != 0)
+        entry.path = td_arena_text(&section->arena, path, strlen(path));
+    *known = entry.path ? td_arena_copy(&section->arena, &entry, sizeof entry) : NULL;
+    if (!*known || !tsearch(*known, &section->known_files, path_order)) {
+        td_table_unref(table);
+        return td_fail_memory(err);
+    }
+    return tsearch(*known, &section->known_inodes, inode_order) ? TD_OK : td_fail_memory(err);
 }
 
 /* ---- Changes ---- */

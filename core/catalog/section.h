@@ -9,7 +9,7 @@
 /* A file that a scan has read. */
 typedef struct td_known_file {
     const char *path;
-    td_table *table;
+    td_table *table;            /* which may have been read through another link to the same file */
     struct td_reading *reading; /* if it is deferred, and `table` is a placeholder; else NULL */
     bool is_claimed;            /* it is part of a model, and so is not one itself */
     bool had_writer;            /* so the table may be out of date, whatever the stamp says */
@@ -20,14 +20,14 @@ typedef struct td_finding {
         TD_FOUND_MODEL,      /* model: a reference */
         TD_FOUND_SIDE_FILES, /* model: a reference to one that is not listed */
         TD_FOUND_ALIAS,      /* name, model */
-        TD_FOUND_REPO,       /* name, directory, claim */
+        TD_FOUND_PIN_ALIAS,  /* the same */
+        TD_FOUND_REPO,       /* repo */
         TD_FOUND_WATCH,      /* watch, and as name the directory's path if its files were read */
     } type;
-    td_claim claim;
     const char *name;
     union {
         td_model *model;
-        const td_directory *directory;
+        const td_repo *repo;
         int watch;
     };
 } td_finding;
@@ -45,7 +45,8 @@ typedef struct td_section {
     const td_directory *directory; /* without the children that are sections; or NULL */
     td_buffer findings;            /* td_finding */
     size_t model_count;
-    void *known_files; /* a tsearch tree, by path */
+    void *known_files;  /* a tsearch tree, by path */
+    void *known_inodes; /* the first of those for each inode and name */
     td_arena arena;
 
     bool is_unsettled; /* it may change without an event, so scans are repeated */
@@ -65,9 +66,11 @@ void td_section_watch(td_section *section, td_watch *watch, const char *real, co
 
 /* NULL when there is none. */
 td_known_file *td_section_file(const td_section *section, const char *path);
+/* The same file under the same name by any path, as snapshots share a blob; or NULL. */
+td_known_file *td_section_twin(const td_section *section, const td_file *file);
 /* Takes over the reference, even when it fails. */
-td_status td_section_add_file(td_known_file **known, td_section *section, td_table *table,
-                              td_error *err);
+td_status td_section_add_file(td_known_file **known, td_section *section, const char *path,
+                              td_table *table, td_error *err);
 
 /* Marks the section as stale if the changes bear on it, and returns whether it is stale. */
 bool td_section_apply_changes(td_section *section, const td_changes *changes);

@@ -53,7 +53,7 @@ static bool alias_name(td_text *name, const void *array, size_t at)
 {
     const td_alias *aliases = array;
     *name = td_text_of(aliases[at].name);
-    return !at || strcmp(aliases[at].name, aliases[at - 1].name) != 0;
+    return !aliases[at].is_pin && (!at || strcmp(aliases[at].name, aliases[at - 1].name) != 0);
 }
 
 static bool alias_owner(td_text *name, const void *aliases, size_t at)
@@ -62,11 +62,11 @@ static bool alias_owner(td_text *name, const void *aliases, size_t at)
     return true;
 }
 
-/* Names with a commit, "org/name@commit", are not suggested. */
 static bool repo_name(td_text *name, const void *repos, size_t at)
 {
-    *name = td_text_of(((const td_repo *)repos)[at].name);
-    return !memchr(name->data, '@', name->length);
+    const td_repo *repo = &((const td_repo *)repos)[at];
+    *name = td_text_of(repo->name);
+    return !repo->pin;
 }
 
 /* Finds where `wanted` is or would be among sorted names, and returns how many equal it. */
@@ -86,6 +86,12 @@ td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id)
 {
     size_t at, count = find_run(&at, model_id, snapshot->models, snapshot->model_count, id);
     return count ? snapshot->models[at] : NULL;
+}
+
+bool td_snapshot_index_of(size_t *at, const td_snapshot *snapshot, const td_model *model)
+{
+    *at = td_names_seek(model_id, snapshot->models, snapshot->model_count, td_text_of(model->id));
+    return *at < snapshot->model_count && snapshot->models[*at] == model;
 }
 
 bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name)
@@ -150,23 +156,41 @@ td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_te
                    TD_SHOW(name));
 }
 
+const td_repo *td_repo_next_pin(const td_snapshot *snapshot, td_text name, const td_repo *last)
+{
+    const td_repo *repos = snapshot->repos_by_name, *end = repos + snapshot->repo_count;
+    char start[PATH_MAX];
+    snprintf(start, sizeof start, "%.*s@", (int)name.length, name.data);
+    const td_repo *next =
+        last ? last + 1
+             : repos + td_names_seek(repo_name, repos, snapshot->repo_count, td_text_of(start));
+    for (; next < end && td_starts_with(next->name, start); next++)
+        if (td_repo_is_pin_of(next, name))
+            return next;
+    return NULL;
+}
+
+const td_repo *td_repo_of(const td_snapshot *snapshot, const td_model *model)
+{
+    size_t at;
+    return td_snapshot_index_of(&at, snapshot, model) ? snapshot->model_repos[at] : NULL;
+}
+
 td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_error *err)
 {
-    const td_repo *repos = snapshot->repos_by_name;
+    const td_repo *repos = snapshot->repos_by_name, *pin = td_repo_next_pin(snapshot, name, NULL);
     size_t count = snapshot->repo_count;
-    char pinned[PATH_MAX];
-    snprintf(pinned, sizeof pinned, "%.*s@", (int)name.length, name.data);
-    size_t at = td_names_seek(repo_name, repos, count, td_text_of(pinned));
-    if (at < count && td_starts_with(repos[at].name, pinned) &&
-        strrchr(repos[at].name, '@') == repos[at].name + name.length)
+    if (pin)
         return td_fail(err, TD_MODEL_NOT_FOUND,
                        "the served cache has no weights at refs/main of '%.*s'; ask for "
                        "revision %.100s, or download the repo again",
-                       TD_SHOW(name), repos[at].name + name.length + 1);
+                       TD_SHOW(name), pin->pin);
 
     /* Of names that are equally near, those of the first served directory are suggested. */
-    if (count <= TD_FEW_NAMES)
+    if (count <= TD_FEW_NAMES) {
         repos = TD_ITEMS(&snapshot->repos, td_repo);
+        count = TD_ITEM_COUNT(&snapshot->repos, td_repo);
+    }
     td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, repo_name, repos, count);
     return td_fail(err, TD_MODEL_NOT_FOUND,
@@ -196,10 +220,11 @@ void td_snapshot_end_section(td_snapshot *snapshot, size_t at, const td_director
         const td_finding *found = &TD_ITEMS(&section->findings, td_finding)[i];
         if (found->type != TD_FOUND_REPO)
             continue;
-        td_repo repo = {found->name,
-                        found->directory == section->directory ? directory : found->directory,
-                        found->claim};
-        td_buffer_append(&snapshot->repos, &repo, sizeof repo);
+        td_repo repo = *found->repo;
+        if (repo.directory == section->directory)
+            repo.directory = directory;
+        if (repo.directory->is_repo)
+            td_buffer_append(&snapshot->repos, &repo, sizeof repo);
     }
 }
 
@@ -224,13 +249,6 @@ static int alias_owner_order(const void *left, const void *right)
     return order ? order : strcmp(a->name, b->name);
 }
 
-static int repo_order(const void *left, const void *right)
-{
-    const td_repo *a = left, *b = right;
-    int order = strcmp(a->name, b->name);
-    return order ? order : (int)a->claim - (int)b->claim;
-}
-
 static void gather(td_buffer *models, td_buffer *aliases, const td_section *section)
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
@@ -238,8 +256,10 @@ static void gather(td_buffer *models, td_buffer *aliases, const td_section *sect
         if (found->type == TD_FOUND_MODEL)
             td_buffer_append(models, &(added_model){found->model, models->length},
                              sizeof(added_model));
-        else if (found->type == TD_FOUND_ALIAS)
-            td_buffer_append(aliases, &(td_alias){found->name, found->model}, sizeof(td_alias));
+        else if (found->type == TD_FOUND_ALIAS || found->type == TD_FOUND_PIN_ALIAS)
+            td_buffer_append(
+                aliases, &(td_alias){found->name, found->model, found->type == TD_FOUND_PIN_ALIAS},
+                sizeof(td_alias));
     }
 }
 
@@ -289,13 +309,10 @@ td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err)
     snapshot->models = td_arena_alloc(arena, model_count * sizeof(td_model *));
     snapshot->aliases = td_arena_alloc(arena, aliases.length);
     snapshot->aliases_by_model = td_arena_alloc(arena, aliases.length);
-    snapshot->repos_by_name = td_arena_copy(arena, snapshot->repos.data, snapshot->repos.length);
-    snapshot->repo_count = TD_ITEM_COUNT(&snapshot->repos, td_repo);
-    arena->failed |= models.failed || aliases.failed || snapshot->repos.failed;
+    arena->failed |= models.failed || aliases.failed;
     if (!arena->failed) {
         index_models(snapshot, &models);
         index_aliases(snapshot, &aliases, snapshot->model_count == model_count);
-        qsort(snapshot->repos_by_name, snapshot->repo_count, sizeof(td_repo), repo_order);
     }
     td_buffer_free(&models);
     td_buffer_free(&aliases);

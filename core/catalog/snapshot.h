@@ -6,6 +6,7 @@
 typedef struct td_alias {
     const char *name;
     td_model *model;
+    bool is_pin; /* such as org/name@v1. These are many, so they are not listed or suggested */
 } td_alias;
 
 /* A section's place in a snapshot. The sections below it follow it in the array. */
@@ -22,6 +23,7 @@ typedef struct td_snapshot {
     size_t alias_count;
     td_repo *repos_by_name; /* and then by claim */
     size_t repo_count;
+    const td_repo **model_repos; /* for each of `models`, its entry there, or NULL */
     bool is_unsettled; /* some section is: a model is held back, or a served directory is gone */
     bool portable_revisions;
     td_buffer sections; /* td_section_node */
@@ -34,6 +36,8 @@ void td_snapshot_unref(td_snapshot *snapshot);
 
 /* NULL when there is none. Models are borrowed from the snapshot. */
 td_model *td_snapshot_model(const td_snapshot *snapshot, td_text id);
+/* False if the snapshot does not list the model. */
+bool td_snapshot_index_of(size_t *at, const td_snapshot *snapshot, const td_model *model);
 bool td_snapshot_has_alias(const td_snapshot *snapshot, td_text name);
 /* By id, else by alias. A failure lists the candidates, or the nearest names. */
 td_status td_snapshot_resolve(td_model **model, const td_snapshot *snapshot, td_text name,
@@ -46,6 +50,10 @@ size_t td_snapshot_aliases_of(const td_alias **aliases, const td_snapshot *snaps
  * name fits several. */
 td_status td_repo_find(const td_repo **found, const td_snapshot *snapshot, td_text name,
                        td_error *err);
+/* Walks through a repo's commits and refs, in the order of their names, from NULL to NULL. */
+const td_repo *td_repo_next_pin(const td_snapshot *snapshot, td_text name, const td_repo *last);
+/* The repo that offers a model's files; or NULL. It has a pin unless main shows them. */
+const td_repo *td_repo_of(const td_snapshot *snapshot, const td_model *model);
 /* TD_MODEL_NOT_FOUND, with the nearest names. */
 td_status td_repo_fail_missing(const td_snapshot *snapshot, td_text name, td_error *err);
 
@@ -57,5 +65,5 @@ td_status td_snapshot_add_section(td_snapshot *snapshot, td_section *section, td
 /* Completes the node at this index, once the sections below it have been added. `directory` is
  * this snapshot's copy of the section's, with all its children. */
 void td_snapshot_end_section(td_snapshot *snapshot, size_t at, const td_directory *directory);
-/* Indexes what its sections have found. Of two models with one id, the first stays. */
+/* Indexes the models and aliases. Of two models with one id, the first stays. */
 td_status td_snapshot_seal(td_snapshot *snapshot, td_error *err);

@@ -125,7 +125,7 @@ static bool matters(const struct inotify_event *event)
     if (!event->len || strcmp(event->name, TD_DCP_METADATA) == 0)
         return true;
     return event->name[0] != '.' && (event->mask & IN_ISDIR || !td_is_never_a_model(event->name) ||
-                                     td_ends_with(event->name, TD_ARIA2_EXTENSION));
+                                     td_matches_any(event->name, "*.py *" TD_ARIA2_EXTENSION));
 }
 
 static void note_change(td_watch *watch, const struct inotify_event *event)

@@ -2,6 +2,8 @@
  *
  *     | the tag of the files (32)                      | 0000000 | the branch's number |
  *     | the tag (24) | a digest of the GGUF's path (8) | 0000000 | the branch's number |
+ *
+ * For a snapshot in a Hugging Face cache, a digest of its name replaces the first 8 digits.
  */
 #include "core/hub/branch.h"
 
@@ -13,9 +15,8 @@
 #include "core/model/side_json.h"
 #include "core/quant/config.h"
 
-enum { MAIN, MERGED = 4, GGUF_DIGITS = 8 };
+enum { GGUF_DIGITS = 8 };
 
-const char *const td_branch_names[TD_BRANCH_COUNT] = {"main", "f32", "f16", "bf16", "merged"};
 static const td_dtype dtypes[TD_BRANCH_COUNT] = {[1] = TD_F32, TD_F16, TD_BF16};
 
 td_status td_branch_refuse(td_error *err)
@@ -31,6 +32,8 @@ td_status td_branch_mark_commit(char commit[TD_COMMIT_DIGITS + 1], const td_bran
                                 td_error *err)
 {
     snprintf(commit + TD_TAG_DIGITS, TD_COMMIT_DIGITS - TD_TAG_DIGITS + 1, "%08x", branch->number);
+    if (branch->pin)
+        td_mark_pin(commit, branch->pin);
     if (!branch->gguf || branch->adapter)
         return TD_OK;
     char tag[TD_TAG_DIGITS + 1];
@@ -51,11 +54,6 @@ typedef struct gguf {
     td_text stem;       /* its name without shard numbers and extension */
 } gguf;
 
-static bool is_gguf(const td_model *model)
-{
-    return model->format && strcmp(model->format, "gguf") == 0;
-}
-
 /* Vision projectors, importance matrices and adapters are GGUF files too, but go with a language
  * model rather than being one. For a broken file, only its name can tell. */
 static bool is_language_model(const td_model *model)
@@ -72,7 +70,7 @@ static void add_ggufs(td_buffer *list, const td_directory *directory, const char
     for (size_t i = 0; i < directory->model_count; i++) {
         const td_model *model = directory->models[i];
         const char *name = td_base_name(model->id);
-        if (!is_gguf(model) || !wanted(model))
+        if (!td_model_is_gguf(model) || !wanted(model))
             continue;
         const char *stem = td_ends_with(name, ".gguf") ? td_model_stem(arena, name) : name;
         list->failed |= !stem;
@@ -111,7 +109,7 @@ static td_status find_ggufs(td_buffer *list, const td_directory *repo, td_arena 
     SLIST_FOREACH (child, &repo->children, sibling)
         add_ggufs(list, child, child->self.name, is_language_model, arena);
     if (!list->length)
-        add_ggufs(list, repo, "", is_gguf, arena);
+        add_ggufs(list, repo, "", td_model_is_gguf, arena);
     TD_TRY(td_arena_adopt(arena, list, err));
     return tell_apart(TD_ITEMS(list, gguf), TD_ITEM_COUNT(list, gguf), arena, err);
 }
@@ -119,14 +117,14 @@ static td_status find_ggufs(td_buffer *list, const td_directory *repo, td_arena 
 static bool has_other_weights(const td_directory *directory)
 {
     for (size_t i = 0; i < directory->model_count; i++)
-        if (!is_gguf(directory->models[i]))
+        if (!td_model_is_gguf(directory->models[i]))
             return true;
     return directory->is_pipeline;
 }
 
 static bool has_main_weights(const td_directory *directory)
 {
-    return directory->is_pipeline || (directory->main && !is_gguf(directory->main));
+    return directory->is_pipeline || (directory->main && !td_model_is_gguf(directory->main));
 }
 
 static bool starts_word(td_text stem, size_t at)
@@ -257,20 +255,6 @@ static td_status choose_gguf(td_branch *branch, const td_context *context, td_te
     return td_arena_check(context->arena, err);
 }
 
-/* The number of the branch that a name begins with, or TD_BRANCH_COUNT. Only a type may have an
- * ending. */
-static unsigned parse_name(td_text *ending, td_text name)
-{
-    td_text word;
-    *ending = name;
-    td_text_next(&word, ending, '-');
-    unsigned number = 0;
-    while (number < TD_BRANCH_COUNT && !td_text_is(word, td_branch_names[number]))
-        number++;
-    bool fits = number < TD_BRANCH_COUNT && (!ending->data || (dtypes[number] && ending->length));
-    return fits ? number : TD_BRANCH_COUNT;
-}
-
 /* ---- Finding an adapter's base ---- */
 
 static td_status find_named_base(td_branch *branch, const td_context *context,
@@ -282,34 +266,27 @@ static td_status find_named_base(td_branch *branch, const td_context *context,
         return td_fail(err, TD_MODEL_NOT_FOUND,
                        "adapter_config.json has no base_model_name_or_path; set it to the name of "
                        "a served repo");
-    td_text ending;
-    unsigned number = parse_name(&ending, td_text_of(revision[0] ? revision : "main"));
-    const td_repo *base;
-    if (number >= MERGED) {
-        const char *pinned = td_arena_printf(context->arena, "%s@%s", name, revision);
-        TD_TRY(pinned ? td_repo_find(&base, snapshot, td_text_of(pinned), err)
-                      : td_fail_memory(err));
-        if (!base)
-            return td_fail(err, TD_MODEL_NOT_FOUND,
-                           "its base, '%.300s', is not served at the revision '%.100s'; correct "
-                           "revision in adapter_config.json, or set it to null",
-                           name, revision);
-        ending = (td_text){0};
-    } else {
-        TD_TRY(td_repo_find(&base, snapshot, td_text_of(name), err));
-        branch->dtype = dtypes[number];
-    }
-    if (!base)
+    td_location base;
+    td_text ending = {0};
+    TD_TRY(td_locate(&base, snapshot, td_text_of(name), td_text_of(revision), err));
+    unsigned number = base.directory ? td_branch_parse(&ending, base.branch) : TD_BRANCH_COUNT;
+    if (number >= TD_BRANCH_MERGED && base.repo)
+        return td_fail(err, TD_MODEL_NOT_FOUND,
+                       "its base, '%.300s', is not served at the revision '%.100s'; correct "
+                       "revision in adapter_config.json, or set it to null",
+                       name, revision[0] ? revision : "main");
+    if (number >= TD_BRANCH_MERGED)
         return td_fail(err, TD_MODEL_NOT_FOUND,
                        "its base, '%.300s', is not a served repo; serve it under that name, as "
                        "NAME=DIR, or correct adapter_config.json",
                        name);
-    if (base->directory->main && td_is_peft_adapter(base->directory->main))
+    branch->dtype = dtypes[number];
+    if (base.directory->main && td_is_peft_adapter(base.directory->main))
         return td_fail(err, TD_MODEL_NOT_FOUND,
                        "its base, '%.300s', is an adapter too; correct adapter_config.json, or "
                        "export the model with a lora= for each",
                        name);
-    branch->directory = base->directory;
+    branch->directory = base.directory;
     return choose_gguf(branch, context, ending, (td_text){0}, err) == TD_OK
                ? TD_OK
                : td_error_context(err, "its base, '%.300s'", name);
@@ -336,7 +313,7 @@ td_status td_branch_find(td_branch *branch, const td_context *context, const td_
                          const td_directory *repo, td_text name, td_error *err)
 {
     td_text commit = {0}, ending;
-    unsigned number = parse_name(&ending, name);
+    unsigned number = td_branch_parse(&ending, name);
     if (number == TD_BRANCH_COUNT && name.length == TD_COMMIT_DIGITS && !ending.data &&
         td_is_own_commit(name.data)) {
         commit = name;
@@ -345,8 +322,8 @@ td_status td_branch_find(td_branch *branch, const td_context *context, const td_
     if (number >= TD_BRANCH_COUNT)
         return td_fail(err, TD_MODEL_NOT_FOUND, "ask for main, f32, f16 or bf16");
 
-    *branch = (td_branch){td_branch_names[number], number, dtypes[number], .directory = repo};
-    if (number == MERGED)
+    *branch = (td_branch){td_branch_names[number], number, dtypes[number], repo, .pin = repo->pin};
+    if (number == TD_BRANCH_MERGED)
         return find_base(branch, context, snapshot, err);
-    return number == MAIN ? TD_OK : choose_gguf(branch, context, ending, commit, err);
+    return number == TD_BRANCH_MAIN ? TD_OK : choose_gguf(branch, context, ending, commit, err);
 }

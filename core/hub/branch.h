@@ -2,13 +2,7 @@
 #pragma once
 
 #include "core/array/context.h"
-#include "core/catalog/snapshot.h"
-#include "core/model/names.h"
-
-enum { TD_BRANCH_COUNT = 5 };
-
-/* Without those that name one of several GGUFs. main comes first. */
-extern const char *const td_branch_names[TD_BRANCH_COUNT];
+#include "core/hub/locate.h"
 
 /* What a branch shows. It borrows from the snapshot and the context's arena. */
 typedef struct td_branch {
@@ -16,6 +10,7 @@ typedef struct td_branch {
     unsigned number;               /* in td_branch_names */
     td_dtype dtype;                /* TD_DTYPE_UNKNOWN: as stored */
     const td_directory *directory; /* the repo's own or, with an adapter, its base's */
+    const char *pin;               /* of the repo's own directory */
     const td_model *gguf;          /* that alone is shown, as a transformers repo; or NULL */
     const char *gguf_folder;       /* the subfolder that holds it, or "" */
     const td_model *adapter;       /* that is merged in; or NULL */

@@ -8,20 +8,27 @@
  * the time. */
 enum { MAX_FILES_ALWAYS_WALKED = 128, WALK_HOLDS_MS = 1000, WALK_SHARE = 20 };
 
-static td_status verify_folder(const td_directory *directory, td_error *err)
+static td_status verify_files(td_files files, td_error *err)
 {
     td_error cause;
-    if (td_file_verify(&directory->self, &cause) == TD_STALE_FILE ||
-        (directory->ref.path && td_file_verify(&directory->ref, &cause) == TD_STALE_FILE))
-        return (*err = cause).code;
+    for (size_t i = 0; i < files.count; i++)
+        if (td_file_verify(&files.items[i], &cause) == TD_STALE_FILE)
+            return (*err = cause).code;
     return TD_OK;
+}
+
+td_status td_repo_check_refs(const td_directory *directory, td_error *err)
+{
+    TD_TRY(verify_files((td_files){&directory->self, 1}, err));
+    TD_TRY(verify_files(directory->refs, err));
+    return verify_files(directory->cache_files, err);
 }
 
 static td_status verify(const td_directory *directory, bool thorough, td_error *err)
 {
     td_error cause;
     if (thorough)
-        TD_TRY(verify_folder(directory, err));
+        TD_TRY(td_repo_check_refs(directory, err));
     for (size_t i = 0; i < directory->model_count; i++) {
         const td_model *model = directory->models[i];
         if (model->code == TD_OK)
@@ -42,7 +49,7 @@ static td_status verify_large(td_directory *directory, uint64_t events, td_error
     uint64_t start = td_now_ms();
     /* A change to a directory above it, or to a link that leads to it, may have no event. */
     if (start < directory->checked_until_ms && events == directory->checked_at_events)
-        return verify_folder(directory, err);
+        return td_repo_check_refs(directory, err);
     TD_TRY(verify(directory, true, err));
     uint64_t end = td_now_ms();
     directory->checked_at_events = events;

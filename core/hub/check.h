@@ -7,3 +7,6 @@
  * weights are broken. `thorough` also looks for new files and for changes to broken models. Leave
  * it off after a rescan, or a download under way would fail every request. */
 td_status td_repo_check(const td_directory *directory, bool thorough, td_error *err);
+/* Only the first part of that: whether the directory's own entries have changed or, in a Hugging
+ * Face cache, what leads to it, or the list of refs or snapshots. */
+td_status td_repo_check_refs(const td_directory *directory, td_error *err);

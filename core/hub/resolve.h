@@ -8,7 +8,7 @@ typedef struct td_repo_query {
     const td_context *context;
     const td_snapshot *snapshot;
     td_text repo;
-    td_text revision; /* a branch, a ref or a commit; empty for main */
+    td_text revision; /* see locate.h; empty for main */
     bool thorough;    /* as in td_repo_check */
 } td_repo_query;
 

@@ -53,7 +53,8 @@ static td_status add_stored(lister *l, const char *folder, const td_model *model
     bool is_blob =
         l->query->branch->directory->commit && !l->query->portable && tag_as_blob(&entry);
     l->is_edited |= model->history.is_edited && !is_blob;
-    return add_entry(l, &entry, folder, file->name, err);
+    const char *gguf_name = l->query->branch->directory->gguf_name;
+    return add_entry(l, &entry, folder, gguf_name && member->table ? gguf_name : file->name, err);
 }
 
 /* The converted weights that a folder shows, and the model that they are made from. */
@@ -333,7 +334,9 @@ static td_status make_revision(void *plan, const td_context *context, const void
     td_revision *revision = plan;
     lister l = {query, .context = context};
     td_status status = list_entries(revision, &l, err);
-    revision->branch = td_arena_printf(context->arena, "%s", l.query->branch->name);
+    const td_branch *branch = l.query->branch;
+    revision->branch = td_arena_printf(context->arena, "%s", branch->name);
+    revision->pin = branch->pin ? td_arena_printf(context->arena, "%s", branch->pin) : NULL;
     revision->modified = l.modified;
     revision->entries = TD_ITEMS(&l.entries, td_repo_entry);
     revision->count = TD_ITEM_COUNT(&l.entries, td_repo_entry);
@@ -349,6 +352,7 @@ static void hash_query(td_hash *hash, const void *what)
                          query->portable, query->is_asked_by_commit};
     td_hash_bytes(hash, branch->directory->fingerprint, TD_TAG_DIGITS);
     td_hash_bytes(hash, fields, sizeof fields);
+    td_hash_field(hash, branch->pin, branch->pin ? strlen(branch->pin) : 0);
     td_hash_bytes(hash, branch->name, strlen(branch->name));
 }
 

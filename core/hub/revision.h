@@ -16,6 +16,7 @@ typedef struct td_repo_entry {
 
 typedef struct td_revision {
     const char *branch; /* its name */
+    const char *pin;    /* of the snapshot in a Hugging Face cache that it is made from; or NULL */
     char commit[TD_COMMIT_DIGITS + 1];
     bool is_snapshot; /* the commit is a Hugging Face cache's, and so says nothing of the disk */
     time_t modified;

@@ -92,8 +92,12 @@ td_status td_model_find_file(const td_file **file, const td_model *model, td_tex
 
 td_status td_model_read_meta(td_meta *meta, const td_model *model, td_error *err)
 {
-    for (size_t i = 0; i < model->member_count && model->members[i].table; i++)
-        TD_TRY(td_meta_read(meta, model->members[i].table, err));
+    for (size_t i = 0; i < model->member_count && model->members[i].table; i++) {
+        /* The table may have been read through another snapshot's link, which may be gone. */
+        const td_member *member = &model->members[i];
+        td_table here = {.file = member->file, .importer = member->table->importer};
+        TD_TRY(td_meta_read(meta, &here, err));
+    }
     return TD_OK;
 }
 

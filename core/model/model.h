@@ -77,6 +77,11 @@ uint64_t td_model_meta_memory(const td_model *model);
 /* Fails with TD_STALE_FILE when any of its files has changed since it was indexed. */
 td_status td_model_verify(const td_model *model, td_error *err);
 
+static inline bool td_model_is_gguf(const td_model *model)
+{
+    return model->format && strcmp(model->format, "gguf") == 0;
+}
+
 static inline const td_file *td_model_file_of(const td_model *model, const td_tensor *tensor)
 {
     return &model->members[tensor->file].file;

@@ -35,6 +35,18 @@ static const char tokenizer_files[] =
     "added_tokens.json special_tokens_map.json chat_template* normalizer.json tiktoken.model "
     "dict.txt";
 
+/* What the Trainer of transformers, and accelerate, save beside the weights in order to resume. */
+static const char training_files[] =
+    "trainer_state.json training_args.bin optimizer.pt optimizer.bin scheduler.pt scheduler.bin "
+    "scaler.pt rng_state.pth rng_state_[0-9]*.pth random_states_[0-9]*.pkl sampler.bin "
+    "optimizer_[0-9]*.bin scheduler_[0-9]*.bin sampler_[0-9]*.bin";
+
+/* In lower case. */
+static const char variant_folders[] =
+    "onnx gguf openvino coreml original cpu_and_mobile cuda directml f16 f32 bf16 fp8 fp16 fp32 "
+    "int4 int8 cpu-int4* cpu-fp32 cuda-int4* cuda-fp16 directml-int4* mxfp4 mxfp4_moe nvfp4 "
+    "q[1-8] q[1-8]_* iq[1-4]_* tq[12]_0 ud-q[1-8]_* ud-iq[1-4]_* ud-tq[12]_0";
+
 /* Where experiment trackers keep a run's settings, logs and environment. */
 static const char run_folders[] =
     "wandb mlruns mlartifacts lightning_logs tensorboard tb_logs runs logs outputs multirun "
@@ -198,6 +210,78 @@ const char *td_blob_name(const char *path)
     return is_digest_name && strstr(path, "blobs/") ? name : NULL;
 }
 
+/* ---- The names of repos ---- */
+
+enum { MAX_ID_PART = 96, MAX_MADE_PART = 80 };
+
+static bool is_word_character(char c)
+{
+    return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+}
+
+static bool is_id_part(td_text part)
+{
+    for (size_t i = 0; i < part.length; i++) {
+        char c = part.data[i];
+        bool is_inside = i && i + 1 < part.length;
+        if (!is_word_character(c) &&
+            !(is_inside && (c == '-' || c == '.') && c != part.data[i - 1]))
+            return false;
+    }
+    return part.length && part.length <= MAX_ID_PART;
+}
+
+static bool ends_in_git(td_text name)
+{
+    return name.length >= 4 && memcmp(name.data + name.length - 4, ".git", 4) == 0;
+}
+
+bool td_is_repo_id(td_text name)
+{
+    td_text first, rest = name;
+    return td_text_next(&first, &rest, '/') && is_id_part(first) &&
+           (!rest.data || is_id_part(rest)) && !ends_in_git(name);
+}
+
+/* Each run of other characters becomes a dash, but a lone dot stays. Of a long name the end is
+ * kept, where the folders of one run differ. */
+static const char *make_id_part(char part[MAX_MADE_PART + 1], td_text text)
+{
+    char *end = part + MAX_MADE_PART, *start = end, gap = '\0';
+    *end = '\0';
+    for (size_t i = text.length; i-- > 0 && start - part >= 2;) {
+        if (!is_word_character(text.data[i])) {
+            gap = !gap && text.data[i] == '.' && strcmp(start, "git") != 0 ? '.' : '-';
+            continue;
+        }
+        if (gap && start < end)
+            *--start = gap;
+        *--start = text.data[i];
+        gap = '\0';
+    }
+    return start < end ? start : "_";
+}
+
+char *td_make_repo_id(td_arena *arena, td_text path)
+{
+    char org[MAX_MADE_PART + 1], name[MAX_MADE_PART + 1];
+    td_text first;
+    td_text_next(&first, &path, '/');
+    return td_arena_printf(arena, "%s%s%s", make_id_part(org, first), path.data ? "/" : "",
+                           path.data ? make_id_part(name, path) : "");
+}
+
+/* ---- Kinds of file and folder ---- */
+
+bool td_is_variant_folder(const char *name)
+{
+    char lower[NAME_MAX + 1];
+    snprintf(lower, sizeof lower, "%s", name);
+    for (char *c = lower; *c; c++)
+        *c = (char)tolower((unsigned char)*c);
+    return td_matches_any(lower, variant_folders);
+}
+
 bool td_is_tokenizer_file(const char *name)
 {
     return td_matches_any(name, tokenizer_files);
@@ -206,6 +290,11 @@ bool td_is_tokenizer_file(const char *name)
 bool td_is_side_file(const char *name)
 {
     return td_matches_any(name, side_files) || td_is_tokenizer_file(name);
+}
+
+bool td_is_training_file(const char *name)
+{
+    return td_matches_any(name, training_files);
 }
 
 bool td_is_run_folder(const char *name)

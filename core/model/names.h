@@ -33,6 +33,8 @@ bool td_is_main_weights_name(const char *name);
 
 enum { TD_COMMIT_DIGITS = 40, TD_BLOB_DIGITS = 64 /* of a large file; a small one's has 40 */ };
 
+enum { TD_MAX_REF_PARTS = 8 }; /* in a name such as refs/pr/1 */
+
 /* These return the last part of a path in a Hugging Face cache, or NULL if the path is not that of
  * a snapshot, or of a blob. */
 const char *td_snapshot_commit(const char *path);
@@ -41,9 +43,19 @@ const char *td_blob_name(const char *path);
 /* Whether tensord made up this commit of a repo: those end in a small number, of 8 digits. */
 bool td_is_own_commit(const char *commit);
 
+/* Whether huggingface_hub takes this as a repo's name. */
+bool td_is_repo_id(td_text name);
+/* One that it takes, with room for a short suffix: "a/b-c" for "a/b/c", and "my-m" for "my m". */
+char *td_make_repo_id(td_arena *arena, td_text path);
+
+/* Whether a folder is named for one format or precision of its parent's model: onnx, Q4_K_M. */
+bool td_is_variant_folder(const char *name);
+
 bool td_is_tokenizer_file(const char *name);
 /* Configs, tokenizers and model cards, which belong to every model in their directory. */
 bool td_is_side_file(const char *name);
+/* The state of a training run, which a repo offers but which is part of no model. */
+bool td_is_training_file(const char *name);
 /* A folder such as runs/, which is no part of the repo that it lies in. */
 bool td_is_run_folder(const char *name);
 /* A folder into which wandb copies a run's settings and environment. It is treated as hidden. */

@@ -9,16 +9,22 @@ enum { MAX_FILE_BYTES = 16 << 20, MAX_INDENT_LEVELS = 8 };
 /* The memory for a tree. Settings for each of many modules take about 10 times their text. */
 enum { BASE_BUDGET = 16 << 20, BUDGET_PER_BYTE = 12, MAX_BUDGET = 128 << 20 };
 
-td_status td_side_text_read(td_buffer *text, const td_model *model, const char *name, td_error *err)
+td_status td_side_file_read(td_buffer *text, const td_file *file, td_error *err)
 {
-    const td_file *file = td_model_file(model, td_text_of(name));
-    if (!file || !file->stamp.size)
+    if (!file->stamp.size)
         return TD_OK;
     if (file->stamp.size > MAX_FILE_BYTES)
-        return td_fail(err, TD_INVALID_MODEL, "%s is larger than %d bytes", name, MAX_FILE_BYTES);
+        return td_fail(err, TD_INVALID_MODEL, "%s is larger than %d bytes", file->name,
+                       MAX_FILE_BYTES);
     if (!td_buffer_extend(text, file->stamp.size))
         return td_fail_memory(err);
     return td_file_read_start(text->data, file, text->length, err);
+}
+
+td_status td_side_text_read(td_buffer *text, const td_model *model, const char *name, td_error *err)
+{
+    const td_file *file = td_model_file(model, td_text_of(name));
+    return file ? td_side_file_read(text, file, err) : TD_OK;
 }
 
 static size_t budget_for(size_t length)
@@ -53,6 +59,11 @@ td_status td_side_json_read(json_t **root, const td_model *model, const char *na
     return status;
 }
 
+uint64_t td_side_text_memory(size_t length)
+{
+    return td_json_parse_max_memory(length, budget_for(length));
+}
+
 uint64_t td_side_json_memory(const td_model *model)
 {
     uint64_t bytes = 0;
@@ -61,7 +72,7 @@ uint64_t td_side_json_memory(const td_model *model)
         size_t size = file->stamp.size;
         if (size <= MAX_FILE_BYTES &&
             td_matches_any(file->name, "config.json adapter_config.json params.json *quant*.json"))
-            bytes += size + td_json_parse_max_memory(size, budget_for(size));
+            bytes += size + td_side_text_memory(size);
     }
     return bytes;
 }

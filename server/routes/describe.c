@@ -25,18 +25,27 @@ static json_t *with_kind(json_t *summary, const td_kind *kind)
     return td_json_with(summary, "vocabulary_size", number_if_known(kind->vocabulary));
 }
 
+static json_t *with_repo(json_t *summary, const td_repo *repo)
+{
+    summary = td_json_with(summary, "repo", repo ? td_json_text(td_repo_id(repo)) : json_null());
+    return repo && repo->pin ? td_json_with(summary, "repo_revision", td_json_string(repo->pin))
+                             : summary;
+}
+
 static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
 {
     json_t *names = json_array(), *dtypes = json_object();
     const td_alias *aliases;
     size_t alias_count = td_snapshot_aliases_of(&aliases, snapshot, model);
     for (size_t i = 0; i < alias_count; i++)
-        names = td_json_push(names, td_json_string(aliases[i].name));
+        if (!aliases[i].is_pin)
+            names = td_json_push(names, td_json_string(aliases[i].name));
     for (size_t i = 0; i < model->dtype_count; i++)
         dtypes = td_json_with(dtypes, model->dtypes[i].name, number(model->dtypes[i].tensors));
 
     json_t *summary = td_json_with(json_object(), "id", td_json_string(model->id));
     summary = td_json_with(summary, "aliases", names);
+    summary = with_repo(summary, td_repo_of(snapshot, model));
     summary = td_json_with(summary, "format", td_json_string(model->format));
     summary = td_json_with(summary, "status", json_string(model->code == TD_OK ? "ok" : "error"));
     summary = td_json_with(summary, "tensor_count", number(model->tensor_count));

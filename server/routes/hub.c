@@ -21,18 +21,18 @@ static void add_message_header(td_request *request, const char *message)
     td_buffer_free(&text);
 }
 
-/* Early versions of huggingface_hub crash on an error that is not a string, as the Hub's own are.
- */
-static bool is_old_hub_client(const td_request *request)
+/* Early versions of huggingface_hub crash on an error that is not a string, as the Hub's own are,
+ * and llama.cpp prints it raw. */
+static bool needs_plain_error(const td_request *request)
 {
     const char *agent = td_request_header(request, MHD_HTTP_HEADER_USER_AGENT);
-    return agent && strstr(agent, "hf_hub/0.");
+    return agent && (strstr(agent, "hf_hub/0.") || td_starts_with(agent, "llama-cpp"));
 }
 
 json_t *td_hub_describe_error(td_request *request, const td_error *error)
 {
     add_message_header(request, error->message);
-    return is_old_hub_client(request) ? td_json_string(error->message)
+    return needs_plain_error(request) ? td_json_string(error->message)
                                       : td_error_json(error->code, error->message);
 }
 
@@ -50,23 +50,37 @@ static td_text next_part(td_text *rest)
     return td_text_next(&part, rest, '/') ? part : td_text_of("");
 }
 
-static td_hub_path split(td_text text, unsigned repo_parts)
+/* A ref's name may have an '@' too, but hardly before a digest. */
+static td_text take_tag(td_text *revision)
 {
-    static const char full_ref[] = "refs/heads/";
-    td_text rest = text, last = next_part(&rest);
+    const char *at = memrchr(revision->data, '@', revision->length);
+    size_t length = at ? (size_t)(revision->data + revision->length - at - 1) : 0;
+    if (length < TD_TAG_DIGITS || strspn(at + 1, "0123456789abcdef") != length)
+        return (td_text){0};
+    revision->length -= 1 + length;
+    return (td_text){at + 1, length};
+}
+
+static td_hub_path split(const td_request *request, unsigned repo_parts)
+{
+    td_text text = request->name, rest = text, last = next_part(&rest);
     if (repo_parts == 2)
         last = next_part(&rest);
-    td_hub_path path = {.repo = text, .word = next_part(&rest)};
+    td_hub_path path = {.repo = text, .word = next_part(&rest), .path = td_text_of("")};
     if (last.length)
         path.repo.length = (size_t)(last.data - text.data) + last.length;
-    if (rest.data && td_starts_with(rest.data, full_ref))
-        rest = (td_text){rest.data + strlen(full_ref), rest.length - strlen(full_ref)};
-    path.revision = next_part(&rest);
-    if (td_text_is(path.word, "resolve")) {
-        path.tag = path.revision;
-        td_text_next(&path.revision, &path.tag, '@');
+    path.revision = rest.data ? rest : td_text_of("");
+    bool names_file = td_text_is(path.word, "resolve");
+    if (!names_file && !td_text_is(path.word, "tree")) {
+        path.revision.length -= rest.length && rest.data[rest.length - 1] == '/';
+        return path;
     }
-    path.path = rest.data ? rest : td_text_of("");
+    size_t length = td_resolve_revision_length(request->snapshot, path.repo, path.revision);
+    if (length < rest.length)
+        path.path = (td_text){rest.data + length + 1, rest.length - length - 1};
+    path.revision.length = length;
+    if (names_file)
+        path.tag = take_tag(&path.revision);
     return path;
 }
 
@@ -82,12 +96,13 @@ td_status td_hub_find_repo(td_hub_path *path, td_request *request, const char *c
 {
     td_text missing = {0};
     for (unsigned parts = 2; parts > 0; parts--) {
-        *path = split(request->name, parts);
+        *path = split(request, parts);
         if (!td_text_is_listed(path->word, words))
             continue;
         td_repo_query query = td_hub_query(path, request);
         TD_TRY(td_resolve_repo(&path->directory, &query, err));
-        if (path->directory)
+        if (path->directory || (td_text_is(path->word, "refs") &&
+                                td_repo_next_pin(request->snapshot, path->repo, NULL)))
             return TD_OK;
         missing = path->repo;
     }
@@ -175,6 +190,11 @@ static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
     td_buffer_puts(&url, "/hf/");
     append_encoded(&url, path->repo);
     td_buffer_puts(&url, "/resolve/");
+    /* Not the ref that was asked for, so that the download outlasts a move of that. */
+    if (revision->pin && !revision->is_snapshot) {
+        append_encoded(&url, td_text_of(revision->pin));
+        td_buffer_puts(&url, ":");
+    }
     append_encoded(&url, td_text_of(revision->is_snapshot ? revision->commit : revision->branch));
     td_buffer_printf(&url, "@%s/", entry->tag);
     append_encoded(&url, path->path);

@@ -8,7 +8,7 @@
 /* "{repo}[/{word}[/{revision}[@{tag}][/{path}]]]". A part that is absent is empty. */
 typedef struct td_hub_path {
     td_text repo, word, revision, tag, path;
-    const td_directory *directory;
+    const td_directory *directory; /* NULL for the refs of a cache that has no main */
 } td_hub_path;
 
 /* Splits the request's name, finds the repo and checks it against the disk. `words` ends with NULL,

@@ -1,9 +1,12 @@
 /* The Hub's JSON routes, under /hf/api/models. */
+#include <stdio.h>
 #include <strings.h>
 #include <time.h>
 
 #include "core/base/util.h"
+#include "core/hub/check.h"
 #include "core/json/json.h"
+#include "core/model/side_json.h"
 #include "server/http/response.h"
 #include "server/routes/hub.h"
 #include "server/routes/routes.h"
@@ -42,12 +45,31 @@ static json_t *describe_commit(const td_revision *revision)
                      "date", date_of(revision));
 }
 
+/* Git's ids have 40 digits, and llama.cpp skips a file whose id has fewer. */
+static json_t *oid_of(const td_repo_entry *entry)
+{
+    return json_sprintf("%s%s", entry->tag, strlen(entry->tag) == TD_TAG_DIGITS ? "00000000" : "");
+}
+
+/* A cache names a blob by its SHA-256 if the Hub keeps it in Git LFS. */
+static json_t *with_lfs(json_t *item, const char *key, const td_repo_entry *entry)
+{
+    enum { POINTER_BYTES_WITHOUT_SIZE = 125 };
+    if (strlen(entry->tag) != TD_BLOB_DIGITS)
+        return item;
+    json_int_t size = (json_int_t)entry->bytes;
+    int pointer = POINTER_BYTES_WITHOUT_SIZE + snprintf(NULL, 0, "%" JSON_INTEGER_FORMAT, size);
+    return td_json_with(
+        item, "lfs", json_pack("{sssIsi}", key, entry->tag, "size", size, "pointerSize", pointer));
+}
+
 /* Appends an item to the list that the response is. */
 static td_status append_entry(api_call *q, const td_repo_entry *entry, bool expands, td_error *err)
 {
-    json_t *item =
-        json_pack("{sssosIss}", "type", entry->model ? "file" : "directory", "path",
-                  td_json_string(entry->path), "size", (json_int_t)entry->bytes, "oid", entry->tag);
+    json_t *item = json_pack("{sssosIso}", "type", entry->model ? "file" : "directory", "path",
+                             td_json_string(entry->path), "size", (json_int_t)entry->bytes, "oid",
+                             oid_of(entry));
+    item = with_lfs(item, "oid", entry);
     if (expands)
         item = td_json_with(item, "lastCommit", describe_commit(q->revision));
     td_buffer_puts(&q->text, q->text.length > 1 ? "," : "");
@@ -86,7 +108,8 @@ static td_status write_info(api_call *q, td_error *err)
         json_t *sibling = json_pack("{so}", "rfilename", td_json_string(entry->path));
         if (with_blobs) {
             sibling = td_json_with(sibling, "size", json_integer((json_int_t)entry->bytes));
-            sibling = td_json_with(sibling, "blobId", json_string(entry->tag));
+            sibling = td_json_with(sibling, "blobId", oid_of(entry));
+            sibling = with_lfs(sibling, "sha256", entry);
         }
         siblings = td_json_push(siblings, sibling);
     }
@@ -128,12 +151,43 @@ static td_status write_tree(api_call *q, td_error *err)
     return TD_OK;
 }
 
-/* Marks each entry that the form names. */
+static void mark_path(bool *wanted, const api_call *q, td_text path)
+{
+    const td_repo_entry *entry = td_revision_entry(q->revision, path);
+    if (entry)
+        wanted[entry - q->revision->entries] = true;
+}
+
+static td_status read_paths(bool *wanted, const api_call *q, const json_t *paths, td_error *err)
+{
+    bool is_list = json_is_array(paths);
+    for (size_t i = 0; i < (is_list ? json_array_size(paths) : 1); i++) {
+        const json_t *path = is_list ? json_array_get(paths, i) : paths;
+        if (!json_is_string(path))
+            return td_fail(err, TD_BAD_REQUEST,
+                           "the body must be like {\"paths\": [\"a\", \"b\"]}");
+        mark_path(wanted, q, (td_text){json_string_value(path), json_string_length(path)});
+    }
+    return TD_OK;
+}
+
+/* These two mark each entry that the body names. */
+static td_status read_json(bool *wanted, bool *expands, api_call *q, td_error *err)
+{
+    td_text body = td_text_in(&q->request->body);
+    json_t *root;
+    TD_TRY(td_context_admit(&q->request->context, false, td_side_text_memory(body.length), err));
+    if (td_side_json_parse(&root, body, "the body", err) != TD_OK)
+        return err->code == TD_INVALID_MODEL ? (err->code = TD_BAD_REQUEST) : err->code;
+    *expands = json_is_true(json_object_get(root, "expand"));
+    td_status status = read_paths(wanted, q, json_object_get(root, "paths"), err);
+    json_decref(root);
+    return status;
+}
+
 static td_status read_form(bool *wanted, bool *expands, api_call *q, td_error *err)
 {
     td_buffer *body = &q->request->body;
-    if (td_buffer_text(body)[0] == '{')
-        return td_fail(err, TD_BAD_REQUEST, "the body must be a form, such as paths=a&paths=b");
     for (size_t i = 0; i < body->length; i++)
         if (body->data[i] == '+')
             body->data[i] = ' ';
@@ -141,9 +195,8 @@ static td_status read_form(bool *wanted, bool *expands, api_call *q, td_error *e
         if (!td_text_next(&key, &value, '=') || !value.data)
             continue;
         TD_TRY(td_percent_decode(&value, &q->request->arena, value, err));
-        const td_repo_entry *entry = td_revision_entry(q->revision, value);
-        if (entry && td_text_is(key, "paths"))
-            wanted[entry - q->revision->entries] = true;
+        if (td_text_is(key, "paths"))
+            mark_path(wanted, q, value);
         *expands |= td_text_is(key, "expand") && is_true(value.data);
     }
     return TD_OK;
@@ -153,7 +206,11 @@ static td_status write_paths(api_call *q, td_error *err)
 {
     size_t count = q->revision->count;
     bool expands = false, *wanted = td_arena_alloc(&q->request->arena, count + 1);
-    TD_TRY(wanted ? read_form(wanted, &expands, q, err) : td_fail_memory(err));
+    if (!wanted)
+        return td_fail_memory(err);
+    td_text body = td_text_trim(td_text_skip_bom(td_text_in(&q->request->body)));
+    bool is_json = body.length && (body.data[0] == '{' || body.data[0] == '[');
+    TD_TRY((is_json ? read_json : read_form)(wanted, &expands, q, err));
     td_buffer_puts(&q->text, "[");
     for (size_t i = 0; i < count; i++)
         if (wanted[i])
@@ -162,26 +219,58 @@ static td_status write_paths(api_call *q, td_error *err)
     return TD_OK;
 }
 
+/* A cache does not say which of its refs are branches on the Hub, so the last group has the rest.
+ */
+static const struct {
+    const char *key, *prefix;
+} ref_groups[] = {
+    {"converts", "refs/convert/"}, {"pullRequests", "refs/pr/"}, {"tags", "refs/tags/"}};
+
+/* Appends nothing if there is no such revision. */
+static td_status append_ref(api_call *q, const char *wanted, const char *prefix, const char *name,
+                            td_error *err)
+{
+    const td_revision *revision;
+    td_repo_query query = td_hub_query(&q->path, q->request);
+    query.revision = td_text_of(wanted);
+    td_status status = td_resolve_revision(&revision, q->path.directory, &query, err);
+    if (status != TD_OK)
+        return td_branch_refuse(err) == TD_MODEL_NOT_FOUND ? TD_OK : status;
+    td_buffer_puts(&q->text, q->text.length && q->text.data[q->text.length - 1] == '[' ? "" : ",");
+    td_json_append(&q->text, json_pack("{ss ss+ ss}", "name", name, "ref", prefix, name,
+                                       "targetCommit", revision->commit));
+    return td_request_admit_text(q->request, &q->text, err);
+}
+
+static td_status append_cache_refs(api_call *q, size_t group, td_error *err)
+{
+    const td_snapshot *snapshot = q->request->snapshot;
+    const char *prefix = ref_groups[group].prefix;
+    for (const td_repo *ref = NULL; (ref = td_repo_next_pin(snapshot, q->path.repo, ref));) {
+        size_t its_group = 0;
+        while (its_group + 1 < TD_COUNT(ref_groups) &&
+               !td_starts_with(ref->pin, ref_groups[its_group].prefix))
+            its_group++;
+        if (its_group != group || !td_is_served_ref(snapshot, ref))
+            continue;
+        if (!q->request->rescanned)
+            TD_TRY(td_repo_check_refs(ref->directory, err));
+        const char *name = ref->pin + (td_starts_with(ref->pin, prefix) ? strlen(prefix) : 0);
+        TD_TRY(append_ref(q, ref->pin, prefix, name, err));
+    }
+    return TD_OK;
+}
+
 static td_status write_refs(api_call *q, td_error *err)
 {
-    json_t *branches = json_array();
-    for (size_t i = 0; i < TD_BRANCH_COUNT; i++) {
-        const char *name = td_branch_names[i];
-        const td_revision *revision;
-        td_repo_query query = td_hub_query(&q->path, q->request);
-        query.revision = td_text_of(name);
-        td_status status = td_resolve_revision(&revision, q->path.directory, &query, err);
-        if (status == TD_OK)
-            branches =
-                td_json_push(branches, json_pack("{ss ss+ ss}", "name", name, "ref", "refs/heads/",
-                                                 name, "targetCommit", revision->commit));
-        if (status != TD_OK && td_branch_refuse(err) != TD_MODEL_NOT_FOUND) {
-            json_decref(branches);
-            return status;
-        }
+    td_buffer_puts(&q->text, "{\"branches\":[");
+    for (size_t i = 0; i < TD_BRANCH_COUNT; i++)
+        TD_TRY(append_ref(q, td_branch_names[i], "refs/heads/", td_branch_names[i], err));
+    for (size_t i = 0; i < TD_COUNT(ref_groups); i++) {
+        td_buffer_printf(&q->text, "],\"%s\":[", ref_groups[i].key);
+        TD_TRY(append_cache_refs(q, i, err));
     }
-    td_json_append(&q->text, json_pack("{so s[] s[] s[]}", "branches", branches, "tags", "converts",
-                                       "pullRequests"));
+    td_buffer_puts(&q->text, "]}");
     return TD_OK;
 }
 
@@ -227,9 +316,8 @@ td_status td_route_hub_api(td_request *request, td_error *err)
 
     api_call q = {.request = request};
     TD_TRY(td_hub_find_repo(&q.path, request, words, err));
-    if (q.path.path.length && !td_text_is(q.path.word, "tree")) /* a revision with a slash */
-        q.path.revision.length += 1 + q.path.path.length;
-    TD_TRY(td_hub_get_revision(&q.revision, &q.path, request, err));
+    if (q.path.directory)
+        TD_TRY(td_hub_get_revision(&q.revision, &q.path, request, err));
     size_t topic = 0;
     while (!td_text_is(q.path.word, topics[topic].word))
         topic++;

@@ -1,5 +1,6 @@
 """Repos on disk, and the Hub's client pointed at the daemon."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,6 +42,23 @@ def write(directory: Path, files: Mapping[str, bytes]) -> Path:
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (directory / name).write_bytes(content)
     return directory
+
+
+def cache_snapshot(
+    cache: Path, repo: str, commit: str, files: Mapping[str, bytes], is_main: bool = True
+) -> Path:
+    """Adds a snapshot as the Hub's client does, and returns the repo's folder."""
+    root = cache / ("models--" + repo.replace("/", "--"))
+    for name, content in files.items():
+        blob = root / "blobs" / hashlib.sha256(content).hexdigest()
+        if not blob.exists():
+            write(blob.parent, {blob.name: content})
+        link = root / "snapshots" / commit / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    if is_main:
+        write(root, {"refs/main": commit.encode()})
+    return root
 
 
 def rewrite(path: Path, content: bytes) -> None:

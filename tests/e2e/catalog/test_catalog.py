@@ -268,6 +268,7 @@ def test_a_hugging_face_cache(serve, tmp_path):
     assert aliases(daemon) == {
         "org/name/model.safetensors": ["org/name", "org/name/model"],
         "org/name/vae/model.safetensors": ["org/name/vae", "org/name/vae/model"],
+        "org/name@old/model.safetensors": ["org/name@old", "org/name@old/model"],
         "pinned@abc/model.safetensors": ["pinned@abc", "pinned@abc/model"],
     }
     for root, name in [

@@ -20,6 +20,7 @@ from support.hub import (
     EMBEDDER,
     PIPELINE,
     PLAIN,
+    cache_snapshot,
     client,
     client_environment,
     contents,
@@ -29,19 +30,6 @@ from support.hub import (
 )
 
 COMMIT, OLDER = "a" * 40, "b" * 40
-
-
-def cache_snapshot(cache, repo, commit, files, is_main=True):
-    root = cache / ("models--" + repo.replace("/", "--"))
-    for name, content in files.items():
-        blob = root / "blobs" / hashlib.sha256(content).hexdigest()
-        if not blob.exists():
-            write(blob.parent, {blob.name: content})
-        link = root / "snapshots" / commit / name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(os.path.relpath(blob, link.parent))
-    if is_main:
-        write(root, {"refs/main": commit.encode()})
 
 
 PRIVATE = {
@@ -167,7 +155,7 @@ def test_errors_say_what_is_missing(daemon):
         assert got == (404, code, commit), path
         assert hint in answer.headers["X-Error-Message"] and "X-Forged" not in answer.headers
     target = "/hf/api/models/acme/other/paths-info/main"
-    for body in [b'{"paths": ["config.json"]}', b"paths=%zz"]:
+    for body in [b'{"paths": [1]}', b'{"paths": ["a"', b"{}", b'["a"]', b"paths=%zz"]:
         daemon.request("POST", target, body=body).error(400, "bad_request")
 
 
