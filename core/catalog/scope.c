@@ -5,6 +5,7 @@
 #include <search.h>
 #include <stdio.h>
 
+#include "core/catalog/repos.h"
 #include "core/model/names.h"
 
 /* ---- Matching ---- */
@@ -164,7 +165,7 @@ static td_status prune(pruned **result, filter *f, const td_directory *original,
 
 static td_status add_repos(filter *f, td_error *err)
 {
-    for (size_t i = 0; i < f->whole->repo_count; i++) {
+    for (size_t i = 0; i < TD_ITEM_COUNT(&f->whole->repos, td_repo); i++) {
         td_repo repo = TD_ITEMS(&f->whole->repos, td_repo)[i];
         pruned *p;
         TD_TRY(prune(&p, f, repo.directory, err));
@@ -206,7 +207,8 @@ static td_status fill(filter *f, td_snapshot *whole, td_error *err)
     TD_TRY(add_repos(f, err));
     TD_TRY(td_arena_check(&f->section->arena, err));
     TD_TRY(td_buffer_check(&f->section->findings, err));
-    return td_snapshot_seal(f->scoped, err);
+    TD_TRY(td_snapshot_seal(f->scoped, err));
+    return td_repos_index(f->scoped, err);
 }
 
 static void leave_to_arena(void *node)

@@ -1,7 +1,5 @@
 #include "server/routes/hub.h"
 
-#include <ctype.h>
-
 #include "core/base/nearest.h"
 #include "core/json/json.h"
 #include "server/http/response.h"
@@ -168,36 +166,25 @@ static bool needs_pin(const td_request *request, const td_hub_path *path,
            strstr(agent, "hf_hub/");
 }
 
-static void append_encoded(td_buffer *url, td_text text)
-{
-    for (size_t i = 0; i < text.length; i++) {
-        unsigned char c = (unsigned char)text.data[i];
-        td_buffer_printf(url, isalnum(c) || (c && strchr("/-._~", c)) ? "%c" : "%%%02X", c);
-    }
-}
-
 /* Most versions of the client use only the path of a Location, and need it to be absolute. */
 static td_status redirect_to_pin(td_request *request, const td_hub_path *path,
                                  const td_revision *revision, const td_repo_entry *entry,
                                  td_error *err)
 {
-    const char *prefix = td_request_header(request, "X-Forwarded-Prefix");
     td_buffer url = {0};
-    for (td_text part, rest = td_text_of(prefix ? prefix : ""); td_text_next(&part, &rest, '/');) {
-        td_buffer_puts(&url, part.length ? "/" : "");
-        append_encoded(&url, part);
-    }
+    td_append_forwarded_prefix(&url, request);
     td_buffer_puts(&url, "/hf/");
-    append_encoded(&url, path->repo);
+    td_append_percent_encoded(&url, path->repo, true);
     td_buffer_puts(&url, "/resolve/");
     /* Not the ref that was asked for, so that the download outlasts a move of that. */
     if (revision->pin && !revision->is_snapshot) {
-        append_encoded(&url, td_text_of(revision->pin));
+        td_append_percent_encoded(&url, td_text_of(revision->pin), true);
         td_buffer_puts(&url, ":");
     }
-    append_encoded(&url, td_text_of(revision->is_snapshot ? revision->commit : revision->branch));
+    td_append_percent_encoded(
+        &url, td_text_of(revision->is_snapshot ? revision->commit : revision->branch), true);
     td_buffer_printf(&url, "@%s/", entry->tag);
-    append_encoded(&url, path->path);
+    td_append_percent_encoded(&url, path->path, true);
     td_set_header(request, MHD_HTTP_HEADER_LOCATION, td_buffer_text(&url));
     request->headers.failed |= url.failed;
     td_buffer_free(&url);
