@@ -1,7 +1,7 @@
 #include "config/settings.h"
 
 #include "config/values.h"
-#include "core/gpu/workspaces.h"
+#include "core/gpu/cuda.h"
 
 #define FIELD(member) .field = offsetof(td_config, member)
 
@@ -66,7 +66,7 @@ const td_setting td_settings[] = {
      .help = "Send stored bytes without a copy. Exact only if no file is rewritten in place."},
     {"device", "auto|cpu|cuda[:N]", td_set_device, FIELD(device), "auto", TD_SERVE,
      .help = "Who may convert. cuda refuses to start without a working GPU."},
-    {"cuda-memory", "SIZE", td_set_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_WORKSPACE_BYTES,
+    {"cuda-memory", "SIZE", td_set_size, FIELD(cuda_memory), "64M", TD_SERVE, .min = TD_CUDA_MIN_MEMORY,
      .help = "The most GPU memory for conversions, and as much pinned host memory."},
     {"workers", "N", td_set_count, FIELD(workers), "0", CONVERTERS, .max = 1024,
      .help = "Conversion threads; 0 means one for each usable core."},

@@ -1,7 +1,6 @@
 #include "core/array/array.h"
 
 #include <assert.h>
-#include <stdlib.h>
 
 #include "core/base/util.h"
 
@@ -64,12 +63,18 @@ bool td_array_find_extent(td_extent *extent, const td_array *array)
     return array->ops->find_extent && array->ops->find_extent(extent, array);
 }
 
+static double weight_of(const td_workload *work)
+{
+    return (double)work->values * (1.0 + work->rank);
+}
+
 void td_cost_include(td_cost *cost, td_cost other)
 {
     cost->computes |= other.computes;
     cost->stages |= other.stages;
-    if (cost->device != TD_DEVICE_CUDA && other.device != TD_DEVICE_AUTO)
-        cost->device = other.device;
+    cost->converts |= other.converts;
+    if (weight_of(&other.work) > weight_of(&cost->work))
+        cost->work = other.work;
     cost->memory = td_max(cost->memory, other.memory);
     cost->per_byte = cost->per_byte > other.per_byte ? cost->per_byte : other.per_byte;
 }
@@ -168,6 +173,22 @@ static void close_node(td_node *node)
 
 /* ---- The reader ---- */
 
+td_device td_reader_choose_device(td_reader *reader, td_device wanted, td_workload work)
+{
+    td_accelerator *gpu = td_pool_accelerator(reader->engine->pool);
+    bool suits = td_pool_choose_device(reader->engine->pool, wanted, work) == TD_DEVICE_CUDA;
+    reader->device = suits ? wanted : TD_DEVICE_CPU;
+    reader->pinned = suits ? gpu->pinned : NULL;
+    return suits && (wanted == TD_DEVICE_CUDA || gpu->usage(gpu).bytes) ? TD_DEVICE_CUDA
+                                                                        : TD_DEVICE_CPU;
+}
+
+size_t td_reader_chunk_bytes(const td_reader *reader)
+{
+    return td_pool_chunk_bytes(reader->engine->pool,
+                               reader->pinned ? TD_DEVICE_CUDA : TD_DEVICE_CPU);
+}
+
 static void close_array(td_reader *reader)
 {
     close_node(&reader->root);
@@ -182,7 +203,8 @@ td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err
     close_array(reader);
     size_t count = td_max(count_buffers(array), 1);
     while (TD_ITEM_COUNT(&reader->buffers, td_scratch) < count && !reader->buffers.failed)
-        td_buffer_append(&reader->buffers, &(td_scratch){0}, sizeof(td_scratch));
+        td_buffer_append(&reader->buffers, &(td_scratch){.heap = reader->pinned},
+                         sizeof(td_scratch));
     TD_TRY(td_buffer_check(&reader->buffers, err));
 
     td_scratch *buffers = TD_ITEMS(&reader->buffers, td_scratch);
@@ -220,6 +242,6 @@ void td_reader_close(td_reader *reader)
     td_reader_leave(reader, (td_leftover){0});
     td_open_files_close(&reader->files);
     for (size_t i = 0; i < TD_ITEM_COUNT(&reader->buffers, td_scratch); i++)
-        free(TD_ITEMS(&reader->buffers, td_scratch)[i].data);
+        td_scratch_free(&TD_ITEMS(&reader->buffers, td_scratch)[i]);
     td_buffer_free(&reader->buffers);
 }

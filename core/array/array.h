@@ -47,7 +47,8 @@ enum { TD_KEPT_BYTES = 12 << 20 };
 typedef struct td_cost {
     bool computes;    /* it is more than an extent of a file */
     bool stages;      /* reading even one byte may inflate a whole tensor */
-    td_device device; /* where it is converted: the GPU if on both, TD_DEVICE_AUTO if on neither */
+    bool converts;    /* it does arithmetic, and does not only move bytes */
+    td_workload work; /* the heaviest of its steps that a GPU could take over */
     uint64_t memory;  /* an estimate of what its nodes hold, whatever the size of a read */
     double per_byte;  /* further memory for each byte of a read */
 } td_cost;
@@ -143,11 +144,26 @@ typedef struct td_reader {
     td_arena arena;    /* of the nodes */
     td_buffer buffers; /* td_scratch; kept from one array to the next, to spare page faults */
     td_leftover leftover;
+    td_device device; /* that its nodes offer their tasks to */
+    td_heap *pinned;  /* for its buffers, if it is set up for the GPU; else NULL */
 } td_reader;
 
 static inline td_reader td_reader_for(const td_context *context)
 {
-    return (td_reader){.engine = context->engine, .cancel = context->cancel};
+    return (td_reader){
+        .engine = context->engine, .cancel = context->cancel, .device = TD_DEVICE_CPU};
+}
+
+/* Sets the reader up for the GPU, if that is `wanted` or suits this work. Returns
+ * the device on which the work will begin. */
+td_device td_reader_choose_device(td_reader *reader, td_device wanted, td_workload work);
+/* How much output to ask the reader, or one of its nodes, for at a time. */
+size_t td_reader_chunk_bytes(const td_reader *reader);
+
+/* The values for a node to compute at a time: those that suit the CPU's caches, or a GPU's task. */
+static inline size_t td_reader_step(const td_reader *reader, size_t on_cpu, td_target to)
+{
+    return reader->pinned ? td_reader_chunk_bytes(reader) / TD_TARGET_BYTES(to) : on_cpu;
 }
 
 /* Opens the array's nodes, which stages what must be staged. Reading does that too. */

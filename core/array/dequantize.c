@@ -188,14 +188,17 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
     d->keeps_rows = reach.returns && is_narrow && can_keep(d, d->ahead.bottom - first / columns);
     while (count) {
         uint64_t row = first / columns, column = first % columns,
-                 max_values = td_min(count, AREA_VALUES);
+                 max_values = td_min(count, td_reader_step(node->reader, AREA_VALUES, to));
         td_area area = {row, row + 1, column, td_min(columns, column + max_values)};
         if (!column && max_values >= columns)
             area.bottom = row + max_values / columns;
         TD_TRY(load_windows(d, area, err));
 
         area_jobs jobs = {d, dst, to, area, (area.bottom - area.top) * (area.right - area.left)};
-        td_pool_run(d->pool, decode_job, &jobs, td_ceil_div(jobs.count, JOB_VALUES));
+        td_task task = {
+            {TD_WORK_DECODE, .to = to, .values = jobs.count}, .dst = dst, .input = &d->input, area};
+        if (td_pool_offload(d->pool, node->reader->device, &task) != TD_OFFLOAD_DONE)
+            td_pool_run(d->pool, decode_job, &jobs, td_ceil_div(jobs.count, JOB_VALUES));
         dst += jobs.count * TD_TARGET_BYTES(to);
         first += jobs.count;
         count -= jobs.count;
@@ -236,7 +239,9 @@ static void add_cost(td_cost *cost, const td_array *array)
     const td_quant_layout *layout = &((const dequantize *)array)->weight->layout;
     uint64_t codes = layout->codes.words_transposed ? AHEAD_BYTES : AREA_VALUES;
     cost->memory += td_min(codes, layout->rows * layout->columns) + AREA_VALUES;
-    cost->device = TD_DEVICE_CPU;
+    td_workload work = {TD_WORK_DECODE, .to = td_target_of(array->dtype),
+                        .values = td_array_elements(array)};
+    td_cost_include(cost, (td_cost){.converts = true, .work = work});
 }
 
 /* Each run of values is converted while it is in the L1 cache. */

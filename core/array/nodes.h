@@ -49,14 +49,12 @@ bool td_gather_bounds(uint64_t *first, td_reach *reach, const td_array *array);
 
 /* ---- convert.c ---- */
 
-/* The input as another dtype, for which td_can_convert must hold. TD_DEVICE_AUTO is settled now,
- * for a caller that will read this many elements. */
-const td_array *td_convert(const td_context *context, const td_array *input, td_dtype dtype,
-                           td_device device, uint64_t elements);
+/* The input as another dtype, for which td_can_convert must hold. */
+const td_array *td_convert(const td_context *context, const td_array *input, td_dtype dtype);
 
 static inline const td_array *td_as_f32(const td_context *context, const td_array *input)
 {
-    return td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0);
+    return td_convert(context, input, TD_F32);
 }
 
 /* ---- dequantize.c ---- */

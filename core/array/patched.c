@@ -1,5 +1,5 @@
 /* A base plus a delta: the product of two thin matrices, or a plain difference. The reading thread
- * puts the base's values in the caller's buffer, and the pool adds to them there. */
+ * puts the base's values in the caller's buffer, and the pool or the GPU adds to them there. */
 #include "core/array/nodes.h"
 #include "core/base/util.h"
 #include "kernels/lora/reference.h"
@@ -52,6 +52,12 @@ static float *floats_in(const td_node *node, size_t buffer)
 }
 
 /* ---- Products ---- */
+
+static td_workload work_of(const patched *p, uint64_t values)
+{
+    return (td_workload){TD_WORK_MERGE, .to = td_target_of(p->array.dtype), (uint32_t)p->rank,
+                         values};
+}
 
 static uint64_t window_columns(const patched *p)
 {
@@ -114,47 +120,73 @@ static void add_on_pool(const td_node *node, td_lora_tile tile)
                 jobs.across * td_ceil_div(tile.rows, jobs.rows));
 }
 
-/* Adds to a rectangle within one matrix. `end` is the row at which later reads will stop. */
-static td_status add_to_area(uint8_t *dst, td_node *node, uint64_t row, size_t rows, uint64_t left,
-                             uint64_t right, uint64_t end, td_error *err)
+/* One step of a read, whose base values are in the caller's buffer. */
+typedef struct product_step {
+    td_node *node;
+    td_device device;
+    uint64_t end_row; /* at which later reads will stop */
+    bool is_spoiled;  /* the GPU failed, perhaps after it had changed some values */
+} product_step;
+
+/* Adds to a rectangle within one matrix. */
+static td_status add_to_area(uint8_t *dst, product_step *s, uint64_t row, size_t rows,
+                             uint64_t left, uint64_t right, td_error *err)
 {
+    td_node *node = s->node;
     const patched *p = patched_of(node);
     const window *w = node->state;
     size_t size = td_dtypes[p->array.dtype].block_bytes;
     /* The factors of a stack are interleaved in the file, so that reading ahead saves passes. */
     bool is_stack = p->array.inputs[UP]->ndim == 3;
-    TD_TRY(load(node, UP_BUFFER, UP, row * p->rank, rows * p->rank, is_stack ? end * p->rank : 0,
-                err));
+    TD_TRY(load(node, UP_BUFFER, UP, row * p->rank, rows * p->rank,
+                is_stack ? s->end_row * p->rank : 0, err));
     for (uint64_t columns; left < right; left += columns, dst += columns * size) {
         TD_TRY(load_window(node, row / p->rows, left, err));
         columns = td_min(right, w->left + w->columns) - left;
-        add_on_pool(node, (td_lora_tile){dst, p->columns * size, rows, columns, p->rank,
-                                         floats_in(node, UP_BUFFER), floats_in(node, WINDOW_BUFFER),
-                                         left - w->left, p->scale});
+        td_task task = {work_of(p, rows * columns),
+                        .tile = {dst, p->columns * size, rows, columns, p->rank,
+                                 floats_in(node, UP_BUFFER), floats_in(node, WINDOW_BUFFER),
+                                 left - w->left, p->scale}};
+        td_offload result = td_pool_offload(node->reader->engine->pool, s->device, &task);
+        if (result == TD_OFFLOAD_DECLINED)
+            add_on_pool(node, task.tile);
+        s->is_spoiled |= result == TD_OFFLOAD_FAILED;
     }
     return TD_OK;
 }
 
-/* Each step is cut into areas: the end of one row, some whole rows, and the start of another. */
+/* A step is cut into areas: the end of one row, some whole rows, and the start of another. */
+static td_status read_step(uint8_t *dst, product_step *s, uint64_t first, size_t count,
+                           td_reach reach, td_error *err)
+{
+    const patched *p = patched_of(s->node);
+    TD_TRY(td_node_read(dst, &s->node->inputs[BASE], first, count, reach, err));
+    for (uint64_t end = first + count; first < end && !s->is_spoiled;) {
+        uint64_t row = first / p->columns, left = first % p->columns;
+        uint64_t columns = td_min(p->columns - left, end - first), rows = 1;
+        if (columns == p->columns)
+            rows = td_min(td_min((end - first) / columns, p->rows - row % p->rows),
+                          UP_VALUES / p->rank);
+        TD_TRY(add_to_area(dst, s, row, rows, left, left + columns, err));
+        first += rows * columns;
+        dst += rows * columns * td_dtypes[p->array.dtype].block_bytes;
+    }
+    return TD_OK;
+}
+
 static td_status read_product(uint8_t *dst, td_node *node, uint64_t first, size_t count,
                               td_reach reach, td_error *err)
 {
-    const patched *p = patched_of(node);
-    size_t size = td_dtypes[p->array.dtype].block_bytes;
-    for (uint64_t end = first + count, loaded = first; first < end;) {
-        if (first == loaded) {
-            loaded = td_min(end, first + STEP_VALUES);
-            TD_TRY(td_node_read(dst, &node->inputs[BASE], first, loaded - first, reach, err));
-        }
-        uint64_t row = first / p->columns, left = first % p->columns;
-        uint64_t columns = td_min(p->columns - left, loaded - first), rows = 1;
-        if (columns == p->columns)
-            rows = td_min(td_min((loaded - first) / columns, p->rows - row % p->rows),
-                          UP_VALUES / p->rank);
-        TD_TRY(add_to_area(dst, node, row, rows, left, left + columns,
-                           td_ceil_div(reach.end, p->columns), err));
-        first += rows * columns;
-        dst += rows * columns * size;
+    td_target to = td_target_of(node->array->dtype);
+    uint64_t end_row = td_ceil_div(reach.end, patched_of(node)->columns);
+    for (size_t n; count; dst += n * TD_TARGET_BYTES(to), first += n, count -= n) {
+        n = td_min(count, td_reader_step(node->reader, STEP_VALUES, to));
+        product_step s = {node, node->reader->device, end_row, false};
+        TD_TRY(read_step(dst, &s, first, n, reach, err));
+        if (!s.is_spoiled)
+            continue;
+        s = (product_step){node, TD_DEVICE_CPU, end_row, false};
+        TD_TRY(read_step(dst, &s, first, n, reach, err));
     }
     return TD_OK;
 }
@@ -166,7 +198,8 @@ static void add_product_cost(td_cost *cost, const td_array *array)
     uint64_t line = window_columns(p);
     /* A factor may be converted, which holds as much again. */
     cost->memory += (2 * up + (p->rank + 2) * line) * sizeof(float);
-    cost->device = TD_DEVICE_CPU;
+    td_cost_include(cost,
+                    (td_cost){.converts = true, .work = work_of(p, td_array_elements(array))});
 }
 
 static const td_array *slice_product(const td_context *context, const td_array *array,
@@ -202,7 +235,7 @@ static td_status read_difference(uint8_t *dst, td_node *node, uint64_t first, si
 static void add_difference_cost(td_cost *cost, const td_array *array)
 {
     cost->memory += td_min(UP_VALUES, td_array_elements(array)) * sizeof(float);
-    cost->device = TD_DEVICE_CPU;
+    cost->converts = true;
 }
 
 static const td_array *slice_difference(const td_context *context, const td_array *array,

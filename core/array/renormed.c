@@ -195,7 +195,6 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
                              td_reach reach, td_error *err)
 {
     const td_array *array = node->array;
-    td_conversion conversion = {TD_F32, td_target_of(array->dtype), TD_DEVICE_CPU};
     size_t size = td_dtypes[array->dtype].block_bytes;
     uint64_t run = channels_of(node, VALUES).run;
     for (size_t step; count; dst += step * size, first += step, count -= step) {
@@ -215,7 +214,8 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
         if (has_whole_rows)
             TD_TRY(find_row_factors(node, first / run, step / run, values, err));
         multiply(values, node, first, step);
-        td_pool_convert(node->reader->engine->pool, conversion, dst, (uint8_t *)values, step);
+        td_pool_convert(node->reader->engine->pool, TD_DEVICE_CPU, dst, (uint8_t *)values, TD_F32,
+                        td_target_of(array->dtype), step);
     }
     return TD_OK;
 }
@@ -236,7 +236,7 @@ static void add_cost(td_cost *cost, const td_array *array)
     /* The inputs are read a step at a time, however little is asked for. */
     cost->memory = td_cost_memory(cost, step) + step + count * (sizeof(double) + sizeof(float));
     cost->per_byte = 0;
-    cost->device = TD_DEVICE_CPU;
+    cost->converts = true;
 }
 
 static const td_array *with_dtype(td_arena *arena, const td_array *array, td_dtype dtype)

@@ -31,7 +31,7 @@ static void add_cost(td_cost *cost, const td_array *array)
     size_t step_bytes = td_min(td_array_elements(array), STEP_VALUES) * sizeof(float);
     cost->memory = td_cost_memory(cost, step_bytes) + step_bytes;
     cost->per_byte = 0;
-    cost->device = TD_DEVICE_CPU;
+    cost->converts = true;
 }
 
 const td_array *td_scale_parts(const td_context *context, const td_array *input,
@@ -40,8 +40,7 @@ const td_array *td_scale_parts(const td_context *context, const td_array *input,
     static const td_array_ops ops = {"scale_parts", .buffer_count = 1,
                                      read_scaled,   td_array_hash_converter,
                                      add_cost,      .with_dtype = td_array_retyped};
-    const td_array *inputs[] = {td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0),
-                                td_convert(context, scales, TD_F32, TD_DEVICE_CPU, 0)};
+    const td_array *inputs[] = {td_as_f32(context, input), td_as_f32(context, scales)};
     if (!input)
         return NULL;
     return td_array_new(context->arena, sizeof(td_array),

@@ -186,7 +186,7 @@ static td_status read_packed(uint8_t *dst, td_node *node, uint64_t first, size_t
 static void add_packed_cost(td_cost *cost, const td_array *array)
 {
     (void)array;
-    cost->device = TD_DEVICE_CPU;
+    cost->converts = true;
 }
 
 static const td_array_ops packed_ops = {

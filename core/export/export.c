@@ -32,8 +32,7 @@ static td_status parse_dtypes(td_export *export, const td_export_params *params,
 td_status td_export_parse(td_export *export, const td_export_params *params, td_arena *arena,
                           td_error *err)
 {
-    *export = (td_export){.glob = params->match.length ? params->match.data : NULL,
-                          .device = params->device};
+    *export = (td_export){.glob = params->match.length ? params->match.data : NULL};
     TD_TRY(td_container_find(&export->container, params->format, err));
     TD_TRY(parse_dtypes(export, params, arena, err));
     return td_rank_parse(&export->rank, params->shard, params->plan, params->splits,
@@ -89,9 +88,7 @@ static td_status add_output(planner *p, td_entry entry, td_error *err)
     td_class type_class = td_dtypes[entry.dtype].type_class;
     bool widens = export->integers != TD_DTYPE_UNKNOWN &&
                   (type_class == TD_CLASS_SIGNED || type_class == TD_CLASS_UNSIGNED);
-    td_query query = {.dtype = widens ? export->integers : export->reals,
-                      .reals_only = !widens,
-                      .device = export->device};
+    td_query query = {.dtype = widens ? export->integers : export->reals, .reals_only = !widens};
     TD_TRY(choose_shard(&query.selection, p, &entry, err));
     if (widens)
         TD_TRY(find_values(&entry, p, err));
@@ -206,8 +203,7 @@ static void hash_description(td_hash *hash, const void *what)
 {
     const description *d = what;
     const td_export *export = d->export;
-    uint64_t fields[] = {(uintptr_t) export->container, export->reals, export->integers,
-                         export->device};
+    uint64_t fields[] = {(uintptr_t) export->container, export->reals, export->integers};
     td_set_hash(hash, d->set);
     td_hash_bytes(hash, fields, sizeof fields);
     td_hash_field(hash, export->glob, export->glob ? strlen(export->glob) : 0);

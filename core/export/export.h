@@ -10,7 +10,6 @@ typedef struct td_export_params {
     const char *const *splits;
     size_t split_count;
     td_dtype compute_dtype; /* what dtype=compute means */
-    td_device device;
 } td_export_params;
 
 /* It is the key of a kept plan, so hash_description in export.c must cover every field. */
@@ -18,7 +17,6 @@ typedef struct td_export {
     const td_container *container;
     const char *glob;         /* or NULL */
     td_dtype reals, integers; /* TD_DTYPE_UNKNOWN: as stored */
-    td_device device;
     td_rank rank;
 } td_export;
 

@@ -203,7 +203,7 @@ static td_status read_alpha(double *alpha, const td_context *context, const td_a
     TD_TRY(td_adapter_values(&array, context->arena, adapter, tensor, err));
     if (td_tensor_elements(tensor) != 1)
         return td_fail(err, TD_CANNOT_MERGE, "its alpha is not one number");
-    if (!(array = td_convert(context, array, TD_F64, TD_DEVICE_CPU, 1)))
+    if (!(array = td_convert(context, array, TD_F64)))
         return td_fail_memory(err);
     TD_TRY(td_reader_read((uint8_t *)alpha, reader, array, 0, sizeof *alpha, sizeof *alpha, err));
     TD_TRY(td_open_files_check(&reader->files, err));

@@ -30,7 +30,7 @@ const td_array *td_gguf_permute(td_arena *arena, const td_array *input, uint64_t
 static const td_array *transpose(const td_context *context, const td_array *input)
 {
     if (td_dtypes[input->dtype].block_elements > 1)
-        input = td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0);
+        input = td_as_f32(context, input);
     uint64_t *shape = td_arena_alloc(context->arena, 4 * sizeof *shape);
     if (!input || !shape)
         return NULL;
@@ -108,7 +108,7 @@ static td_status translate(translation *t, td_entry entry, td_error *err)
         if (entry.ndim == 3)
             return add_experts(t, entry, values, name.text, err);
         if (entry.ndim == 1 && td_dtypes[values->dtype].block_elements > 1) /* rows are elements */
-            values = td_convert(t->context, values, TD_F32, TD_DEVICE_CPU, 0);
+            values = td_as_f32(t->context, values);
         values = name.is_permuted ? td_gguf_permute(arena, values, o->sizes[TD_SIZE_HEAD], false)
                  : is_plus_one    ? td_minus_one(t->context, values)
                                   : transpose(t->context, values);

@@ -18,7 +18,7 @@ const td_array *td_minus_one(const td_context *context, const td_array *input)
 {
     static const td_array_ops ops = {"minus_one", .read = read_elements,
                                      .hash = td_array_hash_nothing};
-    if (!(input = td_convert(context, input, TD_F32, TD_DEVICE_CPU, 0)))
+    if (!(input = td_as_f32(context, input)))
         return NULL;
     return td_array_new(context->arena, sizeof(td_array),
                         (td_array){&ops, TD_F32, input->ndim, .shape = input->shape,

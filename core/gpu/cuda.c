@@ -1,220 +1,274 @@
+/* A thread of its own, the keeper, opens and closes the card. Opening takes up to a second, during
+ * which the CPU goes on with the work. */
 #include "core/gpu/cuda.h"
 
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/mman.h>
 
 #include "core/base/clock.h"
 #include "core/base/log.h"
 #include "core/base/util.h"
+#include "core/gpu/calibration.h"
 #include "core/gpu/selftest.h"
 
 enum {
-    /* Four pieces can be under way: uploading, converting, downloading, and copied by the host. */
-    PIPELINE_DEPTH = 4,
-    IDLE_MS = 5 * 1000,
+    CHUNK_BYTES = 2 << 20,
+    MAX_MEMORY = 512 << 20, /* all of it is taken on opening, and more would lie unused */
+    IDLE_MS = 10 * 1000,
+    /* Opening costs the CPU about this much, so less work than that is not worth it. */
+    WORTH_OPENING_MS = 250,
     /* After an error, `auto` avoids the GPU for this long, and no other error is logged. */
     QUIET_MS = 60 * 1000,
 };
 
 typedef struct cuda {
     td_accelerator base;
-    const td_cuda_driver *driver;
-    int ordinal;
-    uint64_t capacity;
-    td_cuda_card card;
-    td_workspaces *workspaces;
+    td_cuda_options options;
+    td_cuda_card facts;
+    td_heap pinned;
+    pthread_t keeper;
+    bool has_keeper, is_checked;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake_keeper, tried_opening;
+    td_card *card; /* NULL while it is closed */
     td_calibration calibration;
-    bool serving;                /* the self-check and the calibration are done */
-    td_cuda_error startup_error; /* the last error during those */
-    atomic_bool lost;
-    _Atomic uint64_t conversions, fallbacks, errors, quiet_until;
+    bool is_wanted, is_stopping;
+    unsigned users;       /* threads that are running a task on the card, or waiting for it */
+    uint64_t last_task;   /* in ms; declined ones count */
+    double declined_time; /* the CPU's, in ns, for the tasks declined since it was last idle */
+    uint64_t quiet_until;
+    td_accelerator_usage usage;
 } cuda;
 
-/* Waits until every stream is idle, or marks the device lost. Then counts and logs the error. */
-static void handle_error(cuda *c, td_cuda_error error)
+/* ---- Errors. The lock is held. ---- */
+
+static void note_error(cuda *c, const char *cause, bool is_lost)
 {
-    bool newly_lost = c->driver->recover(c->ordinal) && !atomic_exchange(&c->lost, true);
-    if (!c->serving) {
-        c->startup_error = error;
-        return;
-    }
-    uint64_t errors = ++c->errors, now = td_now_ms(), quiet_until = c->quiet_until;
-    if (newly_lost)
+    uint64_t now = td_now_ms();
+    c->usage.errors++;
+    if (is_lost && !c->usage.lost) {
         td_log("cuda:%d is lost: %s. The CPU converts everything until tensord is restarted",
-               c->ordinal, error);
-    else if (!c->lost && now >= quiet_until &&
-             atomic_compare_exchange_strong(&c->quiet_until, &quiet_until, now + QUIET_MS))
+               c->usage.ordinal, cause);
+        c->usage.lost = true;
+    } else if (!c->usage.lost && now >= c->quiet_until) {
         td_log("cuda:%d: %s (error %" PRIu64 "; /info counts them all). Answers are not affected",
-               c->ordinal, error, errors);
-}
-
-/* One call of convert, cut into pieces. Piece i uses workspace i % depth. */
-typedef struct pipeline {
-    uint8_t *dst;
-    const uint8_t *src;
-    td_dtype from;
-    td_target to;
-    size_t in_bytes, out_bytes; /* of one block */
-    size_t blocks, blocks_per_piece, pieces, depth;
-    td_workspace *workspaces[PIPELINE_DEPTH];
-} pipeline;
-
-static size_t blocks_in_piece(const pipeline *p, size_t piece)
-{
-    return td_min(p->blocks_per_piece, p->blocks - piece * p->blocks_per_piece);
-}
-
-static uint8_t *output_half(void *buffer)
-{
-    return (uint8_t *)buffer + TD_PIECE_BYTES;
-}
-
-static td_cuda_error send_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
-{
-    const td_workspace *workspace = p->workspaces[piece % p->depth];
-    size_t blocks = blocks_in_piece(p, piece);
-    td_cuda_job job = {output_half(workspace->device), workspace->device, p->from, p->to,
-                       (uint32_t)blocks * td_dtypes[p->from].block_elements};
-    memcpy(workspace->pinned, p->src + piece * p->blocks_per_piece * p->in_bytes,
-           blocks * p->in_bytes);
-    td_cuda_error error = driver->upload(workspace->stream, workspace->device, workspace->pinned,
-                                         blocks * p->in_bytes);
-    if (!error)
-        error = driver->launch(workspace->stream, job);
-    if (!error)
-        error = driver->download(workspace->stream, output_half(workspace->pinned), job.dst,
-                                 blocks * p->out_bytes);
-    return error;
-}
-
-static td_cuda_error collect_piece(const td_cuda_driver *driver, const pipeline *p, size_t piece)
-{
-    const td_workspace *workspace = p->workspaces[piece % p->depth];
-    td_cuda_error error = driver->wait(workspace->stream);
-    if (!error)
-        memcpy(p->dst + piece * p->blocks_per_piece * p->out_bytes, output_half(workspace->pinned),
-               blocks_in_piece(p, piece) * p->out_bytes);
-    return error;
-}
-
-/* Waits for the first workspace, and acquires more only if that needs no waiting. */
-static td_cuda_error acquire_workspaces(cuda *c, pipeline *p)
-{
-    for (; p->depth < td_min(p->pieces, PIPELINE_DEPTH); p->depth++) {
-        td_cuda_error error =
-            td_workspaces_acquire(&p->workspaces[p->depth], c->workspaces, p->depth == 0);
-        if (error && p->depth == 0)
-            return error;
-        if (error)
-            handle_error(c, error);
-        if (!p->workspaces[p->depth])
-            break;
+               c->usage.ordinal, cause, c->usage.errors);
+        c->quiet_until = now + QUIET_MS;
     }
+}
+
+/* ---- The keeper ---- */
+
+static void close_card(cuda *c, td_card *card)
+{
+    td_card_close(card);
+    td_heap_trim(
+        &c->pinned); /* not before: the GPU would go on using the pages that were dropped */
+}
+
+/* The first time, this also checks and times the card. */
+static td_status open_card(td_card **card, td_calibration *calibration, bool *is_lost, cuda *c,
+                           td_error *err)
+{
+    td_cuda_error error = td_card_open(card, c->options.driver, c->options.ordinal, &c->pinned);
+    if (error)
+        return td_fail(err, TD_DEVICE_UNAVAILABLE, "it cannot be opened: %s", error);
+    if (c->is_checked)
+        return TD_OK;
+    c->is_checked =
+        td_self_check(is_lost, *card, err) == TD_OK &&
+        td_calibrate_gpu(calibration, *card, &c->pinned, c->base.chunk_bytes, err) == TD_OK;
+    if (c->is_checked) {
+        td_log("cuda:%d passed the self-check", c->options.ordinal);
+        return TD_OK;
+    }
+    *is_lost |= td_card_is_lost(*card);
+    close_card(c, *card);
+    *card = NULL;
+    return err->code;
+}
+
+/* These two are called with the lock held, and drop it while they work. */
+
+static void keeper_open(cuda *c)
+{
+    td_calibration calibration = c->calibration;
+    td_card *card = NULL;
+    bool is_lost = false;
+    td_error err;
+    pthread_mutex_unlock(&c->lock);
+    td_status status = open_card(&card, &calibration, &is_lost, c, &err);
+    pthread_mutex_lock(&c->lock);
+    if (status != TD_OK)
+        note_error(c, err.message, is_lost);
+    c->card = card;
+    c->calibration = calibration;
+    c->is_wanted = false;
+    c->declined_time = 0;
+    c->last_task = td_now_ms();
+    pthread_cond_broadcast(&c->tried_opening);
+}
+
+static void keeper_close(cuda *c)
+{
+    td_card *card = c->card;
+    c->card = NULL;
+    pthread_mutex_unlock(&c->lock);
+    close_card(c, card);
+    pthread_mutex_lock(&c->lock);
+    c->usage.bytes = 0;
+}
+
+static void *keep(void *argument)
+{
+    cuda *c = argument;
+    pthread_mutex_lock(&c->lock);
+    while (!c->is_stopping) {
+        uint64_t idle = c->users ? 0 : td_now_ms() - c->last_task;
+        if (!c->card && c->is_wanted) {
+            keeper_open(c);
+        } else if (!c->card) {
+            pthread_cond_wait(&c->wake_keeper, &c->lock);
+        } else if (idle >= c->options.idle_ms) {
+            keeper_close(c);
+        } else {
+            c->usage.bytes = c->pinned.bytes;
+            struct timespec deadline = td_deadline_in(c->options.idle_ms - idle);
+            pthread_cond_clockwait(&c->wake_keeper, &c->lock, CLOCK_MONOTONIC, &deadline);
+        }
+    }
+    pthread_mutex_unlock(&c->lock);
     return NULL;
 }
 
-static bool run_pipeline(cuda *c, pipeline *p)
+/* ---- Tasks ---- */
+
+/* The lock is held. After a failed opening, a required task does not try again at once: each chunk
+ * of a response would wait for that. */
+static void ask_to_open(cuda *c, const td_task *task, bool required)
 {
-    td_cuda_error error = c->driver->use(c->ordinal);
-    if (!error)
-        error = acquire_workspaces(c, p);
-    for (size_t sent = 0, collected = 0; !error && collected < p->pieces;) {
-        if (sent < p->pieces && sent - collected < p->depth)
-            error = send_piece(c->driver, p, sent++);
-        else
-            error = collect_piece(c->driver, p, collected++);
+    uint64_t now = td_now_ms();
+    if (now - c->last_task >= c->options.idle_ms)
+        c->declined_time = 0;
+    c->last_task = now;
+    c->declined_time += td_calibration_cpu_time(&c->calibration, &task->work);
+    if (now < c->quiet_until || (!required && c->declined_time < WORTH_OPENING_MS * 1e6))
+        return;
+    c->is_wanted = true;
+    pthread_cond_signal(&c->wake_keeper);
+    while (required && c->is_wanted)
+        pthread_cond_wait(&c->tried_opening, &c->lock);
+}
+
+static td_offload run(td_accelerator *self, const td_task *task, bool required)
+{
+    cuda *c = (cuda *)self;
+    bool fits = td_card_bytes_for(task) <= c->pinned.bytes;
+    td_offload result = TD_OFFLOAD_DECLINED;
+    pthread_mutex_lock(&c->lock);
+    c->users++;
+    if (fits && !c->card && !c->usage.lost)
+        ask_to_open(c, task, required);
+    td_card *card = fits && !c->usage.lost ? c->card : NULL;
+    if (card) {
+        pthread_mutex_unlock(&c->lock);
+        td_cuda_error error = td_card_run(card, task);
+        pthread_mutex_lock(&c->lock);
+        if (error)
+            note_error(c, error, td_card_is_lost(card));
+        result = error ? TD_OFFLOAD_FAILED : TD_OFFLOAD_DONE;
+        c->last_task = td_now_ms();
     }
-    if (error)
-        handle_error(c, error);
-    for (size_t i = 0; i < p->depth; i++)
-        td_workspaces_release(c->workspaces, p->workspaces[i]);
-    return !error;
+    c->usage.conversions += result == TD_OFFLOAD_DONE;
+    c->usage.fallbacks += result != TD_OFFLOAD_DONE && (card || required);
+    c->users--;
+    pthread_mutex_unlock(&c->lock);
+    return result;
 }
 
-static bool convert(td_accelerator *self, uint8_t *dst, const uint8_t *src, td_dtype from,
-                    td_target to, size_t blocks)
+static bool helps(td_accelerator *self, const td_workload *work, unsigned idle_cores)
 {
     cuda *c = (cuda *)self;
-    pipeline p = {.dst = dst,
-                  .src = src,
-                  .from = from,
-                  .to = to,
-                  .in_bytes = td_dtypes[from].block_bytes,
-                  .out_bytes = td_converted_block_bytes(from, to),
-                  .blocks = blocks};
-    p.blocks_per_piece = TD_PIECE_BYTES / td_max(p.in_bytes, p.out_bytes);
-    p.pieces = td_ceil_div(blocks, p.blocks_per_piece);
-    bool done = !c->lost && run_pipeline(c, &p);
-    atomic_fetch_add(done ? &c->conversions : &c->fallbacks, c->serving);
-    return done;
-}
-
-static bool helps(td_accelerator *self, td_dtype from, td_target to, uint64_t blocks,
-                  unsigned idle_cores)
-{
-    cuda *c = (cuda *)self;
-    return td_calibration_favours_gpu(&c->calibration, from, to, blocks, idle_cores) && !c->lost &&
-           td_now_ms() >= c->quiet_until && !td_workspaces_all_in_use(c->workspaces);
+    pthread_mutex_lock(&c->lock);
+    bool is_better = td_calibration_favours_gpu(&c->calibration, work, idle_cores) &&
+                     !c->usage.lost && td_now_ms() >= c->quiet_until;
+    pthread_mutex_unlock(&c->lock);
+    return is_better;
 }
 
 static td_accelerator_usage usage(td_accelerator *self)
 {
     cuda *c = (cuda *)self;
-    return (td_accelerator_usage){.name = c->card.name,
-                                  .ordinal = c->ordinal,
-                                  .lost = c->lost,
-                                  .bytes = td_workspaces_bytes(c->workspaces),
-                                  .capacity = c->capacity,
-                                  .conversions = c->conversions,
-                                  .fallbacks = c->fallbacks,
-                                  .errors = c->errors};
+    pthread_mutex_lock(&c->lock);
+    td_accelerator_usage copy = c->usage;
+    pthread_mutex_unlock(&c->lock);
+    return copy;
 }
+
+/* ---- Starting and stopping ---- */
 
 static void cuda_free(td_accelerator *self)
 {
     cuda *c = (cuda *)self;
-    td_workspaces_free(c->workspaces);
-    c->driver->use(c->ordinal);
-    c->driver->close();
+    pthread_mutex_lock(&c->lock);
+    c->is_stopping = true;
+    pthread_cond_signal(&c->wake_keeper);
+    pthread_mutex_unlock(&c->lock);
+    if (c->has_keeper)
+        pthread_join(c->keeper, NULL);
+    if (c->card)
+        td_card_close(c->card);
+    if (c->pinned.start)
+        munmap(c->pinned.start, c->pinned.bytes);
+    td_heap_free(&c->pinned);
     free(c);
 }
 
-static td_status prepare(cuda *c, const td_cuda_options *options, td_error *err)
+/* The host memory is ours and is only pinned while the card is open, so that a response can keep
+ * its buffers while the card comes and goes. */
+static td_status prepare(cuda *c, td_error *err)
 {
-    TD_TRY(td_workspaces_new(&c->workspaces, c->driver, c->ordinal, c->capacity, options->idle_ms,
-                             err));
-    td_status status = td_self_check(&c->base, err);
-    if (status == TD_OK)
-        status = td_calibrate(&c->calibration, &c->base, options->cpu, err);
-    if (status != TD_OK && c->startup_error)
-        return td_fail(err, status, "%s: %s", err->message, c->startup_error);
-    td_workspaces_trim(c->workspaces);
-    c->serving = true;
-    return status;
+    size_t bytes = td_min(c->options.memory, MAX_MEMORY) / TD_HEAP_GRANULE * TD_HEAP_GRANULE;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return td_fail_memory(err);
+    madvise(memory, bytes, MADV_HUGEPAGE); /* fewer pages to pin, and to look up in a transfer */
+    TD_TRY(td_heap_init(&c->pinned, memory, bytes, err));
+    c->base.chunk_bytes = td_min(CHUNK_BYTES, bytes / 4);
+    TD_TRY(td_calibrate_cpu(&c->calibration, c->options.cpu, err));
+    if (c->options.checks_now) {
+        td_card *card;
+        TD_TRY(open_card(&card, &c->calibration, &(bool){0}, c, err));
+        close_card(c, card);
+    }
+    int errnum = pthread_create(&c->keeper, NULL, keep, c);
+    c->has_keeper = !errnum;
+    return errnum ? td_fail_errno(err, errnum, "cannot start a thread") : TD_OK;
 }
 
 td_status td_cuda_new(td_accelerator **gpu, const td_cuda_options *options, td_error *err)
 {
+    td_cuda_card facts;
+    td_cuda_error error = options->driver->find(&facts, options->ordinal);
+    if (error)
+        return td_fail(err, TD_DEVICE_UNAVAILABLE, "cannot use cuda:%d: %s", options->ordinal,
+                       error);
     cuda *c = malloc(sizeof *c);
     if (!c)
         return td_fail_memory(err);
-    *c = (cuda){.base = {PIPELINE_DEPTH * TD_PIECE_BYTES, helps, convert, usage, cuda_free},
-                .driver = options->driver,
-                .ordinal = options->ordinal,
-                .capacity = options->memory};
-    td_cuda_error error = c->driver->open(&c->card, c->ordinal);
-    if (error) {
-        free(c);
-        return td_fail(err, TD_DEVICE_UNAVAILABLE, "cannot use cuda:%d: %s", options->ordinal,
-                       error);
-    }
-    if (prepare(c, options, err) != TD_OK) {
-        td_error_context(err, "cannot use cuda:%d (%s, sm_%d%d)", c->ordinal, c->card.name,
-                         c->card.major, c->card.minor);
+    *c = (cuda){.base = {0, &c->pinned, helps, run, usage, cuda_free},
+                .options = *options,
+                .facts = facts,
+                .lock = PTHREAD_MUTEX_INITIALIZER,
+                .wake_keeper = PTHREAD_COND_INITIALIZER,
+                .tried_opening = PTHREAD_COND_INITIALIZER,
+                .usage = {c->facts.name, options->ordinal, .capacity = options->memory}};
+    if (prepare(c, err) != TD_OK) {
         cuda_free(&c->base);
-        return err->code;
+        return td_error_context(err, "cannot use cuda:%d (%s, sm_%d%d)", options->ordinal,
+                                facts.name, facts.major, facts.minor);
     }
     *gpu = &c->base;
     return TD_OK;
@@ -228,10 +282,10 @@ td_status td_cuda_start(td_accelerator **gpu, const td_cuda_driver *driver, td_d
         return TD_OK;
     td_kernels cpu;
     td_kernels_init(&cpu, isa_mask);
-    td_cuda_options options = {driver, ordinal, memory, IDLE_MS, &cpu};
+    td_cuda_options options = {driver, ordinal, memory, IDLE_MS, &cpu, wanted == TD_DEVICE_CUDA};
     if (td_cuda_new(gpu, &options, err) == TD_OK) {
-        const td_cuda_card *card = &((cuda *)*gpu)->card;
-        td_log("using cuda:%d (%s, sm_%d%d), which passed the self-check", ordinal, card->name,
+        const td_cuda_card *card = &((cuda *)*gpu)->facts;
+        td_log("using cuda:%d (%s, sm_%d%d) while there is work for it", ordinal, card->name,
                card->major, card->minor);
     } else if (wanted == TD_DEVICE_AUTO) {
         td_log("converting on the CPU; %s", err->message);

@@ -1,7 +1,8 @@
-/* The interface of a device that can convert for the pool. */
+/* The interface of a device that can run tasks for the pool. */
 #pragma once
 
-#include "kernels/kernels.h"
+#include "core/base/heap.h"
+#include "core/pool/task.h"
 
 typedef struct td_accelerator td_accelerator;
 
@@ -9,28 +10,29 @@ typedef struct td_accelerator_usage {
     const char *name;
     int ordinal;
     bool lost;                /* an error has ended its use until the process restarts */
-    uint64_t bytes, capacity; /* of device memory */
-    uint64_t conversions;     /* calls of convert that it did */
-    uint64_t fallbacks;       /* and those that it left to the CPU */
+    uint64_t bytes, capacity; /* of device memory, of which it holds none while it is closed */
+    uint64_t conversions;     /* tasks that it did */
+    uint64_t fallbacks;       /* and those that were meant for it, but left to the CPU */
     uint64_t errors;
 } td_accelerator_usage;
 
+typedef enum td_offload {
+    TD_OFFLOAD_DONE,
+    TD_OFFLOAD_DECLINED, /* the task's memory is as it was */
+    TD_OFFLOAD_FAILED,   /* where the task writes may hold anything */
+} td_offload;
+
 /* Any thread may call these, except free. */
 struct td_accelerator {
-    /* How much output one call should carry for the transfers to pay off. */
+    /* How much output one task should carry for the transfers to pay off. */
     size_t chunk_bytes;
-    /* Whether this conversion is better done here than on `idle_cores` of the CPU. */
-    bool (*helps)(td_accelerator *self, td_dtype from, td_target to, uint64_t blocks,
-                  unsigned idle_cores);
-    /* On false, dst is undefined and the CPU does the work. */
-    bool (*convert)(td_accelerator *self, uint8_t *dst, const uint8_t *src, td_dtype from,
-                    td_target to, size_t blocks);
+    /* Host memory that the device reads and writes without a copy. Any other works too. */
+    td_heap *pinned;
+    /* Whether this work, in one task, is better done here than on `idle_cores` of the CPU. */
+    bool (*helps)(td_accelerator *self, const td_workload *work, unsigned idle_cores);
+    /* While the device is closed, a task that is `required` waits for it to open. Others are
+     * declined, and it opens once there have been enough of them to repay that. */
+    td_offload (*run)(td_accelerator *self, const td_task *task, bool required);
     td_accelerator_usage (*usage)(td_accelerator *self);
     void (*free)(td_accelerator *self);
 };
-
-/* The bytes of output for one block of `from`. */
-static inline size_t td_converted_block_bytes(td_dtype from, td_target to)
-{
-    return td_dtypes[from].block_elements * TD_TARGET_BYTES(to);
-}

@@ -185,25 +185,31 @@ td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *
         "this server uses no CUDA device; leave device= out, which gives the same bytes");
 }
 
-/* How many idle cores a conversion could use. It arrives one chunk at a time, which limits them. */
-static unsigned cores_for(const td_pool *pool, const td_conversion *conversion, uint64_t blocks)
+/* Work reaches the workers a chunk at a time, so however many are idle, few share one. */
+static bool gpu_helps(td_pool *pool, const td_workload *work)
 {
-    size_t blocks_per_job = JOB_BYTES / td_converted_block_bytes(conversion->from, conversion->to);
-    uint64_t jobs =
-        td_min(td_ceil_div(blocks, blocks_per_job), td_ceil_div(CPU_CHUNK_BYTES, JOB_BYTES));
-    return (unsigned)td_min(jobs, idle_cores(pool));
+    uint64_t jobs = td_ceil_div(work->values * TD_TARGET_BYTES(work->to), JOB_BYTES);
+    uint64_t cores = td_min(td_min(jobs, CPU_CHUNK_BYTES / JOB_BYTES), idle_cores(pool));
+    return pool->accelerator->helps(pool->accelerator, work, (unsigned)cores);
 }
 
-void td_pool_choose_device(td_conversion *conversion, td_pool *pool, uint64_t blocks)
+td_device td_pool_choose_device(td_pool *pool, td_device wanted, td_workload work)
 {
     td_accelerator *gpu = pool->accelerator;
-    bool on_gpu = false;
-    if (gpu && conversion->device == TD_DEVICE_CUDA)
-        on_gpu = !gpu->usage(gpu).lost;
-    else if (gpu && conversion->device == TD_DEVICE_AUTO)
-        on_gpu = gpu->helps(gpu, conversion->from, conversion->to, blocks,
-                            cores_for(pool, conversion, blocks));
-    conversion->device = on_gpu ? TD_DEVICE_CUDA : TD_DEVICE_CPU;
+    if (!gpu || wanted == TD_DEVICE_CPU || !work.values)
+        return TD_DEVICE_CPU;
+    work.values = td_min(work.values, gpu->chunk_bytes / TD_TARGET_BYTES(work.to));
+    bool on_gpu = wanted == TD_DEVICE_CUDA ? !gpu->usage(gpu).lost : gpu_helps(pool, &work);
+    return on_gpu ? TD_DEVICE_CUDA : TD_DEVICE_CPU;
+}
+
+td_offload td_pool_offload(td_pool *pool, td_device wanted, const td_task *task)
+{
+    td_accelerator *gpu = pool->accelerator;
+    if (!gpu || wanted == TD_DEVICE_CPU || !task->work.values ||
+        (wanted == TD_DEVICE_AUTO && !gpu_helps(pool, &task->work)))
+        return TD_OFFLOAD_DECLINED;
+    return gpu->run(gpu, task, wanted == TD_DEVICE_CUDA);
 }
 
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device)
@@ -226,21 +232,21 @@ static void convert_job(void *context, size_t index)
               td_min(c->blocks_per_job, c->blocks - first));
 }
 
-void td_pool_convert(td_pool *pool, td_conversion conversion, uint8_t *dst, const uint8_t *src,
-                     size_t blocks)
+void td_pool_convert(td_pool *pool, td_device wanted, uint8_t *dst, const uint8_t *src,
+                     td_dtype from, td_target to, size_t blocks)
 {
-    td_accelerator *gpu = pool->accelerator;
-    if (conversion.device == TD_DEVICE_CUDA &&
-        gpu->convert(gpu, dst, src, conversion.from, conversion.to, blocks))
+    td_workload work = {TD_WORK_CONVERT, from, to,
+                        .values = blocks * td_dtypes[from].block_elements};
+    if (td_pool_offload(pool, wanted, &(td_task){work, .dst = dst, src}) == TD_OFFLOAD_DONE)
         return;
 
-    size_t out_bytes = td_converted_block_bytes(conversion.from, conversion.to);
-    convert_jobs jobs = {.kernel = pool->kernels.convert[conversion.from][conversion.to],
+    size_t out_bytes = td_converted_block_bytes(from, to);
+    convert_jobs jobs = {.kernel = pool->kernels.convert[from][to],
                          .dst = dst,
                          .src = src,
                          .blocks = blocks,
                          .blocks_per_job = JOB_BYTES / out_bytes,
-                         .in_bytes = td_dtypes[conversion.from].block_bytes,
+                         .in_bytes = td_dtypes[from].block_bytes,
                          .out_bytes = out_bytes};
     td_pool_run(pool, convert_job, &jobs, td_ceil_div(blocks, jobs.blocks_per_job));
 }

@@ -12,12 +12,6 @@ typedef enum td_device { TD_DEVICE_AUTO, TD_DEVICE_CPU, TD_DEVICE_CUDA, TD_DEVIC
 
 extern const char *const td_device_names[TD_DEVICE_COUNT];
 
-typedef struct td_conversion {
-    td_dtype from;
-    td_target to;
-    td_device device;
-} td_conversion;
-
 /* 0 workers means one for each usable core. The pool owns the accelerator, which may be NULL. */
 td_status td_pool_new(td_pool **pool, unsigned workers, unsigned isa_mask,
                       td_accelerator *accelerator, td_error *err);
@@ -34,9 +28,15 @@ void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count);
 
 /* Fails when the device that a client asked for is not there. */
 td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *err);
-/* Sets conversion->device to the CPU or the GPU, for this many blocks. Never to a lost GPU. */
-void td_pool_choose_device(td_conversion *conversion, td_pool *pool, uint64_t blocks);
+/* The device to prepare a response for, whose heaviest work this is. Never a lost GPU. With
+ * TD_DEVICE_AUTO the GPU may still be closed, and the CPU then begins. */
+td_device td_pool_choose_device(td_pool *pool, td_device wanted, td_workload work);
 /* How much output to ask for at a time. */
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device);
-void td_pool_convert(td_pool *pool, td_conversion conversion, uint8_t *dst, const uint8_t *src,
-                     size_t blocks);
+
+/* Runs a task on the GPU if that is `wanted` or, with TD_DEVICE_AUTO, if it gains from that. Unless
+ * it is done, the caller does it on the CPU. */
+td_offload td_pool_offload(td_pool *pool, td_device wanted, const td_task *task);
+/* On the GPU as above, or else on the workers. */
+void td_pool_convert(td_pool *pool, td_device wanted, uint8_t *dst, const uint8_t *src,
+                     td_dtype from, td_target to, size_t blocks);

@@ -42,7 +42,7 @@ td_status td_run_tasks(const td_work *work, td_task_fn *task, void *context, siz
 static td_status plan_values(td_output *output, td_arena *arena, const td_work *work,
                              const td_subject *subject, td_error *err)
 {
-    td_query query = {subject->selection, TD_F64, .device = TD_DEVICE_CPU};
+    td_query query = {subject->selection, .dtype = TD_F64};
     return td_output_plan(output, &(td_context){work->engine, .arena = arena}, &subject->entry,
                           &query, err);
 }
@@ -63,7 +63,7 @@ static td_status plan_stored(td_output *output, td_arena *arena, const td_work *
 {
     const td_entry *entry = &subject->entry;
     td_entry stored = entry->is_derived ? *entry : td_entry_of(entry->model, entry->stored);
-    td_query query = {.device = TD_DEVICE_CPU};
+    td_query query = {0};
     if (td_same_shape(&stored, entry))
         query.selection = subject->selection;
     else

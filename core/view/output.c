@@ -32,15 +32,14 @@ static td_status fail_cut_blocks(const td_entry *entry, td_dtype dtype, td_error
  * converted, so that no others are converted. Blocks that are cut must be converted first. */
 static td_status gather_region(const td_array **array, const td_context *context,
                                const td_entry *entry, td_region *region, td_dtype dtype,
-                               td_device device, td_error *err)
+                               td_error *err)
 {
     const td_array *input = region->input;
     td_walk *walk = &region->walk;
     uint64_t elements = td_shape_elements(region->shape, region->ndim);
     uint32_t block_elements = td_dtypes[input->dtype].block_elements;
     if (region->ranges && elements) {
-        input =
-            td_convert(context, td_slice(context, input, region->ranges), dtype, device, elements);
+        input = td_convert(context, td_slice(context, input, region->ranges), dtype);
         *array = td_reshape(context->arena, input, region->shape, region->ndim);
         return TD_OK;
     }
@@ -53,9 +52,7 @@ static td_status gather_region(const td_array **array, const td_context *context
         if (!has_whole_blocks && walk->ndim) /* whole, it may end in a part of a block */
             walk->axes[0].count = td_ceil_div(walk->axes[0].count, block_elements);
     } else if (!has_whole_blocks || td_array_converts_itself(input)) {
-        /* Cut blocks are converted a few at a time, which no GPU does faster than the CPU. */
-        input = td_convert(context, input, dtype, device == TD_DEVICE_AUTO ? TD_DEVICE_CPU : device,
-                           elements);
+        input = td_convert(context, input, dtype);
     }
     *array = td_gather(context->arena, input, walk, region->shape, region->ndim);
     return TD_OK;
@@ -100,7 +97,6 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
     bool selects = query->selection.kind != TD_SELECT_ALL;
     if (selects)
         TD_TRY(td_select(&region, array, &query->selection, context->arena, err));
-    TD_TRY(td_pool_check_device(context->engine->pool, query->device, err));
     td_dtype dtype = entry->dtype;
     if (query->dtype != TD_DTYPE_UNKNOWN && (!query->reals_only || td_dtype_is_real(source))) {
         TD_TRY(check_conversion(entry, source, query->dtype, err));
@@ -108,9 +104,8 @@ td_status td_output_plan(td_output *output, const td_context *context, const td_
     }
 
     if (selects && !selects_everything(&region, array))
-        TD_TRY(gather_region(&array, context, entry, &region, dtype, query->device, err));
-    if (array)
-        array = td_convert(context, array, dtype, query->device, td_array_elements(array));
+        TD_TRY(gather_region(&array, context, entry, &region, dtype, err));
+    array = td_convert(context, array, dtype);
     *output = (td_output){entry->name, array, stored, source};
     return array ? TD_OK : td_fail_memory(err);
 }

@@ -9,7 +9,6 @@ typedef struct td_query {
     td_selection selection;
     td_dtype dtype;  /* TD_DTYPE_UNKNOWN: the entry's own */
     bool reals_only; /* integers and booleans keep theirs */
-    td_device device;
 } td_query;
 
 typedef struct td_output {

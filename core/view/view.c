@@ -163,9 +163,9 @@ bool td_view_find_extent(td_extent *extent, const td_view *view)
     return view->length && find_extent(extent, view, 0, view->length);
 }
 
-size_t td_view_chunk_bytes(const td_view *view, const td_pool *pool)
+size_t td_view_chunk_bytes(const td_view *view, const td_reader *reader)
 {
-    size_t computed = view->cost.computes ? td_pool_chunk_bytes(pool, view->cost.device) : 0;
+    size_t computed = view->cost.computes ? td_reader_chunk_bytes(reader) : 0;
     return td_max(STORED_CHUNK_BYTES, computed);
 }
 

@@ -34,7 +34,7 @@ td_text td_view_header(const td_view *view);
 /* Whether the whole view is one run of a file, which sendfile could send. */
 bool td_view_find_extent(td_extent *extent, const td_view *view);
 /* The largest chunk that is worth reading at a time. */
-size_t td_view_chunk_bytes(const td_view *view, const td_pool *pool);
+size_t td_view_chunk_bytes(const td_view *view, const td_reader *reader);
 
 /* Opens the first array, and stages it if it needs that, so that an error shows before any byte is
  * sent. */

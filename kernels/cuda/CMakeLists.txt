@@ -84,7 +84,7 @@ endif()
 
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION} for ${gpus}")
 get_filename_component(root ${CMAKE_CURRENT_SOURCE_DIR}/../.. ABSOLUTE)
-file(GLOB headers CONFIGURE_DEPENDS *.h ../*.h ../blocks/*.h)
+file(GLOB headers CONFIGURE_DEPENDS *.h ../*.h ../blocks/*.h ../lora/*.h ../quant/*.h)
 set(kept ${CMAKE_CURRENT_BINARY_DIR}/kept)
 add_custom_command(OUTPUT driver.o
   COMMAND ${CMAKE_COMMAND} -E make_directory ${kept}

@@ -1,4 +1,4 @@
-/* The driver of a build without nvcc. It never opens, so nothing else of it is called. */
+/* The driver of a build without nvcc. It finds no card, so nothing else of it is called. */
 #include "kernels/cuda/driver.h"
 
 static td_cuda_error refuse(td_cuda_card *card, int ordinal)
@@ -8,4 +8,4 @@ static td_cuda_error refuse(td_cuda_card *card, int ordinal)
     return "this tensord was built without CUDA (that needs nvcc when CMake first runs)";
 }
 
-const td_cuda_driver td_cuda = {.open = refuse};
+const td_cuda_driver td_cuda = {.find = refuse};

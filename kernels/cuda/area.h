@@ -3,21 +3,11 @@
 #pragma once
 
 #include "kernels/cuda/kernel.h"
-#include "kernels/quant/decode.h"
 #include "kernels/quant/reference.h"
-
-/* dst and the planes are device memory. dst is aligned to its elements, which are fewer than 2^31.
- */
-typedef struct td_area_job {
-    uint8_t *dst;
-    const uint8_t *planes[TD_PLANE_COUNT];
-    td_quant_layout layout;
-    td_area area;
-    td_target to;
-} td_area_job;
 
 #define TD_AREA_VALUES(area) \
     ((uint32_t)(((area).bottom - (area).top) * ((area).right - (area).left)))
+#define TD_AREA_BLOCKS(area) ((TD_AREA_VALUES(area) + TD_GPU_THREADS - 1) / TD_GPU_THREADS)
 
 TD_INLINE void td_gpu_decode_value(const td_area_job *job, uint32_t i)
 {
@@ -30,3 +20,18 @@ TD_INLINE void td_gpu_decode_value(const td_area_job *job, uint32_t i)
     td_write_float((uint8_t *)&bits, value, job->to);
     td_gpu_put(job->dst, i, bits, job->to);
 }
+
+#ifdef __CUDACC__
+/* Without this, each thread copies the job, because its address is taken. */
+#if defined(__grid_constant__) && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700)
+#define TD_IN_PLACE __grid_constant__
+#else
+#define TD_IN_PLACE
+#endif
+
+static __global__ void __launch_bounds__(TD_GPU_THREADS)
+    td_decode_area(const TD_IN_PLACE td_area_job job)
+{
+    td_gpu_decode_value(&job, blockIdx.x * TD_GPU_THREADS + threadIdx.x);
+}
+#endif

@@ -3,7 +3,8 @@
 #include <cuda_runtime.h>
 #include <stdio.h>
 
-#include "kernels/cuda/kernel.h"
+#include "kernels/cuda/area.h"
+#include "kernels/cuda/lora.h"
 
 #define QUOTE(text) #text
 #define TEXT_OF(macro) QUOTE(macro)
@@ -32,7 +33,7 @@ static td_cuda_error driver_error(void)
                    : "no NVIDIA driver was found";
 }
 
-static td_cuda_error open_device(td_cuda_card *card, int ordinal)
+static td_cuda_error find(td_cuda_card *card, int ordinal)
 {
     int count = 0;
     cudaError_t status = cudaGetDeviceCount(&count);
@@ -43,16 +44,22 @@ static td_cuda_error open_device(td_cuda_card *card, int ordinal)
 
     cudaDeviceProp properties;
     status = cudaGetDeviceProperties(&properties, ordinal);
-    if (status == cudaSuccess)
-        status = cudaSetDevice(ordinal);
     if (status != cudaSuccess)
         return error_of(status);
-    /* By default a thread spins while it waits for the GPU, which wastes a core. If this call
-     * fails, the calibration measures that cost. */
-    cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync);
     snprintf(card->name, sizeof card->name, "%s", properties.name);
     card->major = properties.major;
     card->minor = properties.minor;
+    return NULL;
+}
+
+static td_cuda_error open_device(int ordinal)
+{
+    td_cuda_error error = use(ordinal);
+    if (error)
+        return error;
+    /* By default a thread spins while it waits for the GPU, which wastes a core. If this call
+     * fails, the calibration measures that cost. */
+    cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync);
     return NULL;
 }
 
@@ -64,57 +71,55 @@ static td_cuda_error stream_new(td_cuda_stream **stream)
     return error_of(status);
 }
 
-static void stream_free(td_cuda_stream *stream)
-{
-    cudaStreamDestroy((cudaStream_t)stream);
-}
-
-static td_cuda_error allocated(void **memory, cudaError_t status)
-{
-    if (status != cudaSuccess)
-        *memory = NULL;
-    return error_of(status);
-}
-
 static td_cuda_error device_new(void **memory, size_t bytes)
 {
-    return allocated(memory, cudaMalloc(memory, bytes));
+    return error_of(cudaMalloc(memory, bytes));
 }
 
-static void device_free(void *memory)
+static td_cuda_error pin(void *host, size_t bytes)
 {
-    cudaFree(memory);
+    return error_of(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
 }
 
-static td_cuda_error pinned_new(void **memory, size_t bytes)
+static void unpin(void *host)
 {
-    return allocated(memory, cudaHostAlloc(memory, bytes, cudaHostAllocDefault));
+    cudaHostUnregister(host);
 }
 
-static void pinned_free(void *memory)
-{
-    cudaFreeHost(memory);
-}
-
-static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
+static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *host, size_t bytes)
 {
     return error_of(
-        cudaMemcpyAsync(device, pinned, bytes, cudaMemcpyHostToDevice, (cudaStream_t)stream));
+        cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, (cudaStream_t)stream));
 }
 
 /* Unlike <<<>>> with cudaGetLastError, this cannot report an earlier call's error as its own. */
-static td_cuda_error launch(td_cuda_stream *stream, td_cuda_job job)
+static td_cuda_error launch(td_cuda_stream *stream, const void *kernel, uint32_t blocks,
+                            const void *first, const void *second)
 {
-    void *arguments[] = {&job};
-    return error_of(cudaLaunchKernel((const void *)td_convert_tiles, dim3(TD_GPU_TILES(job)),
-                                     dim3(TD_GPU_THREADS), arguments, 0, (cudaStream_t)stream));
+    void *arguments[] = {(void *)first, (void *)second};
+    return error_of(cudaLaunchKernel(kernel, dim3(blocks), dim3(TD_GPU_THREADS), arguments, 0,
+                                     (cudaStream_t)stream));
 }
 
-static td_cuda_error download(td_cuda_stream *stream, void *pinned, const void *device,
-                              size_t bytes)
+static td_cuda_error convert(td_cuda_stream *stream, td_cuda_job job)
+{
+    return launch(stream, (const void *)td_convert_tiles, TD_GPU_TILES(job), &job, NULL);
+}
+
+static td_cuda_error decode(td_cuda_stream *stream, const td_area_job *job)
+{
+    return launch(stream, (const void *)td_decode_area, TD_AREA_BLOCKS(job->area), job, NULL);
+}
+
+static td_cuda_error merge(td_cuda_stream *stream, const td_lora_tile *tile, td_target type)
+{
+    return launch(stream, (const void *)td_merge_tile, TD_GPU_LORA_BLOCKS(*tile), tile, &type);
+}
+
+static td_cuda_error download(td_cuda_stream *stream, void *host, const void *device, size_t bytes)
 {
     return error_of(
-        cudaMemcpyAsync(pinned, device, bytes, cudaMemcpyDeviceToHost, (cudaStream_t)stream));
+        cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, (cudaStream_t)stream));
 }
 
 static td_cuda_error wait_for(td_cuda_stream *stream)
@@ -130,17 +135,18 @@ static td_cuda_error recover(int ordinal)
 }
 
 const td_cuda_driver td_cuda = {
+    .find = find,
     .open = open_device,
     .use = use,
     .close = close_device,
     .stream_new = stream_new,
-    .stream_free = stream_free,
     .device_new = device_new,
-    .device_free = device_free,
-    .pinned_new = pinned_new,
-    .pinned_free = pinned_free,
+    .pin = pin,
+    .unpin = unpin,
     .upload = upload,
-    .launch = launch,
+    .convert = convert,
+    .decode = decode,
+    .merge = merge,
     .download = download,
     .wait = wait_for,
     .recover = recover,

@@ -117,7 +117,7 @@ static td_status copy_view(relay *r, td_pool *pool, td_progress *progress, td_er
 {
     uint64_t length = r->view->length;
     do {
-        r->chunks[PRODUCE].length = td_min(length - r->at, td_view_chunk_bytes(r->view, pool));
+        r->chunks[PRODUCE].length = td_min(length - r->at, td_view_chunk_bytes(r->view, r->reader));
         td_pool_run(pool, run_relay_job, r, JOBS);
         for (size_t job = 0; job < JOBS; job++)
             if (r->results[job] != TD_OK)
@@ -134,7 +134,7 @@ static td_status copy_view(relay *r, td_pool *pool, td_progress *progress, td_er
 
 static td_status write_target(converter *c, td_error *err)
 {
-    size_t chunk_bytes = td_view_chunk_bytes(c->view, c->engine.pool);
+    size_t chunk_bytes = td_view_chunk_bytes(c->view, &c->reader);
     relay r = {.view = c->view, .reader = &c->reader};
     for (size_t job = 0; job < JOBS; job++)
         r.chunks[job].bytes = td_arena_alloc(&c->arena, chunk_bytes);

@@ -17,6 +17,7 @@ typedef struct sending {
     const char *content_type;
     char etag[2 * TD_HASH_BYTES + 3];
     unsigned status;
+    td_device device;
 } sending;
 
 /* ---- Which bytes ---- */
@@ -262,9 +263,18 @@ static td_status send_bytes(const sending *s, td_error *err)
     if (!is_small && may_use_sendfile(&extent, s))
         return send_by_sendfile(s, extent, err);
     TD_TRY(is_small ? send_buffered(s, err) : send_streamed(s, err));
-    if (s->view->cost.device != TD_DEVICE_AUTO)
-        request->service->counters->conversions[s->view->cost.device]++;
+    if (s->view->cost.converts)
+        request->service->counters->conversions[s->device]++;
     return TD_OK;
+}
+
+/* By the bytes that are to be sent, which may be a small part of the body. */
+static void choose_device(sending *s, td_device wanted)
+{
+    td_workload work = s->view->cost.work;
+    work.values = td_min(work.values, td_ceil_div(s->view->length, TD_TARGET_BYTES(work.to)));
+    s->device = td_reader_choose_device(&s->request->reader, wanted, work);
+    td_set_header(s->request, "X-Tensor-Device", td_device_names[s->device]);
 }
 
 td_status td_send(td_request *request, td_body body, td_error *err)
@@ -279,6 +289,8 @@ td_status td_send(td_request *request, td_body body, td_error *err)
     bool is_head = strcmp(request->method, MHD_HTTP_METHOD_HEAD) == 0;
     TD_TRY(apply_conditions(&s, is_head, err));
 
+    if (body.view->cost.converts)
+        choose_device(&s, body.device);
     td_set_header(request, MHD_HTTP_HEADER_CONTENT_TYPE, s.content_type);
     td_set_header(request, MHD_HTTP_HEADER_ETAG, s.etag);
     td_set_header(request, MHD_HTTP_HEADER_ACCEPT_RANGES, "bytes");
@@ -294,5 +306,6 @@ td_status td_send_file(td_request *request, const td_file *file, const char *tag
     TD_TRY(td_view_new(&view, arena, err));
     TD_TRY(td_view_add_array(
         view, td_stored_bytes(arena, request->model, (td_extent){file, 0}, file->stamp.size), err));
-    return td_send(request, (td_body){view, tag, td_content_type_of(file->name)}, err);
+    return td_send(request, (td_body){view, tag, .content_type = td_content_type_of(file->name)},
+                   err);
 }

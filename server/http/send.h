@@ -7,6 +7,7 @@ typedef struct td_body {
     const td_view *view; /* which the request's context keeps alive */
     const char *tag;     /* for the ETag; NULL: td_view_tag with the revision of request->model */
     const char *content_type; /* NULL: application/octet-stream */
+    td_device device;         /* that the client asked for */
 } td_body;
 
 /* Of a model's file, for td_body. */

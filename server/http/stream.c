@@ -1,7 +1,5 @@
 #include "server/http/stream.h"
 
-#include <stdlib.h>
-
 #include "core/base/log.h"
 
 enum {
@@ -13,7 +11,7 @@ enum {
 };
 
 typedef struct chunk {
-    uint8_t *bytes;
+    td_scratch memory;   /* pinned, for a GPU to write to */
     uint64_t start, end; /* in the view */
 } chunk;
 
@@ -38,9 +36,10 @@ struct td_stream {
 
 /* ---- Sizes and memory ---- */
 
-static bool should_read_ahead(const td_service *service, const td_view *view)
+static bool should_read_ahead(const td_service *service, const td_view *view,
+                              const td_reader *reader)
 {
-    return view->cost.device == TD_DEVICE_CUDA ||
+    return reader->pinned ||
            (view->cost.computes && service->counters->under_way * CORES_TO_READ_AHEAD <=
                                        td_pool_workers(service->engine.pool));
 }
@@ -49,25 +48,14 @@ static bool should_read_ahead(const td_service *service, const td_view *view)
 td_stream_size td_stream_size_for(const td_request *request, const td_view *view)
 {
     td_service *service = request->service;
-    size_t most = td_view_chunk_bytes(view, service->engine.pool);
+    size_t most = td_view_chunk_bytes(view, &request->reader);
     uint64_t others = td_admission_usage_of(&service->admission).bytes - request->ticket.bytes;
     uint64_t half = service->config->buffer_memory / 2;
     size_t bytes = td_min(view->length, others + 2 * most > half ? TD_FIRST_STEP_BYTES : most);
-    bool on_gpu = view->cost.device == TD_DEVICE_CUDA;
+    bool on_gpu = request->reader.pinned;
     bool ahead = (on_gpu || view->length > 2 * most) && others + 4 * most <= half &&
-                 should_read_ahead(service, view);
+                 should_read_ahead(service, view, &request->reader);
     return (td_stream_size){bytes, ahead && on_gpu ? td_min(bytes, COPY_BYTES) : bytes, ahead};
-}
-
-static uint8_t *new_chunk(const td_stream *stream)
-{
-    return malloc(stream->size.read_bytes);
-}
-
-static void free_chunk(const td_stream *stream, uint8_t *bytes)
-{
-    (void)stream;
-    free(bytes);
 }
 
 /* ---- Reading ---- */
@@ -79,7 +67,7 @@ static td_status read_step(uint8_t *dst, size_t *length, td_stream *stream, uint
     td_request *request = stream->request;
     td_service *service = request->service;
     const td_view *view = stream->view;
-    bool cores_are_busy = view->cost.computes && view->cost.device != TD_DEVICE_CUDA &&
+    bool cores_are_busy = view->cost.computes && !stream->reader.pinned &&
                           td_admission_usage_of(&service->admission).conversions >
                               td_pool_workers(service->engine.pool);
     size_t step = td_pacer_begin_read(&request->pacer, cores_are_busy);
@@ -98,7 +86,8 @@ static void fill_chunk(td_stream *stream)
     pthread_mutex_unlock(&stream->lock);
     size_t length;
     td_error err;
-    td_status status = read_step(c->bytes, &length, stream, at, stream->size.read_bytes, &err);
+    td_status status =
+        read_step(c->memory.data, &length, stream, at, stream->size.read_bytes, &err);
     pthread_mutex_lock(&stream->lock);
     stream->is_filling = false;
     if (status == TD_OK) {
@@ -135,7 +124,7 @@ static td_status await_chunk(const chunk **found, td_stream *stream, uint64_t at
     if (stream->sent < stream->filled && at == stream->chunks[stream->sent % 2].end)
         stream->sent++;
     stream->next = td_max(stream->next, at);
-    stream->is_ahead = should_read_ahead(stream->request->service, stream->view);
+    stream->is_ahead = should_read_ahead(stream->request->service, stream->view, &stream->reader);
     if (stream->is_ahead && stream->filled - stream->sent < 2)
         pthread_cond_signal(&stream->changed);
     while (stream->sent == stream->filled && stream->failure.code == TD_OK &&
@@ -159,7 +148,7 @@ static td_status take_bytes(uint8_t *dst, size_t *length, td_stream *stream, uin
     if (!c)
         return read_step(dst, length, stream, at, room, err);
     *length = td_min(td_min(room, COPY_BYTES), c->end - at);
-    memcpy(dst, c->bytes + (at - c->start), *length);
+    memcpy(dst, c->memory.data + (at - c->start), *length);
     return TD_OK;
 }
 
@@ -196,17 +185,17 @@ static void close_stream(void *argument)
     }
     td_reader_close(&stream->reader);
     for (size_t i = 0; i < TD_COUNT(stream->chunks); i++)
-        if (stream->chunks[i].bytes)
-            free_chunk(stream, stream->chunks[i].bytes);
+        td_scratch_free(&stream->chunks[i].memory);
     pthread_cond_destroy(&stream->changed);
 }
 
 /* The thread rests until the first bytes are asked for. */
 static td_status start_thread(td_stream *stream, td_error *err)
 {
-    for (size_t i = 0; i < TD_COUNT(stream->chunks); i++)
-        if (!(stream->chunks[i].bytes = new_chunk(stream)))
-            return td_fail_memory(err);
+    for (size_t i = 0; i < TD_COUNT(stream->chunks); i++) {
+        stream->chunks[i].memory.heap = stream->reader.pinned;
+        TD_TRY(td_scratch_reserve(&stream->chunks[i].memory, stream->size.read_bytes, err));
+    }
     stream->has_thread = pthread_create(&stream->thread, NULL, read_ahead, stream) == 0;
     return stream->has_thread ? TD_OK : td_fail_memory(err);
 }
@@ -221,7 +210,11 @@ td_status td_stream_open(td_stream **stream, td_request *request, const td_view 
         request,
         view,
         size,
-        .reader = {request->reader.engine, {check_wanted, made}, request->reader.files},
+        .reader = {request->reader.engine,
+                   {check_wanted, made},
+                   request->reader.files,
+                   .device = request->reader.device,
+                   .pinned = request->reader.pinned},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };

@@ -210,7 +210,9 @@ td_status td_route_batch(td_request *request, td_error *err)
     batch b = {.request = request};
     td_view *view;
     json_t *body;
+    td_device device;
     TD_TRY(td_container_find(&b.container, td_request_param(request, "format"), err));
+    TD_TRY(td_read_device(&device, request, err));
     TD_TRY(td_view_new(&view, &request->plans, err));
     TD_TRY(td_context_admit(&request->context, false, memory_for(request->body.length), err));
     TD_TRY(parse_body(&body, td_text_in(&request->body), err));
@@ -219,5 +221,5 @@ td_status td_route_batch(td_request *request, td_error *err)
     td_buffer_free(&b.outputs);
     json_decref(b.places);
     json_decref(body);
-    return status == TD_OK ? td_send(request, (td_body){.view = view}, err) : status;
+    return status == TD_OK ? td_send(request, (td_body){view, .device = device}, err) : status;
 }

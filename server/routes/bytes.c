@@ -17,15 +17,15 @@ static td_status read_format(const td_writer **writer, const td_request *request
                    "format: '%.*s' is not one of raw, npy, safetensors and json", TD_SHOW(text));
 }
 
-static void set_tensor_headers(td_request *request, const td_output *output)
+static void set_tensor_headers(td_request *request, const td_output *output, const td_view *view)
 {
-    td_device device = td_array_cost(output->array).device;
     td_buffer shape = {0};
     td_append_shape(&shape, output->array->shape, output->array->ndim);
     td_set_header(request, "X-Tensor-Dtype", td_output_dtype_name(output));
     td_set_header(request, "X-Tensor-Shape", td_buffer_text(&shape));
-    if (device != TD_DEVICE_AUTO)
-        td_set_header(request, "X-Tensor-Device", td_device_names[device]);
+    /* JSON is converted while it is written. For any other format, td_send names the device. */
+    if (!view->cost.converts && td_array_cost(output->array).converts)
+        td_set_header(request, "X-Tensor-Device", td_device_names[TD_DEVICE_CPU]);
     request->headers.failed |= shape.failed;
     td_buffer_free(&shape);
 }
@@ -36,7 +36,9 @@ static td_status send_tensor(td_request *request, td_error *err)
     td_entry entry;
     td_query query;
     td_output output;
+    td_device device;
     TD_TRY(read_format(&writer, request, err));
+    TD_TRY(td_read_device(&device, request, err));
     TD_TRY(td_read_query(&entry, &query, request, request->name, &request->params, err));
     TD_TRY(td_read_selection(&query.selection, request, &request->params, err));
     TD_TRY(td_output_plan(&output, &request->context, &entry, &query, err));
@@ -50,8 +52,8 @@ static td_status send_tensor(td_request *request, td_error *err)
     td_view *view;
     TD_TRY(td_view_new(&view, &request->plans, err));
     TD_TRY(writer->write(view, &request->context, output, err));
-    set_tensor_headers(request, &output);
-    return td_send(request, (td_body){view, NULL, writer->content_type}, err);
+    set_tensor_headers(request, &output, view);
+    return td_send(request, (td_body){view, NULL, writer->content_type, device}, err);
 }
 
 td_status td_route_tensor_bytes(td_request *request, td_error *err)
@@ -75,7 +77,6 @@ static td_status read_export(td_export *export, td_request *request, td_error *e
                                .splits = splits,
                                .split_count = split_count,
                                .compute_dtype = td_compute_dtype(request->service, request->model)};
-    TD_TRY(td_read_device(&params.device, request, err));
     return td_export_parse(export, &params, &request->arena, err);
 }
 
@@ -84,10 +85,12 @@ td_status td_route_export(td_request *request, td_error *err)
     td_export export;
     const td_tensor_set *set;
     const td_export_plan *plan;
+    td_device device;
+    TD_TRY(td_read_device(&device, request, err));
     TD_TRY(read_export(&export, request, err));
     TD_TRY(td_request_set(&set, request, td_export_dequantizes(&export), err));
     TD_TRY(td_export_get(&plan, &request->context, set, &export, err));
-    return td_send(request, (td_body){plan->view, plan->tag, NULL}, err);
+    return td_send(request, (td_body){plan->view, plan->tag, NULL, device}, err);
 }
 
 td_status td_route_file(td_request *request, td_error *err)

@@ -211,8 +211,10 @@ static td_status send_file(td_request *request, const td_hub_path *path,
     td_set_header(request, "X-Repo-Commit", revision->commit);
     if (entry->file)
         return td_send_file(request, entry->file, entry->tag, err);
-    return td_send(request,
-                   (td_body){entry->converted, entry->tag, td_content_type_of(entry->path)}, err);
+    return td_send(
+        request,
+        (td_body){entry->converted, entry->tag, .content_type = td_content_type_of(entry->path)},
+        err);
 }
 
 td_status td_route_hub_file(td_request *request, td_error *err)

@@ -115,7 +115,7 @@ td_status td_read_device(td_device *device, const td_request *request, td_error 
     td_text text = td_request_param(request, "device");
     for (*device = 0; *device < TD_DEVICE_COUNT; ++*device)
         if (!text.data || strcasecmp(text.data, td_device_names[*device]) == 0)
-            return TD_OK;
+            return td_pool_check_device(request->service->engine.pool, *device, err);
     return td_fail(err, TD_INVALID_PARAMETER, "device: '%.*s' is not one of auto, cpu and cuda",
                    TD_SHOW(text));
 }
@@ -252,7 +252,6 @@ td_status td_read_query(td_entry *entry, td_query *query, td_request *request, t
         return td_fail(err, TD_INVALID_PARAMETER,
                        "dtype: '%.*s' is not one of f32, f16, bf16, f64, i64 and compute",
                        TD_SHOW(dtype));
-    TD_TRY(td_read_device(&query->device, request, err));
     if (!converts && !entry->is_derived && is_logical_name(entry, name))
         return td_fail(err, TD_DTYPE_REQUIRED,
                        "it is stored packed, as '%.200s'; add dtype=f32, f16 or bf16 for its "

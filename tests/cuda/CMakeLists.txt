@@ -12,8 +12,8 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   add_subdirectory(${root}/kernels/cuda kernels/cuda)
 endif()
 
-set(pool_sources base/buffer.c base/error.c base/log.c base/text.c
-  gpu/cuda.c gpu/workspaces.c gpu/selftest.c pool/pool.c)
+set(pool_sources base/buffer.c base/error.c base/heap.c base/log.c base/scratch.c base/text.c
+  gpu/calibration.c gpu/card.c gpu/cuda.c gpu/samples.c gpu/selftest.c pool/pool.c)
 list(TRANSFORM pool_sources PREPEND ${root}/core/)
 add_library(td_parity OBJECT parity.c ${pool_sources})
 target_link_libraries(td_parity PUBLIC td_kernels Threads::Threads m PRIVATE td_warnings)

@@ -20,14 +20,14 @@ enum { CARDS = 2, MAX_QUEUED = 16 };
 typedef struct region {
     uint8_t *start;
     size_t bytes;
-    bool on_device;
-    struct region *next;
 } region;
 
-/* A kernel if `bytes` is 0, else a copy from job.src to job.dst. */
 typedef struct work {
-    td_cuda_job job;
+    enum { COPY, CONVERT, DECODE, MERGE } kind;
+    td_cuda_job job; /* a copy has its dst and src, and a merge its `to` */
     size_t bytes;
+    td_area_job area;
+    td_lora_tile tile;
 } work;
 
 struct td_cuda_stream {
@@ -39,7 +39,7 @@ struct td_cuda_stream {
 double_state the_double;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static region *regions;
+static region device, pinned;
 static td_cuda_stream *streams;
 static int opened;
 static bool lost;
@@ -77,7 +77,7 @@ static td_cuda_error injected(const char *call)
     return lost ? "a sticky fault was injected" : fails ? "a fault was injected" : NULL;
 }
 
-/* Every call but open and use begins here, and ends in leave. */
+/* Every call but find, open and use begins here, and ends in leave. */
 static td_cuda_error enter(const char *call)
 {
     pthread_mutex_lock(&lock);
@@ -91,15 +91,22 @@ static td_cuda_error leave(td_cuda_error error)
     return error;
 }
 
-static td_cuda_error open_device(td_cuda_card *card, int ordinal)
+static td_cuda_error find(td_cuda_card *card, int ordinal)
 {
     pthread_mutex_lock(&lock);
-    REQUIRE(!the_double.is_open);
     lost = false;
-    td_cuda_error error = ordinal < CARDS ? injected("open") : "there is no GPU with that number";
+    *card = (td_cuda_card){"Test double", 0, 0};
+    return leave(ordinal < CARDS ? injected("find") : "there is no GPU with that number");
+}
+
+static td_cuda_error open_device(int ordinal)
+{
+    pthread_mutex_lock(&lock);
+    REQUIRE(!the_double.is_open && ordinal < CARDS);
+    td_cuda_error error = injected("open");
     if (!error) {
-        *card = (td_cuda_card){"Test double", 0, 0};
         the_double.is_open = true;
+        the_double.openings++;
         current = opened = ordinal;
     }
     return leave(error);
@@ -116,84 +123,53 @@ static td_cuda_error use(int ordinal)
 static void close_device(void)
 {
     enter("close");
-    REQUIRE(!regions && !streams);
+    REQUIRE(!pinned.start && !the_double.busy_streams);
+    for (td_cuda_stream *next; streams; streams = next) {
+        next = streams->next;
+        free(streams);
+    }
+    free(device.start);
+    device = (region){0};
+    the_double.device_bytes = 0;
     the_double.is_open = false;
     leave(NULL);
 }
 
-static bool holds(const region *r, const uint8_t *start, size_t bytes)
+static bool holds(region r, const void *start, size_t bytes)
 {
-    uintptr_t offset = (uintptr_t)start - (uintptr_t)r->start;
-    return offset < r->bytes && bytes <= r->bytes - offset;
-}
-
-static bool is_allocated(const void *start, size_t bytes, bool on_device)
-{
-    for (const region *r = regions; r; r = r->next)
-        if (holds(r, start, bytes))
-            return r->on_device == on_device;
-    return false;
-}
-
-static bool has_work_queued(const region *r)
-{
-    for (const td_cuda_stream *s = streams; s; s = s->next)
-        for (const work *w = s->queue; w < s->queue + s->queued; w++)
-            if (holds(r, w->job.dst, 1) || holds(r, w->job.src, 1))
-                return true;
-    return false;
-}
-
-static td_cuda_error region_new(void **memory, size_t bytes, bool on_device)
-{
-    td_cuda_error error = enter(on_device ? "device_new" : "pinned_new");
-    if (error)
-        return leave(error);
-    region *r = malloc(sizeof *r);
-    *memory = malloc(bytes);
-    REQUIRE(r && *memory);
-    *r = (region){memset(*memory, 0xA5, bytes), bytes, on_device, regions};
-    regions = r;
-    the_double.allocations++;
-    *(on_device ? &the_double.device_bytes : &the_double.pinned_bytes) += bytes;
-    if (the_double.device_bytes > the_double.most_device_bytes)
-        the_double.most_device_bytes = the_double.device_bytes;
-    return leave(NULL);
-}
-
-static void region_free(void *memory, bool on_device)
-{
-    enter("free");
-    region **link = &regions;
-    while (*link && (*link)->start != memory)
-        link = &(*link)->next;
-    region *r = *link;
-    REQUIRE(r && r->on_device == on_device && !has_work_queued(r));
-    *(on_device ? &the_double.device_bytes : &the_double.pinned_bytes) -= r->bytes;
-    *link = r->next;
-    free(memory);
-    free(r);
-    leave(NULL);
+    uintptr_t offset = (uintptr_t)start - (uintptr_t)r.start;
+    return offset < r.bytes && bytes <= r.bytes - offset;
 }
 
 static td_cuda_error device_new(void **memory, size_t bytes)
 {
-    return region_new(memory, bytes, true);
+    td_cuda_error error = enter("device_new");
+    if (error)
+        return leave(error);
+    *memory = malloc(bytes);
+    REQUIRE(*memory && !device.start);
+    device = (region){*memory, bytes};
+    the_double.device_bytes = bytes;
+    return leave(NULL);
 }
 
-static void device_free(void *memory)
+static td_cuda_error pin(void *host, size_t bytes)
 {
-    region_free(memory, true);
+    td_cuda_error error = enter("pin");
+    REQUIRE(!pinned.start);
+    if (!error)
+        pinned = (region){host, bytes};
+    the_double.pinned_bytes = pinned.bytes;
+    return leave(error);
 }
 
-static td_cuda_error pinned_new(void **memory, size_t bytes)
+static void unpin(void *host)
 {
-    return region_new(memory, bytes, false);
-}
-
-static void pinned_free(void *memory)
-{
-    region_free(memory, false);
+    enter("unpin");
+    REQUIRE(host && host == pinned.start && !the_double.busy_streams);
+    pinned = (region){0};
+    the_double.pinned_bytes = 0;
+    leave(NULL);
 }
 
 static td_cuda_error stream_new(td_cuda_stream **stream)
@@ -208,29 +184,25 @@ static td_cuda_error stream_new(td_cuda_stream **stream)
     return leave(NULL);
 }
 
-static void stream_free(td_cuda_stream *stream)
-{
-    enter("free");
-    td_cuda_stream **link = &streams;
-    while (*link && *link != stream)
-        link = &(*link)->next;
-    REQUIRE(*link && !stream->queued);
-    *link = stream->next;
-    free(stream);
-    leave(NULL);
-}
-
 static void do_work(const work *w)
 {
-    if (w->bytes) {
+    if (w->kind == COPY) {
         memcpy(w->job.dst, w->job.src, w->bytes);
-        return;
+    } else if (w->kind == DECODE) {
+        run_decode_on_host(&w->area);
+        if (the_double.tamper_decode)
+            the_double.tamper_decode(&w->area);
+    } else if (w->kind == MERGE) {
+        run_merge_on_host(&w->tile, w->job.to);
+        if (the_double.tamper_merge)
+            the_double.tamper_merge(&w->tile);
+    } else {
+        run_kernel_on_host(w->job);
+        if (the_double.tamper)
+            the_double.tamper(w->job);
+        if (w->job.from == TD_Q6_K && is_ordered("tamper"))
+            w->job.dst[0] ^= 1;
     }
-    run_kernel_on_host(w->job);
-    if (the_double.tamper)
-        the_double.tamper(w->job);
-    if (w->job.from == TD_Q6_K && is_ordered("tamper"))
-        w->job.dst[0] ^= 1;
 }
 
 static void drain(td_cuda_stream *stream)
@@ -245,8 +217,7 @@ static void enqueue(td_cuda_stream *stream, work w)
 {
     REQUIRE(stream->queued < MAX_QUEUED);
     the_double.busy_streams += stream->queued == 0;
-    if (the_double.busy_streams > the_double.most_busy_streams)
-        the_double.most_busy_streams = the_double.busy_streams;
+    the_double.launches += w.kind != COPY;
     stream->queue[stream->queued++] = w;
     if (the_double.eager)
         drain(stream);
@@ -256,35 +227,62 @@ static td_cuda_error copy(td_cuda_stream *stream, void *dst, const void *src, si
                           bool to_device)
 {
     td_cuda_error error = enter(to_device ? "upload" : "download");
-    REQUIRE(bytes && is_allocated(dst, bytes, to_device) && is_allocated(src, bytes, !to_device));
+    const uint8_t *host = to_device ? src : dst;
+    REQUIRE(bytes && holds(device, to_device ? dst : src, bytes) && !holds(device, host, 1));
+    REQUIRE(holds(pinned, host, 1) == holds(pinned, host + bytes - 1, 1));
+    the_double.unpinned_copies += holds(pinned, host, 1) ? 0 : bytes;
     if (!error)
-        enqueue(stream, (work){{.dst = dst, .src = src}, bytes});
+        enqueue(stream, (work){COPY, {.dst = dst, .src = src}, .bytes = bytes});
     return leave(error);
 }
 
-static td_cuda_error upload(td_cuda_stream *stream, void *device, const void *pinned, size_t bytes)
+static td_cuda_error upload(td_cuda_stream *stream, void *dst, const void *host, size_t bytes)
 {
-    return copy(stream, device, pinned, bytes, true);
+    return copy(stream, dst, host, bytes, true);
 }
 
-static td_cuda_error download(td_cuda_stream *stream, void *pinned, const void *device,
-                              size_t bytes)
+static td_cuda_error download(td_cuda_stream *stream, void *host, const void *src, size_t bytes)
 {
-    return copy(stream, pinned, device, bytes, false);
+    return copy(stream, host, src, bytes, false);
 }
 
-static td_cuda_error launch(td_cuda_stream *stream, td_cuda_job job)
+static td_cuda_error convert(td_cuda_stream *stream, td_cuda_job job)
 {
     td_cuda_error error = enter("launch");
     const td_dtype_info *type = &td_dtypes[job.from];
     size_t blocks = job.elements / type->block_elements;
     REQUIRE(td_can_convert(job.from, job.to) && blocks && job.elements % type->block_elements == 0);
-    REQUIRE(is_allocated(job.src, blocks * type->block_bytes, true));
-    REQUIRE(is_allocated(job.dst, job.elements * TD_TARGET_BYTES(job.to), true));
+    REQUIRE(holds(device, job.src, blocks * type->block_bytes));
+    REQUIRE(holds(device, job.dst, job.elements * TD_TARGET_BYTES(job.to)));
     REQUIRE((uintptr_t)job.dst % 8 == 0);
-    the_double.launches += !error;
     if (!error)
-        enqueue(stream, (work){job, 0});
+        enqueue(stream, (work){CONVERT, .job = job});
+    return leave(error);
+}
+
+static td_cuda_error decode(td_cuda_stream *stream, const td_area_job *job)
+{
+    td_cuda_error error = enter("launch");
+    td_area area = job->area;
+    size_t values = (area.bottom - area.top) * (area.right - area.left);
+    REQUIRE(values && holds(device, job->dst, values * TD_TARGET_BYTES(job->to)));
+    REQUIRE((uintptr_t)job->dst % 8 == 0);
+    if (!error)
+        enqueue(stream, (work){DECODE, .area = *job});
+    return leave(error);
+}
+
+static td_cuda_error merge(td_cuda_stream *stream, const td_lora_tile *t, td_target type)
+{
+    td_cuda_error error = enter("launch");
+    size_t panels = (t->left + t->columns + TD_LORA_PANEL - 1) / TD_LORA_PANEL;
+    REQUIRE(t->rows && t->columns && ((uintptr_t)t->up | (uintptr_t)t->down) % sizeof(float) == 0);
+    REQUIRE(
+        holds(device, t->values, (t->rows - 1) * t->pitch + t->columns * TD_TARGET_BYTES(type)));
+    REQUIRE(holds(device, t->up, t->rows * t->rank * sizeof(float)));
+    REQUIRE(holds(device, t->down, panels * TD_LORA_PANEL * t->rank * sizeof(float)));
+    if (!error)
+        enqueue(stream, (work){MERGE, .job.to = type, .tile = *t});
     return leave(error);
 }
 
@@ -306,17 +304,18 @@ static td_cuda_error recover(int ordinal)
 }
 
 const td_cuda_driver td_cuda = {
+    .find = find,
     .open = open_device,
     .use = use,
     .close = close_device,
     .stream_new = stream_new,
-    .stream_free = stream_free,
     .device_new = device_new,
-    .device_free = device_free,
-    .pinned_new = pinned_new,
-    .pinned_free = pinned_free,
+    .pin = pin,
+    .unpin = unpin,
     .upload = upload,
-    .launch = launch,
+    .convert = convert,
+    .decode = decode,
+    .merge = merge,
     .download = download,
     .wait = wait_for,
     .recover = recover,

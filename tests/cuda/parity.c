@@ -1,166 +1,157 @@
-/* Runs every conversion through the pool on a GPU, compares it with plain C, and times it beside
- * the CPU. Usage: cuda_parity [GPU [KIB]], for KIB of data in each conversion. */
-#include <math.h>
+/* Runs every sample through the pool on a GPU, compares it with plain C, and times it beside one
+ * core. Usage: cuda_parity [GPU [KIB]], for KIB of data in each sample. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "core/base/clock.h"
+#include "core/base/scratch.h"
 #include "core/base/text.h"
 #include "core/base/util.h"
 #include "core/gpu/cuda.h"
-#include "core/gpu/selftest.h"
+#include "core/gpu/samples.h"
 
 enum {
     CALLERS = 4,
-    MEMORY = 6 * TD_WORKSPACE_BYTES, /* so that the callers compete for it */
-    IDLE_MS = 200,                   /* so that some is freed while the rest is in use */
+    MEMORY = 12 << 20, /* so that the callers compete for it, and only some get pinned memory */
+    IDLE_MS = 1000,
     TIMINGS = 3,
+    SHIFT = 4100, /* between the sources of two tasks */
+    SHIFTS = 64,
 };
 
 typedef struct rig {
     td_pool *pool;
     td_kernels plain_c;
-    size_t bytes; /* of each buffer */
-    uint8_t *anything, *ordinary, *want, *got;
+    size_t task_bytes, tasks; /* of each sample, for each source */
+    td_scratch anything, ordinary;
 } rig;
 
-typedef struct task {
-    td_pool *pool;
-    td_conversion conversion;
-    uint8_t *dst;
-    const uint8_t *src;
-    size_t blocks;
-} task;
+typedef struct caller {
+    const rig *rig;
+    size_t index, sample_number;
+    td_scratch want, got;
+    bool is_exact;
+} caller;
 
-static size_t widest_block(td_dtype from, td_target to)
+static bool task_is_exact(caller *c, const uint8_t *source)
 {
-    return td_max(td_dtypes[from].block_bytes, td_converted_block_bytes(from, to));
+    td_sample sample;
+    td_sample_next(&sample, &(size_t){c->sample_number}, source, c->rig->task_bytes);
+    size_t bytes = td_task_output_bytes(&sample.task);
+    memset(c->got.data, 0xA5, bytes);
+    td_task on_cpu = td_sample_task(&sample, c->want.data);
+    td_task on_gpu = td_sample_task(&sample, c->got.data);
+    td_task_run(&on_cpu, &c->rig->plain_c);
+    return td_pool_offload(c->rig->pool, TD_DEVICE_CUDA, &on_gpu) == TD_OFFLOAD_DONE &&
+           memcmp(c->got.data, c->want.data, bytes) == 0;
 }
 
-static task part_of(task whole, size_t first, size_t most)
+static void *call(void *argument)
 {
-    whole.dst += first * td_converted_block_bytes(whole.conversion.from, whole.conversion.to);
-    whole.src += first * td_dtypes[whole.conversion.from].block_bytes;
-    whole.blocks = td_min(most, whole.blocks - first);
-    return whole;
-}
-
-/* A chunk at a time, as the server does. */
-static void *run(void *argument)
-{
-    const task *t = argument;
-    size_t step = td_pool_chunk_bytes(t->pool, t->conversion.device) /
-                  widest_block(t->conversion.from, t->conversion.to);
-    for (size_t first = 0; first < t->blocks; first += step) {
-        task chunk = part_of(*t, first, step);
-        td_pool_convert(t->pool, t->conversion, chunk.dst, chunk.src, chunk.blocks);
+    caller *c = argument;
+    c->is_exact = true;
+    for (size_t i = c->index; i < 2 * c->rig->tasks; i += CALLERS) {
+        const td_scratch *source = i % 2 ? &c->rig->anything : &c->rig->ordinary;
+        c->is_exact &= task_is_exact(c, source->data + i / 2 % SHIFTS * SHIFT);
     }
     return NULL;
 }
 
-static void run_on_threads(task whole)
+static bool is_exact(caller *callers, size_t sample_number)
 {
-    task parts[CALLERS];
     pthread_t threads[CALLERS];
-    size_t share = td_ceil_div(whole.blocks, CALLERS);
     for (size_t i = 0; i < CALLERS; i++) {
-        parts[i] = part_of(whole, td_min(i * share, whole.blocks), share);
-        if (pthread_create(&threads[i], NULL, run, &parts[i])) {
+        callers[i].sample_number = sample_number;
+        if (pthread_create(&threads[i], NULL, call, &callers[i])) {
             fprintf(stderr, "cannot start a thread\n");
             exit(1);
         }
     }
-    for (size_t i = 0; i < CALLERS; i++)
+    bool exact = true;
+    for (size_t i = 0; i < CALLERS; i++) {
         pthread_join(threads[i], NULL);
-}
-
-static bool is_exact(const rig *r, task t)
-{
-    size_t bytes = t.blocks * td_converted_block_bytes(t.conversion.from, t.conversion.to);
-    r->plain_c.convert[t.conversion.from][t.conversion.to](r->want, t.src, t.blocks);
-    memset(t.dst, 0xA5, bytes);
-    run_on_threads(t);
-    return memcmp(t.dst, r->want, bytes) == 0;
-}
-
-static double seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
-static double giga_elements_a_second(task t, td_device device)
-{
-    double best = INFINITY;
-    t.conversion.device = device;
-    for (int i = 0; i < TIMINGS; i++) {
-        double start = seconds();
-        run(&t);
-        best = fmin(best, seconds() - start);
+        exact &= callers[i].is_exact;
     }
-    return (double)t.blocks * td_dtypes[t.conversion.from].block_elements / best / 1e9;
-}
-
-static bool report(const rig *r, td_dtype from, td_target to)
-{
-    size_t blocks = r->bytes / widest_block(from, to) - 1; /* so that the last tile is partial */
-    task t = {r->pool, {from, to, TD_DEVICE_CUDA}, r->got, r->anything, blocks};
-    bool exact = is_exact(r, t);
-    t.src = r->ordinary;
-    exact &= is_exact(r, t);
-    td_conversion chosen = {from, to, TD_DEVICE_AUTO};
-    td_pool_choose_device(&chosen, r->pool, blocks);
-    printf("%-12s %-5s %-7s %7.2f %7.2f  %s\n", td_dtypes[from].name,
-           td_dtypes[td_target_dtype(to)].name, exact ? "same" : "DIFFER",
-           giga_elements_a_second(t, TD_DEVICE_CUDA), giga_elements_a_second(t, TD_DEVICE_CPU),
-           td_device_names[chosen.device]);
     return exact;
 }
 
-static bool report_all(const rig *r)
+static double giga_values_a_second(const caller *c, const td_sample *sample, td_device device)
+{
+    uint64_t best = UINT64_MAX;
+    for (int i = 0; i < TIMINGS; i++) {
+        td_task task = td_sample_task(sample, c->got.data);
+        uint64_t start = td_now_us();
+        if (td_pool_offload(c->rig->pool, device, &task) != TD_OFFLOAD_DONE)
+            td_task_run(&task, td_pool_kernels(c->rig->pool));
+        best = td_min(best, td_now_us() - start);
+    }
+    return (double)sample->task.work.values / (double)td_max(best, 1) / 1e3;
+}
+
+/* The samples after this show that a card which was closed opens again. */
+static bool closes_when_idle(td_accelerator *gpu)
+{
+    for (int waited_ms = 0; gpu->usage(gpu).bytes && waited_ms < 30 * IDLE_MS; waited_ms += 10)
+        usleep(10 * 1000);
+    return !gpu->usage(gpu).bytes;
+}
+
+static bool report_all(const rig *r, caller *callers)
 {
     td_accelerator *gpu = td_pool_accelerator(r->pool);
     unsigned count = 0, wrong = 0;
-    printf("%s, beside %u %s workers; %zu KiB a conversion; Gelem/s, best of %d\n\n",
-           gpu->usage(gpu).name, td_pool_workers(r->pool),
-           td_isa_names[td_pool_kernels(r->pool)->isa], r->bytes / 1024, TIMINGS);
-    printf("%-12s %-5s %-7s %7s %7s  %s\n", "from", "to", "bytes", "cuda", "cpu", "auto");
-    for (td_dtype from = 0; from < TD_DTYPE_COUNT; from++) {
-        for (td_target to = 0; to < TD_TARGET_COUNT; to++) {
-            if (td_can_convert(from, to)) {
-                count++;
-                wrong += !report(r, from, to);
-            }
-        }
+    bool has_closed = false;
+    printf("%s, beside one %s core; %zu KiB a task; billions of values a second, best of %d\n\n",
+           gpu->usage(gpu).name, td_isa_names[td_pool_kernels(r->pool)->isa], r->task_bytes / 1024,
+           TIMINGS);
+    printf("%-36s %-7s %7s %7s  %s\n", "sample", "bytes", "cuda", "cpu", "auto");
+    td_sample sample;
+    for (size_t number = 0, next = 0;
+         td_sample_next(&sample, &next, r->ordinary.data, r->task_bytes); number = next) {
+        bool exact = is_exact(callers, number);
+        printf("%-36s %-7s %7.2f %7.2f  %s\n", sample.name, exact ? "same" : "DIFFER",
+               giga_values_a_second(callers, &sample, TD_DEVICE_CUDA),
+               giga_values_a_second(callers, &sample, TD_DEVICE_CPU),
+               td_device_names[td_pool_choose_device(r->pool, TD_DEVICE_AUTO, sample.task.work)]);
+        wrong += !exact;
+        if (++count == 100)
+            has_closed = closes_when_idle(gpu);
     }
-    /* After an error the CPU supplies the bytes, and their being right proves nothing. */
     td_accelerator_usage usage = gpu->usage(gpu);
-    bool passed = !wrong && !usage.errors && !usage.fallbacks;
-    printf("\n%s on %s: %u of %u conversions differ; %ju CUDA errors\n",
-           passed ? "PASSED" : "FAILED", usage.name, wrong, count, (uintmax_t)usage.errors);
+    bool passed = !wrong && !usage.errors && !usage.fallbacks && has_closed;
+    printf("\n%s on %s: %u of %u samples differ; %ju CUDA errors; the idle card was %s\n",
+           passed ? "PASSED" : "FAILED", usage.name, wrong, count, (uintmax_t)usage.errors,
+           has_closed ? "closed" : "not closed");
     return passed;
 }
 
-static td_status prepare(rig *r, int ordinal, td_error *err)
+static td_status prepare(rig *r, caller *callers, int ordinal, size_t bytes, td_error *err)
 {
     td_accelerator *gpu;
     td_kernels cpu;
     td_kernels_init(&cpu, ~0u);
+    td_kernels_init(&r->plain_c, 1u << TD_ISA_SCALAR);
     uint64_t start = td_now_ms();
-    TD_TRY(td_cuda_new(&gpu, &(td_cuda_options){&td_cuda, ordinal, MEMORY, IDLE_MS, &cpu}, err));
+    td_cuda_options options = {&td_cuda, ordinal, MEMORY, IDLE_MS, &cpu, .checks_now = true};
+    TD_TRY(td_cuda_new(&gpu, &options, err));
     printf("opened, checked and calibrated in %ju ms\n", (uintmax_t)(td_now_ms() - start));
     TD_TRY(td_pool_new(&r->pool, 0, ~0u, gpu, err));
-    r->anything = aligned_alloc(64, 4 * r->bytes);
-    if (!r->anything)
-        return td_fail_memory(err);
-    r->ordinary = r->anything + r->bytes;
-    r->want = r->ordinary + r->bytes;
-    r->got = r->want + r->bytes;
-    td_sample_anything(r->anything, r->bytes, 2);
-    td_sample_ordinary(r->ordinary, r->bytes, 3);
-    td_kernels_init(&r->plain_c, 1u << TD_ISA_SCALAR);
+
+    r->task_bytes = td_min(bytes, gpu->chunk_bytes);
+    r->tasks = td_ceil_div(bytes, r->task_bytes);
+    size_t room = td_sample_room(r->task_bytes);
+    r->ordinary.heap = gpu->pinned;
+    TD_TRY(td_scratch_reserve(&r->anything, room + SHIFTS * SHIFT, err));
+    TD_TRY(td_scratch_reserve(&r->ordinary, room + SHIFTS * SHIFT, err));
+    td_sample_anything(r->anything.data, r->anything.size, 3);
+    td_sample_ordinary(r->ordinary.data, r->ordinary.size, 4);
+    for (size_t i = 0; i < CALLERS; i++) {
+        callers[i] = (caller){r, i, .got.heap = gpu->pinned};
+        TD_TRY(td_scratch_reserve(&callers[i].want, room, err));
+        TD_TRY(td_scratch_reserve(&callers[i].got, room, err));
+    }
     return TD_OK;
 }
 
@@ -173,13 +164,19 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: %s [GPU [KIB]], with KIB from 4 to 1048576\n", argv[0]);
         return 2;
     }
-    rig r = {.bytes = kib * 1024};
+    rig r = {0};
+    caller callers[CALLERS] = {0};
     td_error err;
-    td_status status = prepare(&r, (int)ordinal, &err);
+    td_status status = prepare(&r, callers, (int)ordinal, kib * 1024, &err);
     if (status != TD_OK)
         printf("FAILED: %s\n", err.message);
-    bool passed = status == TD_OK && report_all(&r);
+    bool passed = status == TD_OK && report_all(&r, callers);
+    for (size_t i = 0; i < CALLERS; i++) {
+        td_scratch_free(&callers[i].want);
+        td_scratch_free(&callers[i].got);
+    }
+    td_scratch_free(&r.anything);
+    td_scratch_free(&r.ordinary);
     td_pool_free(r.pool);
-    free(r.anything);
     return !passed;
 }

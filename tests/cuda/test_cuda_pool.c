@@ -4,17 +4,20 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "core/base/scratch.h"
 #include "core/base/util.h"
+#include "core/gpu/calibration.h"
 #include "core/gpu/cuda.h"
-#include "core/gpu/selftest.h"
+#include "core/gpu/samples.h"
 #include "tests/cuda/double.h"
 #include "tests/unit/unit.h"
 
-/* Q4_K to F64 fills a piece with few elements, which keeps the tests quick. */
+/* Q4_K to F64 makes much output from few elements, which keeps the tests quick. */
 enum {
+    MIB = 1 << 20,
     BLOCK_OUT = 256 * 8,
-    PIECE = TD_PIECE_BYTES / BLOCK_OUT,
-    MAX_BLOCKS = 9 * PIECE + 7,
+    CHUNK = TD_CUDA_MIN_MEMORY / 4 / BLOCK_OUT,
+    MAX_BLOCKS = 5 * CHUNK,
     FOREVER_MS = 3600 * 1000,
 };
 
@@ -23,28 +26,27 @@ static uint8_t src[MAX_BLOCKS * 144], want[MAX_BLOCKS * BLOCK_OUT];
 static td_pool *pool;
 static td_accelerator *gpu;
 
-/* Stands for a conversion at which the CPU is hopeless. */
+/* Stands for a conversion at which the CPU is hopeless: 20 ms for about 750 blocks. */
 static void slow_kernel(uint8_t *restrict dst, const uint8_t *restrict source, size_t blocks)
 {
     cpu.convert[TD_Q8_0][TD_TO_F16](dst, source, blocks);
     usleep(20 * 1000);
 }
 
-static td_status try_to_start(uint64_t workspaces, uint64_t idle_ms, td_error *err)
+static td_status try_to_start(uint64_t memory, uint64_t idle_ms, bool checks_now, td_error *err)
 {
     td_kernels timed = cpu;
     timed.convert[TD_Q8_0][TD_TO_F16] = slow_kernel;
-    td_cuda_options options = {&td_cuda, 1, workspaces * TD_WORKSPACE_BYTES, idle_ms, &timed};
-    TD_TRY(td_cuda_new(&gpu, &options, err));
+    TD_TRY(td_cuda_new(&gpu, &(td_cuda_options){&td_cuda, 1, memory, idle_ms, &timed, checks_now},
+                       err));
     return td_pool_new(&pool, 2, ~0u, gpu, err);
 }
 
-static void start(uint64_t workspaces, uint64_t idle_ms)
+static void start(uint64_t idle_ms)
 {
     td_error err;
-    if (try_to_start(workspaces, idle_ms, &err) != TD_OK)
+    if (try_to_start(TD_CUDA_MIN_MEMORY, idle_ms, false, &err) != TD_OK)
         fail_msg("%s", err.message);
-    the_double.launches = the_double.allocations = the_double.most_busy_streams = 0;
 }
 
 static int stop(void **state)
@@ -64,52 +66,55 @@ static bool converts_exactly(size_t first, size_t blocks)
     uint8_t *got = calloc(bytes + 2, 1);
     if (!got)
         return false;
-    td_pool_convert(pool, (td_conversion){TD_Q4_K, TD_TO_F64, TD_DEVICE_CUDA}, got + 1,
-                    src + first * 144, blocks);
+    td_pool_convert(pool, TD_DEVICE_CUDA, got + 1, src + first * 144, TD_Q4_K, TD_TO_F64, blocks);
     bool exact = memcmp(got + 1, want + first * BLOCK_OUT, bytes) == 0 && !got[bytes + 1];
     free(got);
     return exact;
 }
 
-static td_device choice(td_device asked, td_dtype from, uint64_t blocks)
+static td_workload conversion(td_dtype from, uint64_t blocks)
 {
-    td_conversion conversion = {from, TD_TO_F16, asked};
-    td_pool_choose_device(&conversion, pool, blocks);
-    return conversion.device;
+    return (td_workload){TD_WORK_CONVERT, from, TD_TO_F16,
+                         .values = blocks * td_dtypes[from].block_elements};
 }
 
-static void pieces_are_exact_whether_streams_run_late_or_early(void **state)
+static td_device choice(td_device asked, td_dtype from, uint64_t blocks)
+{
+    return td_pool_choose_device(pool, asked, conversion(from, blocks));
+}
+
+static bool comes_to_be_open(bool is_open)
+{
+    for (int i = 0; i < 60 * 1000 && (gpu->usage(gpu).bytes > 0) != is_open; i++)
+        usleep(1000);
+    return double_snapshot().is_open == is_open;
+}
+
+static void tasks_are_exact_whether_streams_run_late_or_early(void **state)
 {
     (void)state;
-    static const size_t counts[] = {0, 1, PIECE - 1, PIECE, PIECE + 1, 4 * PIECE, MAX_BLOCKS - 7};
-    start(8, FOREVER_MS);
+    static const size_t counts[] = {1, CHUNK - 1, CHUNK, 3 * CHUNK + 1};
+    start(FOREVER_MS);
     for (size_t i = 0; i < 2 * TD_COUNT(counts); i++) {
         the_double.eager = i % 2;
         assert_true(converts_exactly(i % 7, counts[i / 2]));
     }
     assert_int_equal(gpu->usage(gpu).conversions, 2 * TD_COUNT(counts));
     assert_int_equal(gpu->usage(gpu).fallbacks, 0);
-}
-
-static void four_pieces_are_in_flight_and_their_memory_is_reused(void **state)
-{
-    (void)state;
-    start(8, FOREVER_MS);
-    assert_int_equal(gpu->usage(gpu).bytes, 0);
-    assert_true(converts_exactly(0, MAX_BLOCKS));
-    assert_int_equal(the_double.launches, 10);
-    assert_int_equal(the_double.most_busy_streams, 4);
-    assert_true(converts_exactly(1, 5 * PIECE));
-    assert_int_equal(the_double.allocations, 2 * 4);
-    assert_int_equal(the_double.device_bytes, 4 * TD_WORKSPACE_BYTES);
     assert_int_equal(gpu->usage(gpu).bytes, the_double.device_bytes);
+
+    assert_true(converts_exactly(0, MAX_BLOCKS)); /* more than the card's memory */
+    assert_int_equal(gpu->usage(gpu).fallbacks, 1);
+    assert_int_equal(gpu->usage(gpu).errors, 0);
 }
 
 static void *convert_several(void *seed)
 {
-    for (int i = 0; i < 6; i++)
-        if (!converts_exactly(random_below(seed, PIECE), 1 + random_below(seed, 3 * PIECE)))
+    for (int i = 0; i < 6; i++) {
+        if (!converts_exactly(random_below(seed, CHUNK), 1 + random_below(seed, 3 * CHUNK)))
             return seed;
+        usleep((useconds_t)random_below(seed, 8000));
+    }
     return NULL;
 }
 
@@ -126,122 +131,160 @@ static void convert_on_threads(void)
         assert_null(wrong[i]);
 }
 
-static void threads_share_the_capped_memory_while_it_is_swept(void **state)
-{
-    for (uint64_t workspaces = 1; workspaces <= 3; workspaces += 2) {
-        start(workspaces, 1);
-        convert_on_threads();
-        assert_int_equal(double_snapshot().most_device_bytes, workspaces * TD_WORKSPACE_BYTES);
-        assert_int_equal(gpu->usage(gpu).conversions, 36);
-        assert_int_equal(stop(state), 0);
-    }
-}
-
-static void idle_memory_is_given_back_again_and_again(void **state)
+static void threads_share_the_memory_while_the_card_comes_and_goes(void **state)
 {
     (void)state;
-    start(8, 20);
-    for (int round = 0; round < 2; round++) {
-        assert_true(converts_exactly(0, 2 * PIECE));
-        for (int i = 0; i < 20 * 1000 && gpu->usage(gpu).bytes; i++)
-            usleep(1000);
-        double_state seen = double_snapshot();
-        assert_int_equal(seen.device_bytes + seen.pinned_bytes + gpu->usage(gpu).bytes, 0);
-    }
-    assert_int_equal(double_snapshot().launches, 4);
+    start(1);
+    convert_on_threads();
+    assert_int_equal(gpu->usage(gpu).conversions, 36);
 }
 
-static void expect_fault_survived(const char *call, unsigned spared, bool gpu_finishes)
+static void an_idle_card_is_closed_and_buffers_outlive_it(void **state)
+{
+    (void)state;
+    start(20);
+    assert_int_equal(the_double.openings, 0);
+    td_scratch held = {.heap = gpu->pinned};
+    assert_int_equal(td_scratch_reserve(&held, CHUNK * BLOCK_OUT, &(td_error){0}), TD_OK);
+    for (unsigned round = 1; round <= 2; round++) {
+        td_pool_convert(pool, TD_DEVICE_CUDA, held.data, src + 144 * round, TD_Q4_K, TD_TO_F64,
+                        CHUNK);
+        assert_true(comes_to_be_open(false));
+        double_state seen = double_snapshot();
+        assert_int_equal(seen.device_bytes + seen.pinned_bytes, 0);
+        assert_int_equal(seen.openings, round);
+        assert_memory_equal(held.data, want + BLOCK_OUT * round, CHUNK * BLOCK_OUT);
+    }
+    td_scratch_free(&held);
+}
+
+static void auto_opens_the_card_once_enough_work_has_come(void **state)
+{
+    (void)state;
+    static uint8_t dst[4000 * 64];
+    start(FOREVER_MS);
+    td_task slow = {conversion(TD_Q8_0, 100), .dst = dst, src};
+    td_task fast = {conversion(TD_BF16, 100), .dst = dst, src};
+    for (int i = 0; i < 1000; i++)
+        assert_int_equal(td_pool_offload(pool, TD_DEVICE_AUTO, &fast), TD_OFFLOAD_DECLINED);
+    assert_int_equal(td_pool_offload(pool, TD_DEVICE_AUTO, &slow), TD_OFFLOAD_DECLINED);
+    usleep(50 * 1000);
+    assert_int_equal(double_snapshot().openings, 0);
+
+    slow.work = conversion(TD_Q8_0, 4000);
+    for (int i = 0; i < 3; i++)
+        td_pool_offload(pool, TD_DEVICE_AUTO, &slow);
+    assert_true(comes_to_be_open(true));
+    assert_int_equal(td_pool_offload(pool, TD_DEVICE_AUTO, &slow), TD_OFFLOAD_DONE);
+    assert_int_equal(gpu->usage(gpu).fallbacks, 0);
+}
+
+static void expect_fault_survived(const char *call)
 {
     td_accelerator_usage before = gpu->usage(gpu);
     the_double.failing = call;
-    the_double.spared = spared;
-    assert_true(converts_exactly(spared, 4 * PIECE + 1));
+    assert_true(converts_exactly(1, CHUNK));
     assert_null(the_double.failing);
     assert_int_equal(the_double.busy_streams, 0);
     td_accelerator_usage after = gpu->usage(gpu);
     assert_int_equal(after.errors, before.errors + 1);
-    assert_int_equal(after.fallbacks, before.fallbacks + !gpu_finishes);
+    assert_int_equal(after.fallbacks, before.fallbacks + 1);
     assert_int_equal(after.bytes, the_double.device_bytes);
-    assert_int_equal(after.bytes, the_double.pinned_bytes);
     assert_false(after.lost);
 }
 
-static void a_fault_in_any_call_costs_no_byte(void **state)
+static void a_fault_in_a_task_costs_no_byte(void **state)
 {
     (void)state;
-    static const char *const allocating[] = {"device_new", "pinned_new", "stream_new"};
-    static const char *const per_piece[] = {"upload", "launch", "download", "wait"};
-    start(8, FOREVER_MS);
-    for (size_t i = 0; i < TD_COUNT(allocating); i++)
-        expect_fault_survived(allocating[i], 0, false);
-    /* Once there is one workspace, the lack of another is no reason to give up. */
-    for (size_t i = 0; i < TD_COUNT(allocating); i++)
-        expect_fault_survived(allocating[i], 1, true);
-    expect_fault_survived("use", 0, false);
-    for (size_t i = 0; i < TD_COUNT(per_piece); i++)
-        for (unsigned piece = 0; piece < 5; piece += 2)
-            expect_fault_survived(per_piece[i], piece, false);
+    static const char *const calls[] = {"use", "upload", "launch", "download", "wait"};
+    start(FOREVER_MS);
+    assert_true(converts_exactly(0, 1));
+    assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CUDA);
+    assert_int_equal(choice(TD_DEVICE_AUTO, TD_BF16, 1), TD_DEVICE_CPU);
+    assert_int_equal(choice(TD_DEVICE_CPU, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
+    for (size_t i = 0; i < TD_COUNT(calls); i++)
+        expect_fault_survived(calls[i]);
+    assert_true(converts_exactly(3, CHUNK));
+    assert_int_equal(gpu->usage(gpu).conversions, 2);
+    /* For a while, only a request that asks for the GPU gets it. */
+    assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
+    assert_int_equal(choice(TD_DEVICE_CUDA, TD_BF16, 1), TD_DEVICE_CUDA);
+}
 
-    assert_true(converts_exactly(3, 5 * PIECE));
-    assert_int_equal(gpu->usage(gpu).conversions, TD_COUNT(allocating) + 1);
+static const char *const opening_calls[] = {"open",   "device_new", "stream_new", "pin", "use",
+                                            "upload", "launch",     "download",   "wait"};
+
+static void a_fault_in_opening_costs_no_byte_and_is_not_tried_again_at_once(void **state)
+{
+    for (size_t i = 0; i < TD_COUNT(opening_calls); i++) {
+        start(FOREVER_MS);
+        expect_fault_survived(opening_calls[i]);
+        assert_true(converts_exactly(0, 1));
+        assert_false(the_double.is_open);
+        assert_int_equal(gpu->usage(gpu).fallbacks, 2);
+        assert_int_equal(stop(state), 0);
+    }
 }
 
 static void a_sticky_fault_ends_the_use_of_the_gpu(void **state)
 {
     (void)state;
-    start(2, FOREVER_MS);
-    assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CUDA);
+    start(200);
+    assert_true(converts_exactly(0, 1));
     the_double.failing = "wait";
     the_double.spared = 5;
     the_double.sticky = true;
     convert_on_threads();
     td_accelerator_usage usage = gpu->usage(gpu);
     assert_true(usage.lost && usage.errors && usage.fallbacks);
-    assert_int_equal(usage.conversions + usage.fallbacks, 36);
+    assert_int_equal(usage.conversions + usage.fallbacks, 37);
     assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
     assert_int_equal(choice(TD_DEVICE_CUDA, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
 
+    assert_true(comes_to_be_open(false));
     assert_true(converts_exactly(0, 1));
     assert_int_equal(gpu->usage(gpu).errors, usage.errors);
 }
 
-static void auto_follows_the_calibration_and_keeps_away_after_a_fault(void **state)
-{
-    (void)state;
-    start(8, FOREVER_MS);
-    assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CUDA);
-    assert_int_equal(choice(TD_DEVICE_AUTO, TD_BF16, 1), TD_DEVICE_CPU);
-    assert_int_equal(choice(TD_DEVICE_CPU, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
-    expect_fault_survived("launch", 0, false);
-    assert_int_equal(choice(TD_DEVICE_AUTO, TD_Q8_0, 1 << 20), TD_DEVICE_CPU);
-    assert_int_equal(choice(TD_DEVICE_CUDA, TD_BF16, 1), TD_DEVICE_CUDA);
-}
-
-static void the_choice_weighs_size_type_and_idle_cores(void **state)
+static void the_choice_weighs_size_type_rank_and_idle_cores(void **state)
 {
     (void)state;
     /* A block of Q4_K moves 656 bytes: 66 ns of waiting, of which 33 ns keep a core busy. */
-    td_calibration c = {.chunk_bytes = 4 << 20, .elapsed = {20000, 0.1}, .on_host = {10000, 0.05}};
-    c.cpu_per_block[TD_Q4_K][TD_TO_F16] = 100;
-    c.cpu_per_block[TD_Q6_K][TD_TO_F16] = 60;
-    c.cpu_per_block[TD_BF16][TD_TO_F16] = 0.2;
-    assert_true(td_calibration_favours_gpu(&c, TD_Q4_K, TD_TO_F16, 100000, 1));
-    assert_false(td_calibration_favours_gpu(&c, TD_Q4_K, TD_TO_F16, 100, 1));
-    assert_false(td_calibration_favours_gpu(&c, TD_Q4_K, TD_TO_F16, 0, 0));
-    assert_false(td_calibration_favours_gpu(&c, TD_Q4_K, TD_TO_F16, 100000, 2));
-    assert_false(td_calibration_favours_gpu(&c, TD_Q6_K, TD_TO_F16, 100000, 1));
-    assert_true(td_calibration_favours_gpu(&c, TD_Q6_K, TD_TO_F16, 100000, 0));
-    assert_false(td_calibration_favours_gpu(&c, TD_BF16, TD_TO_F16, 100000000, 0));
+    td_calibration c = {.merge = 0.2, .product = 0.05};
+    for (td_work_kind kind = 0; kind < TD_WORK_KIND_COUNT; kind++) {
+        c.elapsed[kind] = (td_gpu_time){20000, 0.1};
+        c.on_host[kind] = (td_gpu_time){10000, 0.05};
+    }
+    c.convert[TD_Q4_K][TD_TO_F16] = 100.0 / 256;
+    c.convert[TD_Q6_K][TD_TO_F16] = 60.0 / 256;
+    const struct {
+        td_workload work;
+        unsigned idle_cores;
+        bool favours_gpu;
+    } cases[] = {
+        {conversion(TD_Q4_K, 100000), 1, true},
+        {conversion(TD_Q4_K, 100), 1, false},
+        {conversion(TD_Q4_K, 0), 0, false},
+        {conversion(TD_Q4_K, 100000), 2, false},
+        {conversion(TD_Q6_K, 100000), 1, false},
+        {conversion(TD_Q6_K, 100000), 0, true},
+        {{TD_WORK_MERGE, .to = TD_TO_BF16, 128, MIB}, 4, true},
+        {{TD_WORK_MERGE, .to = TD_TO_BF16, 4, MIB}, 4, false},
+    };
+    for (size_t i = 0; i < TD_COUNT(cases); i++)
+        assert_int_equal(td_calibration_favours_gpu(&c, &cases[i].work, cases[i].idle_cores),
+                         cases[i].favours_gpu);
 }
 
 static void expect_refusal(const char *words)
 {
     td_error err;
-    assert_int_equal(try_to_start(8, FOREVER_MS, &err), TD_DEVICE_UNAVAILABLE);
+    assert_int_equal(try_to_start(TD_CUDA_MIN_MEMORY, FOREVER_MS, true, &err),
+                     TD_DEVICE_UNAVAILABLE);
     if (!strstr(err.message, words))
         fail_msg("no '%s' in: %s", words, err.message);
     assert_false(the_double.is_open);
+    the_double = (double_state){0};
 }
 
 static void flush_subnormals(td_cuda_job job)
@@ -264,6 +307,18 @@ static void spoil_the_last_byte(td_cuda_job job)
         job.dst[(size_t)job.elements * 8 - 1] ^= 0x80;
 }
 
+static void ignore_the_group_index(const td_area_job *job)
+{
+    td_area_job wrong = *job;
+    wrong.layout.group_index = (td_plane){0};
+    run_decode_on_host(&wrong);
+}
+
+static void spoil_a_long_sum(const td_lora_tile *tile)
+{
+    tile->values[0] ^= tile->rank > 100;
+}
+
 static void the_self_check_refuses_a_gpu_that_differs(void **state)
 {
     (void)state;
@@ -273,18 +328,42 @@ static void the_self_check_refuses_a_gpu_that_differs(void **state)
     expect_refusal("Q4_K to F16 differs");
     the_double.tamper = spoil_the_last_byte;
     expect_refusal("Q2_0 to F64 differs");
+    the_double.tamper_decode = ignore_the_group_index;
+    expect_refusal("act-order to F32 differs");
+    the_double.tamper_merge = spoil_a_long_sum;
+    expect_refusal("merge of rank 128 into F32 differs");
+
+    start(FOREVER_MS); /* which leaves the check to the first task */
+    the_double.tamper = spoil_the_last_byte;
+    assert_true(converts_exactly(0, 1));
+    assert_true(gpu->usage(gpu).lost);
+    assert_int_equal(gpu->usage(gpu).conversions, 0);
+    assert_false(the_double.is_open);
 }
 
 static void a_fault_at_start_up_is_named_and_leaves_nothing_behind(void **state)
 {
     (void)state;
-    static const char *const calls[] = {"open",       "use",        "device_new",
-                                        "pinned_new", "stream_new", "upload",
-                                        "launch",     "download",   "wait"};
-    for (size_t i = 0; i < 2 * TD_COUNT(calls); i++) {
-        the_double = (double_state){.failing = calls[i / 2], .sticky = i % 2};
+    for (size_t i = 0; i < 2 * TD_COUNT(opening_calls); i++) {
+        the_double = (double_state){.failing = opening_calls[i / 2], .sticky = i % 2};
         expect_refusal("fault was injected");
     }
+}
+
+static void a_heap_lends_the_first_gap_that_fits(void **state)
+{
+    (void)state;
+    static uint8_t block[4 * TD_HEAP_GRANULE];
+    td_heap heap;
+    assert_int_equal(td_heap_init(&heap, block, sizeof block, &(td_error){0}), TD_OK);
+    assert_ptr_equal(td_heap_take(&heap, 1), block);
+    assert_ptr_equal(td_heap_take(&heap, TD_HEAP_GRANULE + 1), block + TD_HEAP_GRANULE);
+    td_heap_give_back(&heap, block, 1);
+    assert_null(td_heap_take(&heap, TD_HEAP_GRANULE + 1));
+    td_heap_give_back(&heap, block + TD_HEAP_GRANULE, TD_HEAP_GRANULE + 1);
+    assert_ptr_equal(td_heap_take(&heap, sizeof block), block);
+    assert_false(td_heap_holds(&heap, block + sizeof block));
+    td_heap_free(&heap);
 }
 
 int main(void)
@@ -296,16 +375,17 @@ int main(void)
     plain_c.convert[TD_Q4_K][TD_TO_F64](want, src, MAX_BLOCKS);
 
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_teardown(pieces_are_exact_whether_streams_run_late_or_early, stop),
-        cmocka_unit_test_teardown(four_pieces_are_in_flight_and_their_memory_is_reused, stop),
-        cmocka_unit_test_teardown(threads_share_the_capped_memory_while_it_is_swept, stop),
-        cmocka_unit_test_teardown(idle_memory_is_given_back_again_and_again, stop),
-        cmocka_unit_test_teardown(a_fault_in_any_call_costs_no_byte, stop),
+        cmocka_unit_test_teardown(tasks_are_exact_whether_streams_run_late_or_early, stop),
+        cmocka_unit_test_teardown(threads_share_the_memory_while_the_card_comes_and_goes, stop),
+        cmocka_unit_test_teardown(an_idle_card_is_closed_and_buffers_outlive_it, stop),
+        cmocka_unit_test_teardown(auto_opens_the_card_once_enough_work_has_come, stop),
+        cmocka_unit_test_teardown(a_fault_in_a_task_costs_no_byte, stop),
+        cmocka_unit_test(a_fault_in_opening_costs_no_byte_and_is_not_tried_again_at_once),
         cmocka_unit_test_teardown(a_sticky_fault_ends_the_use_of_the_gpu, stop),
-        cmocka_unit_test_teardown(auto_follows_the_calibration_and_keeps_away_after_a_fault, stop),
-        cmocka_unit_test(the_choice_weighs_size_type_and_idle_cores),
+        cmocka_unit_test(the_choice_weighs_size_type_rank_and_idle_cores),
         cmocka_unit_test_teardown(the_self_check_refuses_a_gpu_that_differs, stop),
         cmocka_unit_test_teardown(a_fault_at_start_up_is_named_and_leaves_nothing_behind, stop),
+        cmocka_unit_test(a_heap_lends_the_first_gap_that_fits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

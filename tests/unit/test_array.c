@@ -142,7 +142,7 @@ static void a_new_kind_is_sliced_and_converted_like_any_other(void **state)
     const td_array *values = scale(&f->arena, scale(&f->arena, f->indices, 4), -0.125f);
     const td_view *view = plan(f, values, "10:20:3,4000:", NULL, TD_F64);
     assert_int_equal(view->length, 4 * 1000 * sizeof(double));
-    assert_true(view->cost.computes && view->cost.device == TD_DEVICE_CPU);
+    assert_true(view->cost.computes && view->cost.converts);
     assert_int_equal(seen.elements, 0);
 
     const double *got = read_all(f, view, 1001);

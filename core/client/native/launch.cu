@@ -5,18 +5,6 @@
 
 #include "core/client/native/launch.h"
 
-/* Without this, each thread copies the job, because its address is taken. */
-#if defined(__grid_constant__) && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700)
-#define IN_PLACE __grid_constant__
-#else
-#define IN_PLACE
-#endif
-
-static __global__ void __launch_bounds__(TD_GPU_THREADS) decode_area(const IN_PLACE td_area_job job)
-{
-    td_gpu_decode_value(&job, blockIdx.x * TD_GPU_THREADS + threadIdx.x);
-}
-
 static td_cuda_error launch(const void *kernel, uint32_t blocks, void *job, int ordinal,
                             void *stream)
 {
@@ -34,6 +22,5 @@ td_cuda_error td_launch_blocks(td_cuda_job job, int ordinal, void *stream)
 
 td_cuda_error td_launch_area(td_area_job job, int ordinal, void *stream)
 {
-    uint32_t blocks = (TD_AREA_VALUES(job.area) + TD_GPU_THREADS - 1) / TD_GPU_THREADS;
-    return launch((const void *)decode_area, blocks, &job, ordinal, stream);
+    return launch((const void *)td_decode_area, TD_AREA_BLOCKS(job.area), &job, ordinal, stream);
 }

@@ -161,19 +161,13 @@ void td_part_decode(uint8_t *dst, const td_part *part, const td_recipe *recipe, 
         td_quant_decode(dst, &kernels, &input, target, row, area.left, width);
 }
 
-/* The reference takes whole planes. So each box poses as one, whose lines are as long as the box's
- * and whose first byte lies before the buffer. No byte outside the box is ever addressed. */
 static td_area_job area_job(uint8_t *dst, const td_part *part, const td_quant_layout *layout,
                             td_target to, const uint8_t *buffer)
 {
     td_area_job job = {.dst = dst, .layout = *layout, .area = part->area, .to = to};
-    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++) {
-        td_box box = part->boxes[id];
-        td_plane *plane = &job.layout.planes[id];
-        plane->line_bytes = box.width / (plane->packing == TD_PACK_TILES ? TD_TILE_LINES : 1);
-        uintptr_t origin = (uintptr_t)buffer + part->offsets[id] - box.line * box.width - box.byte;
-        job.planes[id] = (const uint8_t *)origin; /* NOLINT(performance-no-int-to-ptr) */
-    }
+    for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
+        td_area_job_place(&job, id, part->boxes[id], buffer + part->offsets[id],
+                          part->boxes[id].width);
     return job;
 }
 
