@@ -145,16 +145,23 @@ td_text td_view_header(const td_view *view)
     return view->length && s->kind == TEXT ? (td_text){s->text, end_of(view, s)} : td_text_of("");
 }
 
-static bool find_extent(td_extent *extent, const td_view *view, uint64_t at, uint64_t length)
+/* Neighbours count as one run if they are neighbours in the file too, as in most exports. */
+static bool find_extent(td_extent *extent, const td_view *view, uint64_t first, uint64_t length)
 {
-    const segment *s = segment_at(view, at);
-    if (s->kind == TEXT || at + length > end_of(view, s))
-        return false;
-    if (s->kind == RANGE)
-        return find_extent(extent, s->view, s->offset + at - s->start, length);
-    if (!td_array_find_extent(extent, s->array))
-        return false;
-    extent->offset += at - s->start;
+    for (uint64_t at = first, step; at < first + length; at += step) {
+        const segment *s = segment_at(view, at);
+        uint64_t from = s->offset + at - s->start;
+        step = td_min(first + length, end_of(view, s)) - at;
+        td_extent part;
+        if (s->kind == ARRAY && td_array_find_extent(&part, s->array))
+            part.offset += from;
+        else if (s->kind != RANGE || !find_extent(&part, s->view, from, step))
+            return false;
+        if (at == first)
+            *extent = part;
+        else if (part.file != extent->file || part.offset != extent->offset + at - first)
+            return false;
+    }
     return true;
 }
 

@@ -69,6 +69,14 @@ def test_all_else_is_checked_as_it_is_sent(serve, path, tmp_path):
         assert answer.ok() and "X-Unchecked" not in answer.headers
 
 
+def test_a_range_of_an_export_may_span_tensors_that_are_neighbours_in_the_file(serve, path):
+    daemon = serve(path.parent)
+    for match, is_one_run in [("*", True), ("[ac]", False)]:
+        part = ask(daemon, "export", match=match, range="5000-")
+        assert part.ok() == ask(daemon, "export", {}, match=match).ok()[5000:]
+        assert ("X-Unchecked" in part.headers) == is_one_run
+
+
 def test_a_truncation_ends_an_unchecked_answer_short(serve, path):
     daemon = serve(path.parent)
     connection = daemon.connect()
