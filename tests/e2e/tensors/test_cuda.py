@@ -1,6 +1,6 @@
 """CUDA as a user meets it: with no GPU, with the test double for one, and with a real one."""
 
-import os
+import contextlib
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,18 +10,19 @@ import gguf
 import numpy as np
 import pytest
 
-from support.daemon import BINARY, BUILD, Daemon, environment, tensord
+from e2e.tensors.test_lora import check_tensor
+from e2e.tensors.test_quantized import LAYERS
+from support import gpus, loras, quantized
+from support.containers import read_safetensors
+from support.daemon import BINARY, BUILD, Daemon, environment, tensord, wait_until
 from support.files import Raw, write_gguf
 from support.numbers import assert_same_bytes, converted
 
 PROGRAMS = BUILD / "tests/cuda"
 DOUBLE = PROGRAMS / "tensord_double"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-# The driver maps memory where AddressSanitizer keeps a gap.
-ANY_GPU = {
-    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
-    "ASAN_OPTIONS": "exitcode=66:protect_shadow_gap=0",
-}
+KINDS = ["double", "hardware"]
+TARGETS = ["f32", "f16", "bf16", "f64"]
 SHAPES = {"Q4_K": (2500, 1024), "Q6_K": (9, 512), "IQ2_XS": (33, 256), "Q5_1": (301, 96)}
 
 
@@ -42,16 +43,22 @@ def model(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("cuda") / "m.gguf", tensors).parent, values
 
 
-@pytest.fixture(scope="module", params=["double", "hardware"])
-def gpu(request, model):
-    """A daemon that has a GPU."""
-    options = {"binary": DOUBLE} if request.param == "double" else {"env": ANY_GPU}
-    with Daemon(model[0], "--cuda-memory", "6M", **options) as daemon:
-        # A GPU that opened has its name in the message, and must not be refused.
+@contextlib.contextmanager
+def daemon_with_gpu(kind, *arguments):
+    options = {"binary": DOUBLE} if kind == "double" else {"env": gpus.WITH_GPU}
+    with Daemon(*arguments, **options) as daemon:
+        # A GPU that was found has its name in the message, and must not be refused.
         absent = re.search(r"cannot use cuda:0: (.*)", daemon.log)
-        if absent and request.param == "hardware":
+        if absent and kind == "hardware":
             pytest.skip(f"no GPU: {absent[1]}")
-        assert "passed the self-check" in daemon.log
+        assert "using cuda:0" in daemon.log
+        yield daemon
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def gpu(request, model):
+    """A daemon that has a GPU, and little memory on it. Tests may add models beside `m`."""
+    with daemon_with_gpu(request.param, model[0], "--cuda-memory", "6M") as daemon:
         yield daemon
 
 
@@ -78,6 +85,63 @@ def expect(daemon, model, name, dtype, device, asked="cuda"):
     assert_same_bytes(answer.ok(), converted(model[1][name], dtype), (name, dtype))
     assert answer.headers["X-Tensor-Device"] == device
     return answer
+
+
+@contextlib.contextmanager
+def all_on_the_gpu(daemon):
+    """The CPU gives the same bytes when it steps in, so only the counters show that it did not."""
+    before = cuda_info(daemon)["conversions"]
+    yield
+    info = cuda_info(daemon)
+    assert info["conversions"] > before
+    assert (info["errors"], info["fallbacks"], info["lost"]) == (0, 0, False), daemon.log
+
+
+def expect_on_both_devices(daemon, model, name, values, **params):
+    tags = set()
+    for device in ("cuda", "cpu"):
+        answer = daemon.tensor(model, name, device=device, **params)
+        assert_same_bytes(answer.ok(), converted(values, params["dtype"]), (model, device, params))
+        assert answer.headers["X-Tensor-Device"] == device
+        tags.add(answer.headers["ETag"])
+    assert len(tags) == 1
+
+
+# This reads the memory of the whole card, so it comes before the tests that share a daemon.
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_idle_daemon_holds_no_gpu_memory(model, kind):
+    has_card = kind == "hardware" and gpus.card()
+    others_mib = gpus.used_mib() if has_card else 0
+
+    def holds_memory(daemon):
+        """By its own account, and by the driver's."""
+        said = cuda_info(daemon)["memory"]["bytes"] > 0
+        return {said, gpus.used_mib() - others_mib > gpus.IDLE_MIB if has_card else said}
+
+    with daemon_with_gpu(kind, model[0], "--device=auto") as daemon:
+        daemon.tensor("m", "Q4_K").ok()
+        daemon.tensor("m", "Q6_K", dtype="compute").ok()  # too little work to open a card for
+        assert holds_memory(daemon) == {False}
+        expect(daemon, model, "Q4_K", "f16", "cuda")
+        assert holds_memory(daemon) == {True}
+        wait_until(lambda: holds_memory(daemon) == {False}, 60)
+
+        assert daemon.get("/info").json()["compute_dtype"] == "F16"
+        with all_on_the_gpu(daemon):
+            expect(daemon, model, "Q4_K", "f16", "cuda")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_device_cuda_checks_the_card_at_the_start_and_gives_it_back(model, kind):
+    if kind == "hardware" and not gpus.card():
+        pytest.skip("no GPU: nvidia-smi shows none")
+    others_mib = gpus.used_mib() if kind == "hardware" else 0
+    with daemon_with_gpu(kind, model[0], "--device=cuda") as daemon:
+        assert "passed the self-check" in daemon.log
+        assert cuda_info(daemon)["memory"]["bytes"] == 0
+        if kind == "hardware":
+            wait_until(lambda: gpus.used_mib() - others_mib <= gpus.IDLE_MIB, 5)
 
 
 def test_without_a_gpu_auto_says_why_and_serves(serve, model):
@@ -108,7 +172,7 @@ def test_too_little_memory_is_a_usage_error(model):
     assert "at least 2097152 bytes" in result.stderr
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f64"])
+@pytest.mark.parametrize("dtype", TARGETS)
 def test_both_devices_give_the_same_bytes_and_etag(gpu, model, dtype):
     before = cuda_info(gpu)["conversions"]
     for name in sorted(model[1].keys() - {dtype.upper()}):
@@ -127,6 +191,61 @@ def test_ranges_and_slices_that_cut_blocks(gpu, model):
     cut = gpu.tensor("m", "Q4_K", slice="5:90:7,3:700", **ask)
     assert_same_bytes(cut.ok(), converted(values[5:90:7, 3:700], "f16"))
     assert cut.headers["X-Tensor-Device"] == "cuda"
+
+
+def test_every_quantization_scheme_is_decoded_on_the_gpu(gpu, model):
+    for case, layer in LAYERS.items():
+        layer.write(model[0] / case)
+    gpu.rescan()
+    for case, layer in LAYERS.items():
+        name = f"l.{layer.name}"
+        for dtype in TARGETS:
+            with all_on_the_gpu(gpu):
+                expect_on_both_devices(gpu, case, name, layer.values, dtype=dtype)
+        with all_on_the_gpu(gpu):
+            check_tensor(gpu, case, name, layer.values, None, 2, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "rank"),
+    [
+        ("BF16", (611, 1001), 16),
+        ("F16", (130, 517), 128),
+        ("F32", (611, 1001), 5),
+        ("BF16", (3, 2100), 65),
+        ("BF16", (1, 1), 1),
+    ],
+    ids=str,
+)
+def test_a_lora_is_merged_on_the_gpu(gpu, model, dtype, shape, rank):
+    case = f"{dtype}-{rank}"
+    base, factors = loras.normal(*shape, dtype=dtype), loras.pair("w", *shape, rank=rank)
+    loras.write(model[0] / f"base-{case}", {"w.weight": base})
+    loras.write(model[0] / f"lora-{case}", factors)
+    gpu.rescan()
+    want, form = loras.applied(base, factors, 0.3), {"lora": f"lora-{case}", "lora_scale": 0.3}
+    for target in TARGETS:
+        with all_on_the_gpu(gpu):
+            expect_on_both_devices(gpu, f"base-{case}", "w.weight", want, dtype=target, **form)
+    with all_on_the_gpu(gpu):
+        check_tensor(gpu, f"base-{case}", "w.weight", want, dtype, 6, device="cuda", **form)
+
+
+def test_two_loras_on_a_quantized_base_are_exported_from_the_gpu(gpu, model):
+    layer = quantized.gptq((512, 1024), shuffled=True)
+    layer.write(model[0] / "stack/base")
+    want = layer.values
+    for rank in (8, 33):
+        factors = loras.pair("l", 512, 1024, rank=rank)
+        loras.write(model[0] / f"stack/rank{rank}", factors)
+        want = loras.applied(want, factors)
+    gpu.rescan()
+    form = {"lora": ["stack/rank8", "stack/rank33"], "dtype": "bf16"}
+    with all_on_the_gpu(gpu):
+        answer = gpu.get("/models/stack/base/export", device="cuda", **form)
+    assert answer.headers["X-Tensor-Device"] == "cuda"
+    got = read_safetensors(answer.ok()).tensors["l.weight"]
+    assert_same_bytes(bytes(got.data), converted(want, "bf16"))
 
 
 def test_clients_at_once_stay_within_the_cap(gpu, model):
@@ -169,20 +288,28 @@ def test_a_gpu_that_fails_the_self_check_is_refused(serve, model, faults, tmp_pa
     result = run(DOUBLE, "serve", model[0], "--listen=127.0.0.1:0", "--device=cuda", env=faults)
     assert result.returncode == 1
     assert "Q6_K to F32 differs" in result.stderr
+
+    # By default the check comes with the first work, when `compute` already has its meaning.
     daemon = serve(model[0], binary=DOUBLE, env=faults)
-    assert re.search("converting on the CPU.*Q6_K to F32 differs", daemon.log)
-    assert daemon.get("/info").json()["compute_dtype"] == "F32"
+    answer = daemon.tensor("m", "Q6_K", dtype="f32", device="cuda")
+    assert_same_bytes(answer.ok(), converted(model[1]["Q6_K"], "f32"))
+    assert re.search("cuda:0 is lost.*Q6_K to F32 differs", daemon.log)
+    expect(daemon, model, "Q6_K", "f32", "cpu")
+    info = cuda_info(daemon)
+    assert (info["lost"], info["conversions"], info["memory"]["bytes"]) == (True, 0, 0)
+    assert daemon.get("/info").json()["compute_dtype"] == "F16"
 
 
 def test_errors_in_service_are_counted_and_change_no_byte(serve, model, faults, tmp_path):
     daemon = serve(model[0], binary=DOUBLE, env=faults)
+    expect(daemon, model, "Q6_K", "f16", "cuda")  # which opens the card
     (tmp_path / "launch").touch()
     for _ in range(5):
         expect(daemon, model, "Q6_K", "f16", "cuda")
     (tmp_path / "launch").unlink()
     expect(daemon, model, "Q6_K", "f16", "cuda")
     info = cuda_info(daemon)
-    assert [info[key] for key in ("errors", "fallbacks", "conversions", "lost")] == [5, 5, 1, False]
+    assert [info[key] for key in ("errors", "fallbacks", "conversions", "lost")] == [5, 5, 2, False]
     assert daemon.log.count("a fault was injected") == 1
 
     (tmp_path / "sticky").touch()
@@ -195,20 +322,38 @@ def test_errors_in_service_are_counted_and_change_no_byte(serve, model, faults, 
     assert daemon.get("/info").json()["compute_dtype"] == "F16"
 
 
+@pytest.mark.parametrize("call", ["open", "pin", "upload", "launch", "download", "wait"])
+def test_a_merge_that_meets_an_error_is_applied_once(serve, faults, tmp_path, call):
+    layer, factors = quantized.awq((256, 512)), loras.pair("l", 256, 512)
+    layer.write(tmp_path / "models/base")
+    loras.write(tmp_path / "models/lora", factors)
+    daemon = serve(tmp_path / "models", binary=DOUBLE, env=faults)
+    form = {"dtype": "f32", "device": "cuda", "lora": "lora"}
+    if call not in ("open", "pin"):
+        daemon.tensor("base", "l.weight", **form).ok()
+    (tmp_path / call).touch()
+    answer = daemon.tensor("base", "l.weight", **form)
+    assert_same_bytes(answer.ok(), converted(loras.applied(layer.values, factors), "f32"))
+    info = cuda_info(daemon)
+    assert info["errors"] and info["fallbacks"] and not info["lost"]
+
+
 def test_the_parity_program_passes_on_the_double():
     result = run(PROGRAMS / "cuda_parity_double", "1", "32")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"^IQ1_M +BF16 +same ", result.stdout, re.MULTILINE)
+    assert re.search(r"^IQ1_M to BF16 +same ", result.stdout, re.MULTILINE)
     assert "PASSED on Test double: 0 of " in result.stdout
 
 
-@pytest.mark.parametrize(("fault", "said"), [("tamper", "DIFFER"), ("download", ": 0 of ")])
+@pytest.mark.parametrize(
+    ("fault", "said"), [("tamper", "DIFFER"), ("download", r"; [1-9]\d* CUDA errors")]
+)
 def test_the_parity_program_fails_when_the_gpu_goes_wrong(faults, tmp_path, fault, said):
     (tmp_path / fault).touch()
     (tmp_path / "other_threads").touch()  # so the self-check passes
     result = run(PROGRAMS / "cuda_parity_double", "0", "8", env=faults)
     assert result.returncode == 1
-    assert said in result.stdout
+    assert re.search(said, result.stdout)
     assert "FAILED on Test double" in result.stdout
 
 
