@@ -183,6 +183,7 @@ static void expect_fault_survived(const char *call)
 {
     td_accelerator_usage before = gpu->usage(gpu);
     the_double.failing = call;
+    the_double.spared = 0;
     assert_true(converts_exactly(1, CHUNK));
     assert_null(the_double.failing);
     assert_int_equal(the_double.busy_streams, 0);
