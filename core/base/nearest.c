@@ -107,6 +107,11 @@ static td_likeness likeness_of(td_text name, td_text wanted)
     return longer >= 7 && is_within_edits(name, wanted, 2) ? TD_TWO_TYPOS : TD_UNLIKE;
 }
 
+static bool adds_parts_to(td_text name, td_text start)
+{
+    return td_text_starts_with(name, start) && end_of_part(name, start.length) == start.length + 1;
+}
+
 void td_nearest_offer(td_nearest *nearest, td_text name)
 {
     td_likeness likeness = likeness_of(name, nearest->wanted);
@@ -114,8 +119,19 @@ void td_nearest_offer(td_nearest *nearest, td_text name)
         nearest->likeness = likeness;
         nearest->count = 0;
     }
-    if (likeness != TD_UNLIKE && likeness == nearest->likeness &&
-        nearest->count < nearest->max_count)
+    if (likeness == TD_UNLIKE || likeness < nearest->likeness)
+        return;
+
+    /* "org/gpt2" and "org/gpt2/model.safetensors" are one suggestion, so keep only the shorter. */
+    size_t kept = 0;
+    for (size_t i = 0; i < nearest->count; i++) {
+        if (adds_parts_to(name, nearest->names[i]))
+            return;
+        if (!adds_parts_to(nearest->names[i], name))
+            nearest->names[kept++] = nearest->names[i];
+    }
+    nearest->count = kept;
+    if (kept < nearest->max_count)
         nearest->names[nearest->count++] = name;
 }
 
