@@ -98,7 +98,7 @@ td_status td_set_find(td_entry *entry, const td_tensor_set *set, td_text name, t
     td_nearest nearest = {.wanted = name, .max_count = TD_MAX_NEAREST};
     td_nearest_search(&nearest, name_at, suggested, suggested->count);
     return td_fail(err, TD_TENSOR_NOT_FOUND, "no tensor is named '%.*s'%s", TD_SHOW(name),
-                   td_nearest_hint(&nearest));
+                   nearest.count ? td_nearest_hint(&nearest) : "; the tensors route lists them");
 }
 
 void td_set_hash(td_hash *hash, const td_tensor_set *set)

@@ -99,9 +99,9 @@ static td_status fail_full(const td_admission *a, const td_waiter *w, td_error *
 {
     if (!slot_fits(a, w))
         return td_fail(err, TD_OVERLOADED,
-                       "%" PRIu64 " conversions are under way, and no slot came free; try again, "
+                       "no slot came free, with %" PRIu64 " conversion%s under way; try again, "
                        "or have --max-conversions raised",
-                       a->usage.conversions);
+                       a->usage.conversions, td_plural(a->usage.conversions));
     return td_fail(err, TD_OVERLOADED,
                    "other responses hold all buffer memory; try again, or have --buffer-memory "
                    "raised");

@@ -103,7 +103,9 @@ def benchmark(name: str, seconds: float, suite: str) -> Step:
 
 PARITY = str(ROOT / "build/tests/cuda/cuda_parity")
 DAEMON_TESTS = "tests/e2e/tensors/test_cuda.py"
-CLIENT_TESTS = ("tests/e2e/client/test_decode.py", "tests/e2e/client/test_load.py")
+CLIENT_TESTS = [
+    f"tests/e2e/client/test_{name}.py" for name in ("decode", "load", "lazy", "from_pretrained")
+]
 # The steps of a stage run at once. One that measures time or the card's memory runs alone.
 # The stages' limits and grace periods add up to less than eight minutes.
 STAGES = [

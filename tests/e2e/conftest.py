@@ -58,6 +58,13 @@ def torch():
 
 
 @pytest.fixture(scope="session")
+def cuda(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    return "cuda"
+
+
+@pytest.fixture(scope="session")
 def run_transformers(tmp_path_factory):
     """Runs `script SERVED RESULT *arguments` as a client of a new daemon, and returns the JSON that
     it writes to RESULT. The daemon serves the empty folder SERVED, and `roots`."""

@@ -279,3 +279,16 @@ def test_a_published_model_gives_its_disk_logits(hf, hub_file, serve, assert_sam
     snapshot = [hub_file(repo, name) for name in names][0].parent
     got = tensord.from_pretrained(f"{serve(snapshot.parents[2]).url}/models/{repo}")
     assert_same(got, hf.AutoModelForCausalLM.from_pretrained(snapshot))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_model_lands_on_a_gpu(torch, cuda, tiny, folder, load, kind):
+    model = tiny.make(kind)
+    model.save_pretrained(folder)
+    for dtype in ("auto", "float32"):
+        want = type(model).from_pretrained(folder, dtype=dtype, device_map=cuda)
+        got = load(dtype=dtype, device_map=cuda)
+        torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+        with torch.no_grad():
+            logits = [each(tiny.TOKENS.to(cuda))[0] for each in (got, want)]
+        torch.testing.assert_close(*logits, rtol=0, atol=0)

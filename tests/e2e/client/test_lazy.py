@@ -142,6 +142,14 @@ def test_the_reader_fills_plain_tensors_with_any_planner(torch, stored, daemon):
         tensord.StorageReader(f"{daemon.url}/models/other")
 
 
+def test_the_reader_fills_tensors_on_a_gpu(torch, cuda, stored, daemon):
+    import torch.distributed.checkpoint as dcp
+
+    state = {name: torch.zeros_like(tensor, device=cuda) for name, tensor in stored.items()}
+    dcp.load(state, storage_reader=tensord.StorageReader(f"{daemon.url}/models/m.safetensors"))
+    torch.testing.assert_close(state, stored, rtol=0, atol=0, check_device=False)
+
+
 def test_a_missing_engine_is_named():
     code = "import sys, tensord; sys.modules['torch'] = None; tensord.from_pretrained"
     done = subprocess.run(

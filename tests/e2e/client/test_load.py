@@ -102,13 +102,11 @@ def test_a_strided_target_of_another_dtype_is_filled(url, torch, any_size):
     np.testing.assert_array_equal(parameter.detach(), want)
 
 
-def test_tensors_land_on_a_gpu(url, root, torch, any_size):
-    if not torch.cuda.is_available():
-        pytest.skip("torch sees no GPU")
+def test_tensors_land_on_a_gpu(url, root, torch, cuda, any_size):
     from safetensors.torch import load_file
 
-    want = load_file(root / "org/a model/model.safetensors", "cuda")
-    torch.testing.assert_close(tensord.load(url, device="cuda"), want, rtol=0, atol=0)
+    want = load_file(root / "org/a model/model.safetensors", cuda)
+    torch.testing.assert_close(tensord.load(url, device=cuda), want, rtol=0, atol=0)
 
 
 def test_match_and_strip_prefix_choose_the_tensors(url):
