@@ -7,7 +7,7 @@
 
 enum {
     REPORTS = TD_INSPECT | TD_COMPATIBLE | TD_CHECK,
-    CONVERTERS = TD_SERVE | TD_CHECK | TD_CONVERT,
+    CONVERTERS = TD_SERVE | TD_CHECK | TD_CONVERT | TD_PUBLISH,
     ALL = REPORTS | CONVERTERS,
     DAY = 24 * 60 * 60,
 };
@@ -24,6 +24,8 @@ const td_command_info td_commands[] = {
      "Read every tensor and report faults. Exits with 1 on any."},
     {"convert", "MODEL OUT [options]", TD_CONVERT, TD_CONVERT,
      "Write a model as one .safetensors or .bpk file."},
+    {"publish", "SOURCE STORE ORG/NAME [--tag TAG]... [options]", TD_PUBLISH, TD_PUBLISH,
+     "Check a model, add it to a store as a new version, and print its commit."},
     {"check-config", "[--config FILE] [options of serve]", TD_CHECK_CONFIG, TD_SERVE,
      "Check the settings and the files that they name, without serving."},
     {0},
@@ -129,6 +131,10 @@ const td_setting td_settings[] = {
      .flag_only = true, .help = "Cut matching tensors on this axis, or none. The first match wins."},
     {"force", NULL, td_set_switch, FIELD(force), .commands = TD_CONVERT, .flag_only = true,
      .help = "Overwrite OUT, unless it is a file of the model."},
+    {"tag", "TAG", td_set_text, FIELD(tags), .commands = TD_PUBLISH, .is_list = true,
+     .flag_only = true, .help = "Also give the new version this name. An existing tag is moved."},
+    {"allow-nonfinite", NULL, td_set_switch, FIELD(allow_nonfinite), .commands = TD_PUBLISH,
+     .flag_only = true, .help = "Publish a model even if its tensors hold NaN or infinite values."},
     {"help", NULL, td_set_switch, FIELD(help), .commands = ALL, .flag_only = true,
      .help = "Print this text."},
     {0},

@@ -13,6 +13,7 @@ typedef enum td_command {
     TD_CHECK = 1 << 3,
     TD_CONVERT = 1 << 4,
     TD_CHECK_CONFIG = 1 << 5,
+    TD_PUBLISH = 1 << 6,
 } td_command;
 
 typedef struct td_command_info {
@@ -50,7 +51,8 @@ typedef struct td_config {
     td_buffer compute_dtype_for;                               /* td_dtype_rule */
     const char *file, *listen, *token_file, *tls_cert, *tls_key, *access_log;
     const char *family, *dtype, *match, *shard, *plan, *strip_prefix, *names;
-    td_buffer splits, loras, lora_scales; /* const char * */
+    td_buffer splits, loras, lora_scales, tags; /* const char * */
+    bool allow_nonfinite;
     td_device_choice device;
     td_dtype compute_dtype; /* TD_DTYPE_UNKNOWN: it follows the device */
     unsigned isa_mask;

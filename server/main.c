@@ -20,6 +20,8 @@ static int dispatch(td_command command, const td_config *config)
         return td_check_command(config);
     case TD_CONVERT:
         return td_convert_command(config);
+    case TD_PUBLISH:
+        return td_publish(config);
     case TD_CHECK_CONFIG:
         return td_check_config(config);
     }
@@ -70,6 +72,7 @@ int main(int argc, char **argv)
             return run(command, argc - 2, argv + 2);
         td_nearest_offer(&nearest, td_text_of(command->name));
     }
-    td_log("there is no command '%s'%s See `tensord --help`", name, td_nearest_hint(&nearest));
+    td_log("there is no command '%s'%s See `tensord --help`", name,
+           nearest.count ? td_nearest_hint(&nearest) : ".");
     return TD_EXIT_USAGE;
 }

@@ -14,10 +14,20 @@ __attribute__((constructor)) static void fetch_sha256(void)
     sha256 = EVP_MD_fetch(NULL, "SHA256", NULL);
 }
 
-td_hash td_hash_begin(void)
+static td_hash begin(const EVP_MD *method)
 {
     EVP_MD_CTX *context = EVP_MD_CTX_new();
-    return (td_hash){context, !context || !sha256 || !EVP_DigestInit_ex(context, sha256, NULL)};
+    return (td_hash){context, !context || !method || !EVP_DigestInit_ex(context, method, NULL)};
+}
+
+td_hash td_hash_begin(void)
+{
+    return begin(sha256);
+}
+
+td_hash td_hash_begin_sha1(void)
+{
+    return begin(EVP_sha1());
 }
 
 void td_hash_bytes(td_hash *hash, const void *bytes, size_t length)

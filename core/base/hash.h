@@ -13,6 +13,8 @@ typedef struct td_hash {
 } td_hash;
 
 td_hash td_hash_begin(void);
+/* SHA-1 instead, only for names that git gives. It fills the first 20 bytes of a digest. */
+td_hash td_hash_begin_sha1(void);
 void td_hash_bytes(td_hash *hash, const void *bytes, size_t length);
 void td_hash_u64(td_hash *hash, uint64_t value);
 /* Hashes the length too, so that neighbouring fields cannot run together. */

@@ -1,7 +1,5 @@
 /* tensord check: reads every tensor of every model, and reports on each model as it is done. */
 #include <ctype.h>
-#include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "core/base/log.h"
@@ -9,8 +7,8 @@
 #include "core/catalog/scan.h"
 #include "core/json/json.h"
 #include "server/commands/commands.h"
+#include "server/commands/findings.h"
 #include "server/commands/progress.h"
-#include "server/routes/check.h"
 
 typedef struct checker {
     bool json;
@@ -22,83 +20,8 @@ typedef struct checker {
     td_buffer text; /* not yet printed */
     size_t tensors_read, faulty_models;
     const char *first_faulty; /* an id; or NULL */
-
-    pthread_mutex_t progress_lock;
     td_progress progress;
-    uint64_t bytes_read;
 } checker;
-
-static void show_progress(void *context, uint64_t bytes)
-{
-    checker *c = context;
-    pthread_mutex_lock(&c->progress_lock);
-    c->bytes_read += bytes;
-    td_progress_update(&c->progress, c->bytes_read);
-    pthread_mutex_unlock(&c->progress_lock);
-}
-
-/* ---- As lines ---- */
-
-static void begin_line(td_buffer *text, const td_model *model)
-{
-    td_append_printable(text, td_text_of(model->id));
-    td_buffer_puts(text, ": ");
-}
-
-static void append_findings(td_buffer *text, const td_check *item)
-{
-    const td_summary *summary = &item->summary;
-    if (summary->nan)
-        td_buffer_printf(text, "%" PRIu64 " NaN, ", summary->nan);
-    if (summary->inf)
-        td_buffer_printf(text, "%" PRIu64 " infinite, ", summary->inf);
-    if (summary->nan || summary->inf) {
-        td_buffer_puts(text, "the first at ");
-        td_summary_append_index(text, summary, &item->outline);
-        td_buffer_puts(text, summary->f16_overflow ? "; " : "");
-    }
-    if (summary->f16_overflow)
-        td_buffer_printf(text, "%" PRIu64 " would overflow f16, with magnitudes up to %g",
-                         summary->f16_overflow, td_largest_magnitude(summary));
-}
-
-static void append_tensor_line(td_buffer *text, const td_check *item)
-{
-    begin_line(text, item->subject.entry.model);
-    td_append_printable(text, item->subject.entry.name);
-    td_buffer_puts(text, ": ");
-    if (item->error.code == TD_OK) {
-        append_findings(text, item);
-    } else {
-        td_buffer_puts(text, td_check_is_undecoded(item) ? "read, but not decoded: " : "broken: ");
-        td_append_printable(text, td_text_of(item->error.message));
-    }
-    td_buffer_puts(text, "\n");
-}
-
-static void append_model_lines(td_buffer *text, const td_model *model, const td_checker *t)
-{
-    for (size_t i = 0; i < model->warning_count; i++) {
-        begin_line(text, model);
-        td_buffer_puts(text, "warning: ");
-        td_append_printable(text, td_text_of(model->warnings[i]));
-        td_buffer_puts(text, "\n");
-    }
-    begin_line(text, model);
-    if (t->error.code != TD_OK) {
-        td_buffer_puts(text, "broken: ");
-        td_append_printable(text, td_text_of(t->error.message));
-    } else {
-        if (t->faulty)
-            td_buffer_printf(text, "faults in %zu of ", t->faulty);
-        else
-            td_buffer_puts(text, "ok, ");
-        td_buffer_printf(text, "%zu tensor%s", t->read, t->read == 1 ? "" : "s");
-    }
-    if (t->undecoded)
-        td_buffer_printf(text, " (%zu not decoded)", t->undecoded);
-    td_buffer_puts(text, "\n");
-}
 
 /* ---- The order of models ---- */
 
@@ -139,13 +62,13 @@ static td_status print(checker *c, td_error *err)
 
 static td_status check_model(checker *c, const td_model *model, td_error *err)
 {
-    td_work work = {&c->engine, .cancel.caller = c, .progress = show_progress};
+    td_work work = {&c->engine, .cancel.caller = &c->progress, .progress = td_progress_add};
     td_context context = {&c->engine, .arena = &c->plans};
     td_checker one = {&context, &work, .text = &c->text};
     TD_TRY(c->json ? td_check_model_as_json(&one, model, err)
-                   : td_check_model(&one, model, append_tensor_line, err));
+                   : td_check_model(&one, model, td_append_tensor_line, err));
     if (!c->json)
-        append_model_lines(&c->text, model, &one);
+        td_append_model_lines(&c->text, model, &one);
     td_arena_free(&c->plans);
     td_cache_expire(c->engine.plans, UINT64_MAX);
 
@@ -190,8 +113,8 @@ static td_status summarize(const checker *c, td_error *err)
                        "reads");
     if (c->faulty_models)
         return td_fail(err, TD_INVALID_MODEL,
-                       "found faults in %zu of %zu models; the first is %.800s", c->faulty_models,
-                       count, c->first_faulty);
+                       "found faults in %zu of %zu model%s; the first is %.800s", c->faulty_models,
+                       count, td_plural(count), c->first_faulty);
     if (count > 1 && !c->json)
         td_log("all %zu models are ok, with %zu tensors", count, c->tensors_read);
     return TD_OK;
@@ -211,7 +134,7 @@ static td_status check(checker *c, const td_config *config, td_error *err)
 
 int td_check_command(const td_config *config)
 {
-    checker c = {.json = config->json, .progress_lock = PTHREAD_MUTEX_INITIALIZER};
+    checker c = {.json = config->json};
     td_error err;
     td_status status = check(&c, config, &err);
     td_progress_clear(&c.progress);

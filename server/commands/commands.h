@@ -13,6 +13,7 @@ int td_inspect(const td_config *config);
 int td_compatible(const td_config *config);
 int td_check_command(const td_config *config);
 int td_convert_command(const td_config *config);
+int td_publish(const td_config *config);
 int td_check_config(const td_config *config);
 
 /* Logs a failure, and gives the exit status for it. */

@@ -36,10 +36,10 @@ static void append_contents(td_buffer *out, const td_model *model, widths width)
 {
     static const char *const counts[] = {" ", "K", "M", "B", "T", NULL};
     static const char *const sizes[] = {" B  ", " KiB", " MiB", " GiB", " TiB", NULL};
-    td_buffer_printf(out, "%-*s  %5zu tensors", (int)width.kind, model->kind.name,
-                     model->tensor_count);
+    td_buffer_printf(out, "%-*s  %5zu tensor%-1s", (int)width.kind, model->kind.name,
+                     model->tensor_count, td_plural(model->tensor_count));
     append_quantity(out, model->parameters, 1000, counts);
-    td_buffer_puts(out, " parameters");
+    td_buffer_printf(out, " parameter%-1s", td_plural(model->parameters));
     append_quantity(out, model->bytes, 1024, sizes);
     td_buffer_puts(out, "  ");
     size_t start = out->length;
@@ -109,8 +109,9 @@ static td_status inspect(td_roots *roots, td_snapshot **snapshot, const td_confi
     TD_TRY(print(*snapshot, config->json, err));
 
     if ((*snapshot)->broken_count)
-        return td_fail(err, TD_INVALID_MODEL, "%zu of %zu models cannot be read",
-                       (*snapshot)->broken_count, (*snapshot)->model_count);
+        return td_fail(err, TD_INVALID_MODEL, "%zu of %zu model%s cannot be read",
+                       (*snapshot)->broken_count, (*snapshot)->model_count,
+                       td_plural((*snapshot)->model_count));
     if (!(*snapshot)->model_count)
         td_log("found no file that holds tensors in a format that tensord reads");
     return TD_OK;

@@ -6,11 +6,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/random.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "core/base/file.h"
 #include "core/base/util.h"
+#include "server/commands/disk.h"
 
 static char hidden_path[PATH_MAX];
 
@@ -50,26 +50,16 @@ td_status td_new_file_open(td_new_file *file, const char *path, uint64_t size, t
     file->fd = open(hidden_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (file->fd < 0)
         return fail_write(file, errno, err);
-    struct statvfs disk; /* some file systems state no size */
-    if (fstatvfs(file->fd, &disk) != 0 || !disk.f_blocks || size <= disk.f_bfree * disk.f_frsize)
-        return TD_OK;
-    td_status status =
-        td_fail(err, TD_IO_ERROR, "no space for %s: it needs %ju bytes, and its disk has %ju free",
-                path, (uintmax_t)size, (uintmax_t)disk.f_bavail * disk.f_frsize);
-    td_new_file_discard(file);
+    td_status status = td_check_space(file->fd, size, path, err);
+    if (status != TD_OK)
+        td_new_file_discard(file);
     return status;
 }
 
-td_status td_new_file_write(td_new_file *file, const void *bytes, size_t length, td_error *err)
+td_status td_new_file_write(const td_new_file *file, const void *bytes, size_t length,
+                            td_error *err)
 {
-    for (size_t done = 0; done < length;) {
-        ssize_t written = write(file->fd, (const char *)bytes + done, length - done);
-        if (written < 0 && errno != EINTR)
-            return fail_write(file, errno, err);
-        if (written > 0)
-            done += (size_t)written;
-    }
-    return TD_OK;
+    return td_write_all(file->fd, bytes, length) ? TD_OK : fail_write(file, errno, err);
 }
 
 static int rename_unless_exists(const char *from, const char *to)

@@ -1,17 +1,22 @@
 #include "server/commands/progress.h"
 
+#include <pthread.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "core/base/clock.h"
+#include "core/base/log.h"
 #include "core/base/util.h"
 
 enum { REDRAW_MS = 100 };
 
+static pthread_mutex_t terminal = PTHREAD_MUTEX_INITIALIZER;
+
 td_progress td_progress_begin(uint64_t total_bytes)
 {
     uint64_t now = td_now_ms();
-    return (td_progress){total_bytes, now, now, isatty(STDERR_FILENO) && total_bytes, false};
+    return (td_progress){total_bytes, now, now, .enabled = isatty(STDERR_FILENO) && total_bytes};
 }
 
 void td_progress_update(td_progress *progress, uint64_t done_bytes)
@@ -28,6 +33,27 @@ void td_progress_update(td_progress *progress, uint64_t done_bytes)
             done / 1e6 / seconds);
     progress->drawn_ms = now;
     progress->visible = true;
+}
+
+void td_progress_add(void *progress, uint64_t bytes)
+{
+    td_progress *p = progress;
+    pthread_mutex_lock(&terminal);
+    td_progress_update(p, p->added += bytes);
+    pthread_mutex_unlock(&terminal);
+}
+
+void td_progress_log(td_progress *progress, const char *format, ...)
+{
+    char line[2048];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    pthread_mutex_lock(&terminal);
+    td_progress_clear(progress);
+    td_log("%s", line);
+    pthread_mutex_unlock(&terminal);
 }
 
 void td_progress_clear(td_progress *progress)

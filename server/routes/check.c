@@ -64,6 +64,10 @@ td_status td_check_model(td_checker *c, const td_model *model, td_append_finding
         TD_TRY(td_check_cancelled(&c->work->cancel, err)); /* else it shows as tensors' errors */
         for (const td_check *item = batch; item < batch + count; item++) {
             c->faulty += td_check_is_faulty(item);
+            if (item->error.code == TD_OK)
+                c->nonfinite += item->summary.nan || item->summary.inf;
+            else
+                c->unreadable += td_check_is_faulty(item);
             c->undecoded += td_check_is_undecoded(item);
             if (td_check_is_faulty(item) || td_check_is_undecoded(item))
                 append(c->text, item);

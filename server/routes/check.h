@@ -12,7 +12,8 @@ typedef struct td_checker {
 
     /* Of the model's tensors. */
     size_t read, faulty, undecoded;
-    td_error error; /* why they cannot be listed, unless the code is TD_OK */
+    size_t unreadable, nonfinite; /* of the faulty ones. The others would only overflow f16 */
+    td_error error;               /* why they cannot be listed, unless the code is TD_OK */
 } td_checker;
 
 typedef void td_append_finding_fn(td_buffer *text, const td_check *item);

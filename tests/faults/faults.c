@@ -4,20 +4,25 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-typedef enum kind { NONE, ALLOCATION, READ, OPEN, LOOKUP } kind;
+typedef enum kind { NONE, ALLOCATION, READ, OPEN, LOOKUP, CHANGE } kind;
 
-/* Calls of one kind are counted from 0, and those from `first` to `last` fail. */
+/* Calls of one kind are counted from 0, and those from `first` to `last` fail. A negative
+ * `errnum` is a signal, which is raised before the call goes ahead. */
 typedef struct plan {
-    _Atomic uint32_t kind, errnum, first, last, calls;
+    _Atomic uint32_t kind;
+    _Atomic int32_t errnum;
+    _Atomic uint32_t first, last, calls;
 } plan;
 
 static plan *shared;
@@ -40,7 +45,9 @@ static bool fails(kind call)
     uint32_t number = shared->calls++;
     if (number < shared->first || number > shared->last)
         return false;
-    errno = (int)shared->errnum;
+    if (shared->errnum < 0)
+        return raise(-shared->errnum) != 0;
+    errno = shared->errnum;
     return true;
 }
 
@@ -107,5 +114,19 @@ int fstatat64(int directory, const char *path, struct stat64 *info, int flags)
 {
     return fails(LOOKUP) ? -1 : NEXT(fstatat64)(directory, path, info, flags);
 }
+
+#define CHANGER(type, name, parameters, arguments)        \
+    type name parameters                                  \
+    {                                                     \
+        return fails(CHANGE) ? -1 : NEXT(name) arguments; \
+    }
+
+CHANGER(ssize_t, write, (int fd, const void *bytes, size_t length), (fd, bytes, length))
+CHANGER(int, fsync, (int fd), (fd))
+CHANGER(int, mkdir, (const char *path, mode_t mode), (path, mode))
+CHANGER(int, rmdir, (const char *path), (path))
+CHANGER(int, unlink, (const char *path), (path))
+CHANGER(int, symlink, (const char *target, const char *path), (target, path))
+CHANGER(int, rename, (const char *from, const char *to), (from, to))
 
 /* NOLINTEND */

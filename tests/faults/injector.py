@@ -1,4 +1,4 @@
-"""Steers faults.c inside a daemon."""
+"""Steers faults.c inside the program."""
 
 import contextlib
 import errno
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from support.daemon import preloading
 
-NONE, ALLOCATION, READ, OPEN, LOOKUP = range(5)
-KIND, PLAN = struct.Struct("I"), struct.Struct("4I")
+NONE, ALLOCATION, READ, OPEN, LOOKUP, CHANGE = range(6)
+KIND, PLAN = struct.Struct("I"), struct.Struct("i3I")
 
 
 class Fault(NamedTuple):
     kind: int
-    errnum: int
+    errnum: int  # or, if negative, a signal that is raised before the call
     lasts: bool = False  # later calls fail too
 
 

@@ -130,7 +130,7 @@ def test_inspect(serve, tmp_path):
     assert result.returncode == 1
     assert [line.split()[:5] for line in result.stdout.splitlines()] == [
         ["broken\\x1b.gguf", "gguf", "error:", "broken\\x1b.gguf:", "the"],
-        ["good.safetensors", "safetensors", "unknown", "1", "tensors"],
+        ["good.safetensors", "safetensors", "unknown", "1", "tensor"],
     ]
     assert (
         json.loads(tensord("inspect", "--json", tmp_path).stdout)
