@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/base/clock.h"
+#include "core/base/text.h"
 
 enum { STALLED_AFTER_MS = 1000, EVICTED_AFTER_MS = 5000, CANCEL_CHECK_MS = 250, LIGHT_SHARE = 8 };
 
