@@ -5,6 +5,7 @@
 #include <search.h>
 #include <stdio.h>
 
+#include "core/base/util.h"
 #include "core/catalog/repos.h"
 #include "core/model/names.h"
 
@@ -72,7 +73,6 @@ typedef struct filter {
 typedef struct pruned {
     const td_directory *original;
     td_directory copy;
-    bool had_models, has_models; /* in it or below it */
 } pruned;
 
 static int original_order(const void *left, const void *right)
@@ -82,25 +82,40 @@ static int original_order(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
+/* With its rivals gone, a model may become the main weights, and so gain the directory's names. */
+static void choose_main(td_directory *copy, td_section *section)
+{
+    copy->main = NULL;
+    for (size_t i = 0; (i = td_directory_find_main(copy, i)) < copy->model_count; i++) {
+        td_model *model = copy->models[i];
+        copy->main = copy->main ? copy->main : model;
+        for (size_t a = 0; a < TD_COUNT(copy->aliases); a++)
+            if (copy->aliases[a] && copy->aliases[a][0])
+                td_section_add(section, (td_finding){TD_FOUND_ALIAS, .name = copy->aliases[a],
+                                                     .model = model});
+    }
+}
+
 static td_status prune_models(pruned *p, filter *f, td_error *err)
 {
     const td_directory *original = p->original;
     td_directory *copy = &p->copy;
-    copy->models = td_arena_alloc(&f->scoped->arena, original->model_count * sizeof(td_model *));
-    TD_TRY(td_arena_check(&f->scoped->arena, err));
+    td_arena *arena = &f->scoped->arena;
+    size_t count = original->model_count;
+    td_candidate *candidates = td_arena_alloc(arena, count * sizeof *candidates);
+    copy->models = td_arena_alloc(arena, count * sizeof(td_model *));
+    TD_TRY(td_arena_check(arena, err));
     copy->model_count = 0;
-    copy->main = NULL;
-    copy->broken = NULL;
-    for (size_t i = 0; i < original->model_count; i++)
-        if (td_scope_has(f->scope, original->models[i])) {
-            copy->models[copy->model_count++] = original->models[i];
-            if (original->models[i] == original->main)
-                copy->main = original->main;
-            if (original->models[i] == original->broken)
-                copy->broken = original->broken;
-        }
-    p->had_models = original->model_count;
-    p->has_models = copy->model_count;
+    for (size_t i = 0; i < count; i++) {
+        if (!td_scope_has(f->scope, original->models[i]))
+            continue;
+        if (original->candidates)
+            candidates[copy->model_count] = original->candidates[i];
+        copy->models[copy->model_count++] = original->models[i];
+    }
+    copy->candidates = original->candidates ? candidates : NULL;
+    if (copy->model_count < count)
+        choose_main(copy, f->section);
     return TD_OK;
 }
 
@@ -123,17 +138,17 @@ static td_status prune(pruned **result, filter *f, const td_directory *original,
 /* Side files, and subfolders that hold nothing else, go when the models beside them all go. */
 static td_status prune_children(pruned *p, filter *f, td_error *err)
 {
-    bool keeps_side_files = p->has_models || !p->had_models;
-    if (!keeps_side_files)
+    bool keeps_side_files = p->copy.model_count || !p->original->model_count;
+    if (!keeps_side_files) {
         p->copy.side_files = NULL;
+        p->copy.has_config = false;
+    }
     td_directory **end = &SLIST_FIRST(&p->copy.children);
     const td_directory *child;
     SLIST_FOREACH (child, &p->original->children, sibling) {
         pruned *below;
         TD_TRY(prune(&below, f, child, err));
-        p->had_models |= below->had_models;
-        p->has_models |= below->has_models;
-        if (below->had_models ? below->has_models : keeps_side_files) {
+        if (child->holds_models ? below->copy.holds_models : keeps_side_files) {
             *end = &below->copy;
             end = &SLIST_NEXT(&below->copy, sibling);
         }
@@ -157,6 +172,7 @@ static td_status prune(pruned **result, filter *f, const td_directory *original,
     memcpy(&p->copy, original, offsetof(td_directory, checked_until_ms));
     TD_TRY(prune_models(p, f, err));
     TD_TRY(prune_children(p, f, err));
+    td_directory_summarize(&p->copy);
     TD_TRY(set_fingerprint(p, err));
     return tsearch(p, &f->pruned, original_order) ? TD_OK : td_fail_memory(err);
 }
@@ -170,8 +186,12 @@ static td_status add_repos(filter *f, td_error *err)
         pruned *p;
         TD_TRY(prune(&p, f, repo.directory, err));
         repo.directory = &p->copy;
-        if (p->has_models && p->copy.is_repo)
-            td_buffer_append(&f->scoped->repos, &repo, sizeof repo);
+        if (!p->copy.holds_models || !p->copy.is_repo)
+            continue;
+        td_buffer_append(&f->scoped->repos, &repo, sizeof repo);
+        if (repo.pin && p->copy.main != p->original->main && p->copy.main)
+            td_section_add(f->section, (td_finding){TD_FOUND_PIN_ALIAS, .name = repo.name,
+                                                    .model = p->copy.main});
     }
     return TD_OK;
 }
@@ -181,7 +201,8 @@ static void add_findings(filter *f, const td_section *section)
 {
     for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
         td_finding found = TD_ITEMS(&section->findings, td_finding)[i];
-        if ((found.type != TD_FOUND_MODEL && found.type != TD_FOUND_ALIAS) ||
+        if ((found.type != TD_FOUND_MODEL && found.type != TD_FOUND_ALIAS &&
+             found.type != TD_FOUND_PIN_ALIAS) ||
             !td_scope_has(f->scope, found.model) ||
             td_snapshot_model(f->whole, td_text_of(found.model->id)) != found.model)
             continue;

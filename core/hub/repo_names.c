@@ -12,8 +12,7 @@ static const td_repo *first_listed(const td_snapshot *snapshot, size_t at)
 {
     const td_repo *repos = snapshot->repos_by_name;
     for (; at < snapshot->repo_count; at++)
-        if (!strchr(repos[at].name, '@') &&
-            (!at || strcmp(repos[at - 1].name, repos[at].name) != 0))
+        if (repos[at].is_listed)
             return &repos[at];
     return NULL;
 }

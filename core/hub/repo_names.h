@@ -1,4 +1,4 @@
-/* The names under which repos are listed: each once, and none with "@revision". */
+/* Repos in the order of their names, each under the one name by which it is listed. */
 #pragma once
 
 #include "core/catalog/snapshot.h"
