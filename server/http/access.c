@@ -144,7 +144,7 @@ void td_access_find_named(td_buffer *tokens, td_access *access, td_text name)
     pthread_mutex_lock(&access->lock);
     for (size_t i = 0; i < TD_ITEM_COUNT(&access->tokens, td_token *); i++) {
         td_token *token = TD_ITEMS(&access->tokens, td_token *)[i];
-        if (token->name && td_text_is(name, token->name))
+        if (td_text_is(name, td_token_name(token)))
             append_token(tokens, td_token_ref(token));
     }
     pthread_mutex_unlock(&access->lock);

@@ -210,8 +210,8 @@ static td_status fail_unknown(td_text key, const char *const *known, td_error *e
 static td_status add_param(td_request *request, td_param p, td_error *err)
 {
     const td_route *route = request->route;
-    TD_TRY(td_percent_decode(&p.key, &request->arena, p.key, err));
-    TD_TRY(td_percent_decode(&p.value, &request->arena, p.value, err));
+    if (route->ignores && td_matches_any(p.key.data, route->ignores))
+        return TD_OK;
     bool may_repeat = td_text_is_listed(p.key, route->repeats);
     if (!may_repeat && !td_text_is_listed(p.key, route->params))
         return route->flags & TD_ROUTE_ANY_PARAMS ? TD_OK : fail_unknown(p.key, route->params, err);
@@ -223,21 +223,33 @@ static td_status add_param(td_request *request, td_param p, td_error *err)
     return TD_OK;
 }
 
-td_status td_request_read_params(td_request *request, td_error *err)
+td_status td_request_decode_query(td_params *query, td_request *request, td_error *err)
 {
     int count = MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, NULL, NULL);
-    request->params.count = 0;
+    *query = (td_params){0};
     if (count <= 0)
         return TD_OK;
     if (count > MAX_PARAMS)
         return td_fail(err, TD_BAD_REQUEST, "a query is limited to %d parameters", MAX_PARAMS);
-    request->params.list = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
-    if (!request->params.list)
+    query->list = td_arena_alloc(&request->arena, (size_t)count * sizeof(td_param));
+    if (!query->list)
         return td_fail_memory(err);
-    td_params encoded = request->params; /* decoded in place */
-    MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, collect_param, &encoded);
-    for (size_t i = 0; i < encoded.count; i++)
-        TD_TRY(add_param(request, encoded.list[i], err));
+    MHD_get_connection_values(request->mhd, MHD_GET_ARGUMENT_KIND, collect_param, query);
+    for (td_param *p = query->list; p < query->list + query->count; p++) {
+        TD_TRY(td_percent_decode(&p->key, &request->arena, p->key, err));
+        TD_TRY(td_percent_decode(&p->value, &request->arena, p->value, err));
+    }
+    return TD_OK;
+}
+
+td_status td_request_read_params(td_request *request, td_error *err)
+{
+    td_params all;
+    request->params.count = 0;
+    TD_TRY(td_request_decode_query(&all, request, err));
+    request->params.list = all.list; /* those that are kept move to its start */
+    for (size_t i = 0; i < all.count; i++)
+        TD_TRY(add_param(request, all.list[i], err));
     return TD_OK;
 }
 

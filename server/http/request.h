@@ -47,6 +47,7 @@ struct td_request {
     td_connection *connection;
     const char *method, *version, *path; /* the path is still percent-encoded */
     const char *authority;               /* of a target such as http://host/path; else NULL */
+    bool is_s3;
     td_buffer body;
     uint64_t body_bytes; /* received, whether kept or not */
 
@@ -75,7 +76,8 @@ struct td_request {
     td_buffer headers, error_headers; /* name, NUL, value, NUL, and so on */
     td_transfer transfer;
 
-    td_status error; /* that the response reports */
+    td_status error;   /* that the response reports */
+    unsigned s3_error; /* a td_s3_error, which makes that more exact */
     uint64_t response_bytes, delivered_before, began_us, responded_us;
     td_arena arena;
 };
@@ -96,6 +98,8 @@ const char *td_request_header(const td_request *request, const char *name);
  * NULL when there is none. */
 td_text td_request_bearer(td_request *request);
 
+/* All of the query, from the request's arena. */
+td_status td_request_decode_query(td_params *query, td_request *request, td_error *err);
 /* Decodes the query, and checks it against the route's lists of parameters. */
 td_status td_request_read_params(td_request *request, td_error *err);
 /* `data` is NULL when it is absent. */

@@ -3,6 +3,7 @@
 #include "core/json/json.h"
 #include "server/http/cors.h"
 #include "server/http/router.h"
+#include "server/http/s3_error.h"
 
 static const struct {
     unsigned http;
@@ -94,9 +95,9 @@ static td_status respond_text(td_request *request, unsigned status, const char *
     return td_respond(request, status, response, err);
 }
 
-static td_status respond_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+static td_status admit_and_respond(td_request *request, unsigned status, const char *content_type,
+                                   td_buffer *text, td_error *err)
 {
-    td_buffer_puts(text, "\n");
     if (text->length > TD_SMALL_BYTES) {
         /* The text is already in memory, so waiting would save nothing. */
         td_need need = {text->length, .is_light = true};
@@ -107,13 +108,24 @@ static td_status respond_json(td_request *request, unsigned status, td_buffer *t
         }
         request->text_memory = text->length;
     }
-    return respond_text(request, status, "application/json", text, err);
+    return respond_text(request, status, content_type, text, err);
+}
+
+static td_status respond_json(td_request *request, unsigned status, td_buffer *text, td_error *err)
+{
+    td_buffer_puts(text, "\n");
+    return admit_and_respond(request, status, "application/json", text, err);
 }
 
 td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
                           td_error *err)
 {
     return respond_text(request, MHD_HTTP_OK, content_type, text, err);
+}
+
+td_status td_respond_xml(td_request *request, td_buffer *text, td_error *err)
+{
+    return admit_and_respond(request, MHD_HTTP_OK, TD_XML_TYPE, text, err);
 }
 
 td_status td_respond_json_if(td_status status, td_request *request, td_buffer *text, td_error *err)
@@ -144,6 +156,15 @@ static unsigned status_of(const td_request *request, td_status code)
                                                                 : statuses[code].http;
 }
 
+static void describe_error(td_buffer *text, td_request *request, const td_error *error)
+{
+    const td_route *route = request->route;
+    json_t *cause = route && route->describe_error ? route->describe_error(request, error)
+                                                   : td_error_json(error->code, error->message);
+    td_json_append(text, json_pack("{so}", "error", cause));
+    td_buffer_puts(text, "\n");
+}
+
 void td_respond_error(td_request *request, const td_error *error)
 {
     unsigned status = status_of(request, error->code);
@@ -152,16 +173,16 @@ void td_respond_error(td_request *request, const td_error *error)
     request->headers = request->error_headers;
     request->error_headers = (td_buffer){0};
     request->text_memory = 0;
-    const td_route *route = request->route;
-    json_t *cause = route && route->describe_error ? route->describe_error(request, error)
-                                                   : td_error_json(error->code, error->message);
+    td_buffer text = {0};
+    if (request->is_s3)
+        status = td_s3_describe_error(&text, request, error, status);
+    else
+        describe_error(&text, request, error);
     if (status == MHD_HTTP_UNAUTHORIZED)
         td_set_header(request, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     if (status == MHD_HTTP_SERVICE_UNAVAILABLE || status == MHD_HTTP_TOO_MANY_REQUESTS)
         td_set_header(request, MHD_HTTP_HEADER_RETRY_AFTER, "1");
-
-    td_buffer text = {0};
-    td_json_append(&text, json_pack("{so}", "error", cause));
     td_error unused;
-    respond_json(request, status, &text, &unused);
+    respond_text(request, status, request->is_s3 ? TD_XML_TYPE : "application/json", &text,
+                 &unused);
 }

@@ -12,10 +12,11 @@ enum { TD_JSON_ITEM_BYTES = 1024 };
 td_status td_respond(td_request *request, unsigned status, struct MHD_Response *response,
                      td_error *err);
 
-/* These take ownership of the text or the value. Long JSON counts as buffer memory; other text must
- * be short. */
+/* These take ownership of the text or the value. Long JSON or XML counts as buffer memory; other
+ * text must be short. */
 td_status td_respond_text(td_request *request, const char *content_type, td_buffer *text,
                           td_error *err);
+td_status td_respond_xml(td_request *request, td_buffer *text, td_error *err);
 td_status td_respond_json(td_request *request, json_t *value, td_error *err);
 /* Takes ownership of the text. Sends it if `status` is TD_OK, and otherwise returns `status`. */
 td_status td_respond_json_if(td_status status, td_request *request, td_buffer *text, td_error *err);

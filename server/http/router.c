@@ -1,9 +1,13 @@
 #include "server/http/router.h"
 
+#include <strings.h>
+
 #include "core/base/log.h"
 #include "server/http/cors.h"
 #include "server/http/path.h"
 #include "server/http/response.h"
+#include "server/http/s3_error.h"
+#include "server/http/sigv4.h"
 
 /* A request that comes during the first scan waits for it, rather than see a part of the catalog.
  */
@@ -93,9 +97,13 @@ static const td_route *find_route(td_request *request, const td_model_path *spli
 /* A request that runs again after a rescan is checked again, since a reload may have come. */
 static td_status check_token(td_request *request, td_error *err)
 {
+    td_access *access = &request->service->access;
+    td_text bearer = td_request_bearer(request);
     td_token_unref(request->token);
-    return td_access_check_token(&request->token, &request->service->access,
-                                 td_request_bearer(request), err);
+    request->token = NULL;
+    if (request->is_s3 && access->needs_token && !bearer.data)
+        return td_sigv4_check(request, time(NULL), err);
+    return td_access_check_token(&request->token, access, bearer, err);
 }
 
 /* The one place where a request gets its catalog, and so where a token's scope is enforced. */
@@ -107,13 +115,9 @@ static td_status hold_snapshot(td_request *request, td_error *err)
     return td_token_restrict(&request->snapshot, request->token, err);
 }
 
-static td_status try_fixed_route(td_request *request, td_error *err)
+static td_status run_fixed_route(td_request *request, td_error *err)
 {
-    const td_route *route = find_route(request, NULL, err);
-    if (!route || !(route->flags & TD_ROUTE_PUBLIC))
-        TD_TRY(check_token(request, err));
-    if (!route)
-        return err->code;
+    const td_route *route = request->route;
     if (route->flags & TD_ROUTE_ALL_MODELS && td_token_is_scoped(request->token))
         return td_fail(err, TD_FORBIDDEN, "%s needs a token that has no models=", route->path);
     const char *tail = find_tail(route, request->path);
@@ -123,6 +127,36 @@ static td_status try_fixed_route(td_request *request, td_error *err)
     if (route->flags & TD_ROUTE_CATALOG)
         TD_TRY(hold_snapshot(request, err));
     return route->handle(request, err);
+}
+
+static td_status try_fixed_route(td_request *request, td_error *err)
+{
+    const td_route *route = find_route(request, NULL, err);
+    if (!route || !(route->flags & TD_ROUTE_PUBLIC))
+        TD_TRY(check_token(request, err));
+    if (!route)
+        return err->code;
+    return run_fixed_route(request, err);
+}
+
+/* A path in S3 is "/", "/BUCKET[/]" or "/BUCKET/KEY". All but the last are the bucket's route. */
+static td_status try_s3_route(td_request *request, td_error *err)
+{
+    td_text bucket, key = td_text_of(request->path + (request->path[0] == '/'));
+    td_text_next(&bucket, &key, '/');
+    const char *pattern = key.length ? "/" TD_S3_BUCKET "/{path}" : "/" TD_S3_BUCKET;
+    for (request->route = request->service->routes; strcmp(request->route->path, pattern) != 0;)
+        request->route++;
+    TD_TRY(check_token(request, err));
+    if (strcmp(request->method, "GET") != 0 && strcmp(request->method, "HEAD") != 0)
+        return td_s3_fail(request, err, TD_S3_ACCESS_DENIED,
+                          "this server is read-only; add a version with `tensord publish`");
+    if (!td_text_is(bucket, TD_S3_BUCKET) && strcmp(request->path, "/") != 0)
+        return td_s3_fail(request, err, TD_S3_NO_SUCH_BUCKET,
+                          "there is no bucket '%.*s'; use s3://" TD_S3_BUCKET
+                          "/REPO/, in path style",
+                          TD_SHOW(bucket));
+    return run_fixed_route(request, err);
 }
 
 static td_status run_on_model(td_request *request, const td_route *route, td_error *err)
@@ -180,6 +214,8 @@ static td_status try_model_route(td_request *request, td_error *err)
 
 static td_status try_route(td_request *request, td_error *err)
 {
+    if (request->is_s3)
+        return try_s3_route(request, err);
     return td_starts_with(request->path, models_prefix) ? try_model_route(request, err)
                                                         : try_fixed_route(request, err);
 }
@@ -214,6 +250,24 @@ static td_status run_route(td_request *request, td_error *err)
         status = try_route(request, err);
     }
     return status;
+}
+
+/* A server must accept the absolute form, http://host/path: see RFC 9112, section 3.2.2. */
+static void split_target(td_request *request)
+{
+    const char *target = request->path;
+    if (strncasecmp(target, "http://", strlen("http://")) != 0 &&
+        strncasecmp(target, "https://", strlen("https://")) != 0)
+        return;
+    const char *host = strchr(target, '/') + 2, *path = strchrnul(host, '/');
+    request->authority = td_arena_text(&request->arena, host, (size_t)(path - host));
+    request->path = *path ? path : "/";
+}
+
+void td_read_target(td_request *request)
+{
+    split_target(request);
+    request->is_s3 = td_is_s3_request(request);
 }
 
 static td_status check_host(const td_request *request, td_error *err)

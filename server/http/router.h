@@ -23,7 +23,10 @@ struct td_route {
     const char *const *repeats; /* the parameters that may be given more than once */
     /* Makes the value of "error" in place of td_error_json, and may set headers; or NULL. */
     struct json_t *(*describe_error)(td_request *request, const td_error *error);
+    const char *ignores; /* globs for parameters that it takes, but does not read or log; or NULL */
 };
 
+/* Once the headers have come: sets `path`, `authority` and `is_s3`. The arena shows a failure. */
+void td_read_target(td_request *request);
 /* Runs the request's handler. Afterwards the request has a response, unless memory ran out. */
 void td_route_request(td_request *request);

@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include "server/http/response.h"
@@ -89,7 +88,10 @@ static enum MHD_Result refuse_body(td_request *request)
                              "a request's body is limited to %" PRIu64 " bytes; send several "
                              "requests",
                              request->service->config->max_body);
-    td_respond_error(request, &err);
+    if (request->is_s3) /* it is an upload, and S3's refusal of that says more */
+        td_route_request(request);
+    else
+        td_respond_error(request, &err);
     return queue(request);
 }
 
@@ -118,22 +120,10 @@ static enum MHD_Result receive_body(td_request *request, const char *bytes, size
     return request->body_bytes <= service->config->max_body + DRAINED_BYTES ? MHD_YES : MHD_NO;
 }
 
-/* A server must accept the absolute form, http://host/path: see RFC 9112, section 3.2.2. */
-static void split_target(td_request *request)
-{
-    const char *target = request->path;
-    if (strncasecmp(target, "http://", strlen("http://")) != 0 &&
-        strncasecmp(target, "https://", strlen("https://")) != 0)
-        return;
-    const char *host = strchr(target, '/') + 2, *path = strchrnul(host, '/');
-    request->authority = td_arena_text(&request->arena, host, (size_t)(path - host));
-    request->path = *path ? path : "/";
-}
-
 static enum MHD_Result begin_request(td_request *request)
 {
     request->service->counters->under_way++;
-    split_target(request);
+    td_read_target(request);
     if (request->arena.failed)
         return MHD_NO;
     const char *declared = td_request_header(request, MHD_HTTP_HEADER_CONTENT_LENGTH);

@@ -12,8 +12,8 @@
 
 enum {
     MAX_NAME_LENGTH = 64,
-    /* Enough for the keys of two of the longest token files, as a reload holds them. */
-    SECURE_HEAP_BYTES = 8 << 20,
+    /* Enough for the keys of the longest token file three times, as a reload holds them. */
+    SECURE_HEAP_BYTES = 16 << 20,
 };
 
 /* ---- One token ---- */
@@ -88,11 +88,12 @@ td_token *td_token_intersect(const td_token *token, const td_token *other)
     if (other->scope)
         td_buffer_printf(&scope, "%s%s", token->scope ? " " : "", other->scope);
     both->scope = scope.data;
-    if (token->name && (both->name = strdup(token->name)) &&
-        (both->signing_key = signing_key_new()))
+    both->name = token->name ? strdup(token->name) : NULL;
+    both->signing_key = signing_key_new();
+    if (!scope.failed && !both->name == !token->name && both->signing_key) {
         memcpy(both->signing_key, token->signing_key, TD_SIGNING_KEY_BYTES);
-    if (!scope.failed && (!token->name || both->signing_key))
         return both;
+    }
     td_token_unref(both);
     return NULL;
 }
@@ -225,8 +226,7 @@ static td_status fill_token(td_token *token, td_text rest, td_error *err)
     if ((line.name.data && !(token->name = strndup(line.name.data, line.name.length))) ||
         (line.scope.data && !(token->scope = strndup(line.scope.data, line.scope.length))))
         return td_fail_memory(err);
-    if (token->name)
-        TD_TRY(set_signing_key(token, line.secret, err));
+    TD_TRY(set_signing_key(token, line.secret, err));
     return td_token_digest(token->digest, line.secret, err);
 }
 

@@ -14,7 +14,7 @@ typedef struct td_token {
     unsigned line;
     char *name;  /* or NULL */
     char *scope; /* see scope.h; NULL for all models */
-    /* With a name, the key from which SigV4's are derived, in memory that core dumps leave out. */
+    /* The key from which SigV4's are derived, in memory that core dumps leave out. */
     uint8_t *signing_key;
 
     pthread_mutex_t lock;        /* guards the next two */
@@ -34,6 +34,11 @@ td_token *td_token_ref(td_token *token);
 void td_token_unref(td_token *token);
 /* A copy of `token` that sees only what `other` sees too. NULL when memory runs out. */
 td_token *td_token_intersect(const td_token *token, const td_token *other);
+
+static inline const char *td_token_name(const td_token *token)
+{
+    return token->name ? token->name : "unnamed";
+}
 
 static inline bool td_token_is_scoped(const td_token *token)
 {

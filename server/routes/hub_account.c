@@ -7,8 +7,7 @@
 
 td_status td_route_hub_whoami(td_request *request, td_error *err)
 {
-    const td_token *token = request->token;
-    const char *name = !token ? "anonymous" : token->name ? token->name : "unnamed";
+    const char *name = request->token ? td_token_name(request->token) : "anonymous";
     // clang-format off
     json_t *user = json_pack("{ss ss ss s[] s{ss s{ss ss}}}",
         "type", "user",

@@ -6,7 +6,7 @@
 /* A cursor is this letter and the last name in hex: never empty, and safe in a URL as it is. */
 enum { CURSOR_MARK = 'c' };
 
-static td_status parse_cursor(td_text *name, td_arena *arena, td_text cursor, td_error *err)
+td_status td_cursor_parse(td_text *name, td_arena *arena, td_text cursor, td_error *err)
 {
     char *bytes = td_arena_alloc(arena, cursor.length / 2 + 1);
     if (!bytes)
@@ -19,10 +19,18 @@ static td_status parse_cursor(td_text *name, td_arena *arena, td_text cursor, td
     }
     if (!valid)
         return td_fail(err, TD_INVALID_PARAMETER,
-                       "after: '%.*s' is not a cursor; pass the `next` of the previous page",
+                       "'%.*s' is not a cursor; pass the one that the previous page gave",
                        TD_SHOW(cursor));
     *name = (td_text){bytes, cursor.length / 2};
     return TD_OK;
+}
+
+void td_cursor_append(td_buffer *out, td_text name)
+{
+    td_buffer_printf(out, "%c", CURSOR_MARK);
+    char *digits = td_buffer_extend(out, 2 * name.length);
+    if (digits)
+        td_hex_encode(digits, name.data, name.length);
 }
 
 td_status td_listing_read_params(td_listing *listing, td_request *request, td_error *err)
@@ -33,7 +41,9 @@ td_status td_listing_read_params(td_listing *listing, td_request *request, td_er
     if (limit.data && (!td_parse_u64(&listing->limit, limit) || listing->limit == 0))
         return td_fail(err, TD_INVALID_PARAMETER, "limit: '%.*s' is not a whole number above 0",
                        TD_SHOW(limit));
-    return after.length ? parse_cursor(&listing->after, &request->arena, after, err) : TD_OK;
+    if (after.length && td_cursor_parse(&listing->after, &request->arena, after, err) != TD_OK)
+        return td_error_context(err, "after");
+    return TD_OK;
 }
 
 void td_listing_begin(td_listing *listing, const char *key)
@@ -64,9 +74,7 @@ void td_listing_end(td_listing *listing)
         td_buffer_puts(&listing->text, "null}");
         return;
     }
-    td_buffer_printf(&listing->text, "\"%c", CURSOR_MARK);
-    char *digits = td_buffer_extend(&listing->text, 2 * listing->last_shown.length);
-    if (digits)
-        td_hex_encode(digits, listing->last_shown.data, listing->last_shown.length);
+    td_buffer_puts(&listing->text, "\"");
+    td_cursor_append(&listing->text, listing->last_shown);
     td_buffer_puts(&listing->text, "\"}");
 }

@@ -14,6 +14,10 @@ typedef struct td_listing {
     bool has_more;
 } td_listing;
 
+/* A cursor stands for the last name of a page. The text that is parsed must not be empty. */
+void td_cursor_append(td_buffer *out, td_text name);
+td_status td_cursor_parse(td_text *name, td_arena *arena, td_text cursor, td_error *err);
+
 td_status td_listing_read_params(td_listing *listing, td_request *request, td_error *err);
 
 /* Starts the text {"<key>":[ */

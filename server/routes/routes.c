@@ -9,6 +9,9 @@
 #define EXPORT \
     FORM, "format", "dtype", "match", "shard", "plan", "split", "range", "device", "revision"
 #define HUB .flags = TD_ROUTE_CATALOG | TD_ROUTE_ANY_PARAMS, .describe_error = td_hub_describe_error
+#define S3                     \
+    .flags = TD_ROUTE_CATALOG, \
+    .ignores = "X-Amz-* x-amz-* AWSAccessKeyId Signature Expires x-id response-*"
 
 const td_route td_routes[] = {
     {"GET", "/models", td_route_models, PARAMS(PAGING, "kind"), .flags = TD_ROUTE_CATALOG},
@@ -51,6 +54,11 @@ const td_route td_routes[] = {
      .repeats = PARAMS("expand")},
     {"POST", "/hf/api/models/{path}", td_route_hub_api, NULL, HUB},
     {"GET", "/hf/{path}", td_route_hub_file, NULL, HUB},
+    {"GET", "/repos", td_route_s3_bucket,
+     PARAMS("list-type", "prefix", "delimiter", "max-keys", "marker", "start-after",
+            "continuation-token", "encoding-type", "fetch-owner", "location"),
+     S3},
+    {"GET", "/repos/{path}", td_route_s3_object, NULL, S3},
     {"GET", "/healthz", td_route_health, NULL, .flags = TD_ROUTE_PUBLIC},
     {"GET", "/readyz", td_route_ready, NULL, .flags = TD_ROUTE_PUBLIC},
     {"GET", "/metrics", td_route_metrics, NULL, .flags = TD_ROUTE_ALL_MODELS},

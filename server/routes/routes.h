@@ -28,6 +28,8 @@ td_status td_route_tensor_stats(td_request *request, td_error *err);
 td_status td_route_model_stats(td_request *request, td_error *err);
 td_status td_route_check(td_request *request, td_error *err);
 td_status td_route_diff(td_request *request, td_error *err);
+td_status td_route_s3_bucket(td_request *request, td_error *err);
+td_status td_route_s3_object(td_request *request, td_error *err);
 td_status td_route_hub_whoami(td_request *request, td_error *err);
 td_status td_route_hub_repos(td_request *request, td_error *err);
 td_status td_route_hub_api(td_request *request, td_error *err);

@@ -13,7 +13,7 @@ enum { MAX_OPERATIONS = 128, MAX_PARAMS = 32 };
 typedef struct operation {
     const char *method, *path;
     const char *params[MAX_PARAMS + 1]; /* of the query; ends with NULL */
-    bool is_public, answers_401;
+    bool is_public, can_refuse;         /* a stranger: with 401, or with 403 as S3 does */
 } operation;
 
 static json_t *document;
@@ -65,7 +65,8 @@ static void add_operations(const char *path, const json_t *item)
             .path = path,
             .is_public =
                 !json_array_size(security ? security : json_object_get(document, "security")),
-            .answers_401 = json_object_get(json_object_get(own, "responses"), "401") != NULL};
+            .can_refuse = json_object_get(json_object_get(own, "responses"),
+                                          td_starts_with(path, "/repos") ? "403" : "401") != NULL};
         add_query_params(op, item);
         add_query_params(op, own);
     }
@@ -150,7 +151,7 @@ static void check_against_route(const operation *op, const td_route *route)
         if (!takes_param(route, *param))
             fail_msg("td_routes lacks %s= of %s %s", *param, op->method, op->path);
     bool is_public = route->flags & TD_ROUTE_PUBLIC;
-    if (op->is_public != is_public || op->answers_401 == is_public)
+    if (op->is_public != is_public || op->can_refuse == is_public)
         fail_msg("%s %s needs %s token; correct its `security` and its 401", op->method, op->path,
                  is_public ? "no" : "the");
 }

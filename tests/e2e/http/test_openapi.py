@@ -69,7 +69,8 @@ def closed(node, is_value=False):
 def listed_codes_and_headers(ctx, response, case):
     """What schemathesis does not look at: an error's code, and headers of tensord's own."""
     described = case.operation.responses.find_by_status_code(response.status_code)
-    if described and response.status_code >= 400 and response.content:
+    is_s3 = case.operation.path.startswith("/repos")  # whose errors are XML
+    if described and response.status_code >= 400 and response.content and not is_s3:
         assert response.json()["error"]["code"] in described.definition["x-error-codes"]
     if described and response.status_code < 300:
         own = {name for name in response.headers if name.startswith("x-")}
@@ -77,8 +78,13 @@ def listed_codes_and_headers(ctx, response, case):
         assert own <= listed | {"x-content-type-options"}
 
 
+def not_a_failure(ctx, response, case):
+    """In S3 an unknown parameter names an operation, and gets 501."""
+    return None if response.status_code == 501 else not_a_server_error(ctx, response, case)
+
+
 CHECKS = [
-    not_a_server_error,
+    not_a_failure,
     checks.status_code_conformance,
     checks.content_type_conformance,
     checks.response_headers_conformance,
@@ -186,6 +192,8 @@ def steered(case, holdings, rng):
     real, other = rng.choice(holdings), rng.choice(rng.choice(holdings)["id"])
     if operation.path.startswith("/web/"):
         real = {"path": PAGE_FILES}
+    elif operation.path.startswith("/repos/"):
+        real = {"object": [f"{repo}@{rev}/config.json" for repo in REPOS for rev in REVISIONS]}
     elif "/download/" in operation.path:
         real = {"id": real["id"], "name": ["saved.safetensors"]}
     elif operation.path.endswith("/pretrained"):  # most models have no config
@@ -272,7 +280,8 @@ def test_refusals_are_as_documented(api, send, serve, models, tmp_path):
         names = {parameter.name: "x" for parameter in operation.path_parameters}
         is_public = operation.definition.raw.get("security") == []
         answer = send(operation.Case(path_parameters=names), guarded)
-        assert (answer.status_code != 401) == is_public, label
+        refusal = 403 if operation.path.startswith("/repos") else 401
+        assert (answer.status_code != refusal) == is_public, label
         foreign = operation.Case(path_parameters=names, headers={"Host": "example.com"})
         assert send(foreign).status_code == 403, label
 
