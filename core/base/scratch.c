@@ -1,10 +1,23 @@
 #include "core/base/scratch.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "core/base/util.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
+
+/* malloc maps a large block afresh each time. Faulting that in 4 KiB at a time can cost more than
+ * the work that it is for, so it asks for huge pages. */
+static void *allocate(size_t size)
+{
+    if (size < HUGE_PAGE)
+        return aligned_alloc(CACHE_LINE, size);
+    void *data = aligned_alloc(HUGE_PAGE, td_ceil_div(size, HUGE_PAGE) * HUGE_PAGE);
+    if (data)
+        madvise(data, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    return data;
+}
 
 td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err)
 {
@@ -14,7 +27,7 @@ td_status td_scratch_reserve(td_scratch *scratch, size_t size, td_error *err)
     scratch->size = td_ceil_div(td_max(size, 1), CACHE_LINE) * CACHE_LINE;
     scratch->data = scratch->heap ? td_heap_take(scratch->heap, scratch->size) : NULL;
     if (!scratch->data)
-        scratch->data = aligned_alloc(CACHE_LINE, scratch->size);
+        scratch->data = allocate(scratch->size);
     return scratch->data ? TD_OK : td_fail_memory(err);
 }
 
