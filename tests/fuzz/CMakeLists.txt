@@ -30,6 +30,11 @@ add_fuzzer(path fuzz_path.c)
 add_fuzzer(range fuzz_range.c)
 add_fuzzer(recipe fuzz_recipe.c)
 target_link_libraries(fuzz_recipe PRIVATE td_part td_host_launch)
+add_fuzzer(tokens fuzz_tokens.c)
+add_fuzzer(request fuzz_request.c)
+target_link_options(fuzz_request PRIVATE
+  LINKER:--wrap=MHD_get_connection_values,--wrap=MHD_lookup_connection_value
+  LINKER:--wrap=MHD_create_response_from_buffer,--wrap=td_catalog_snapshot)
 add_fuzzer(query fuzz_route.c FUZZ_BATCH=0)
 add_fuzzer(batch fuzz_route.c FUZZ_BATCH=1)
 foreach(name query batch)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,33 @@ entries = [
     {"name": "ints", "slice": "::2", "expect_elements": 8, "rows": None},
     {"name": "empty", "rows": []},
 ]
+now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())  # or the signature is never looked at
+credential = f"ci/{now[:8]}/us-east-1/s3/aws4_request"
+signed = (
+    f"\nAuthorization:AWS4-HMAC-SHA256 Credential={credential}, SignedHeaders=host;x-amz-date, "
+    f"Signature={'0' * 64}\nX-Amz-Date:{now}\nHost:localhost"
+)
+presigned = (
+    f"X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential={credential}&X-Amz-Date={now}"
+    f"&X-Amz-Expires=600&X-Amz-SignedHeaders=host&X-Amz-Signature={'0' * 64}"
+)
 seeds = {
+    "request": [
+        "GET /repos?list-type=2&prefix=llama/&delimiter=/&max-keys=1&continuation-token=c6c",
+        "GET /repos/?marker=a/%3C&encoding-type=url&delimiter=-",
+        "GET /repos?prefix=llama@bf16&start-after=%C3%A9",
+        "GET /repos?location",
+        "GET http://localhost:1/repos/llama@main/config.json\nRange:bytes=0-3",
+        "HEAD /repos/llama/config.json\nIf-Unmodified-Since:Wed, 31 Jan 2024 00:00:00 GMT",
+        "GET /" + signed,
+        "PUT /other/a%40b?x-id=PutObject" + signed,
+        "GET /repos/llama/config.json?" + presigned,
+        "GET /hf/api/models?limit=1&search=a&cursor=a\nHost:localhost\nX-Forwarded-Prefix:/up",
+    ],
+    "tokens": [
+        "# a\r\n0123456789abcdef name=ci models=llama/*,a/[a-z]?*\r\n0123456789abcdeg==",
+        f"0123456789abcdef models=a@{'0' * 40}/*,*tensors* name=a@b",
+    ],
     "path": [
         "llama/model.safetensors/tensors/w",
         "a/tensors/b/tensors/info/w",
