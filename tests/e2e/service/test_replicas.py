@@ -120,6 +120,8 @@ def test_every_spelling_of_a_model_goes_to_one_replica(start):
             f"/hf/{repo}/resolve/main/{name}" for name in ("config.json", "model.safetensors")
         ]
         others += [f"/hf/api/models/{repo}{rest}" for rest in ("", "/revision/main", "/tree/main")]
+        others += [f"/repos/{repo}{at}/model.safetensors" for at in ("", "@bf16", "%40main")]
+        others += [f"/models/{repo}/check"]
         answers += map(cluster.ask, others)
         assert {answer.status for answer in answers} == {200}
         (home,) = {answer.headers["X-Replica"] for answer in answers}
