@@ -42,7 +42,7 @@ const td_setting td_settings[] = {
      .help = "The address to listen on. Port 0 picks a free one."},
     {"token-file", "FILE", td_set_text, FIELD(token_file), .commands = TD_SERVE,
      .credential = "tensord.token", .reloads = true,
-     .help = "Require one of the bearer tokens in this file, one to a line, each of 16 or more characters."},
+     .help = "Require a token from this file. Each line has one, and optionally name=NAME and models=GLOB,GLOB."},
     {"allow-anonymous", NULL, td_set_switch, FIELD(allow_anonymous), .commands = TD_SERVE,
      .reloads = true, .help = "Listen beyond loopback without a token."},
     {"tls-cert", "FILE", td_set_text, FIELD(tls_cert), .commands = TD_SERVE,
