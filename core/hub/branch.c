@@ -269,6 +269,8 @@ static td_status find_named_base(td_branch *branch, const td_context *context,
     td_location base;
     td_text ending = {0};
     TD_TRY(td_locate(&base, snapshot, td_text_of(name), td_text_of(revision), err));
+    if (base.repo) /* for the caller to check, should this fail */
+        branch->directory = base.repo;
     unsigned number = base.directory ? td_branch_parse(&ending, base.branch) : TD_BRANCH_COUNT;
     if (number >= TD_BRANCH_MERGED && base.repo)
         return td_fail(err, TD_MODEL_NOT_FOUND,

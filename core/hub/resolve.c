@@ -22,9 +22,14 @@ static td_status get_located(const td_revision **revision, const td_location *lo
                              const td_repo_query *query, td_error *err)
 {
     td_text name = location->branch;
-    td_branch branch;
-    TD_TRY(
-        td_branch_find(&branch, query->context, query->snapshot, location->directory, name, err));
+    td_branch branch = {0};
+    if (td_branch_find(&branch, query->context, query->snapshot, location->directory, name, err) !=
+        TD_OK) {
+        /* The base may just have gained the ref that the adapter names. */
+        if (branch.adapter && query->thorough)
+            TD_TRY(td_repo_check_refs(branch.directory, err));
+        return err->code;
+    }
     if (branch.adapter && td_repo_check(branch.directory, query->thorough, err) != TD_OK)
         return td_error_context(err, "its base");
     td_revision_query wanted = {&branch, query->snapshot->portable_revisions,

@@ -259,7 +259,7 @@ static const char *make_id_part(char part[MAX_MADE_PART + 1], td_text text)
         *--start = text.data[i];
         gap = '\0';
     }
-    return start < end ? start : "_";
+    return start < end ? start : "model";
 }
 
 char *td_make_repo_id(td_arena *arena, td_text path)

@@ -75,7 +75,9 @@ def write_model(
     writer = gguf.GGUFWriter(path, "", **options)
     writer.kv_data[0].clear()
     for key, value in keys.items():
-        if value is not None:
+        if type(value) is int and 0 <= value < 2**32:  # llama.cpp refuses a signed size
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in tensors.items():
         if types and ggml and name in types:
