@@ -13,7 +13,7 @@ import pytest
 
 from faults.injector import ALLOCATION, FAULTS, LOOKUP, Injector
 from faults.samples import SAMPLES, W
-from support import files, loras
+from support import files, hub, loras
 from support.daemon import ROOT, wait_until
 from support.files import write_gguf, write_safetensors
 from support.numbers import converted
@@ -131,6 +131,37 @@ def test_a_scan_lists_the_whole_model_or_says_what_failed(subject, name):
             subject.daemon.rescan()
             assert subject.catalog() == right, (label, number)
         assert failures, label
+
+
+def versions(root):
+    """Two snapshots that share their weights, and a folder whose name is taken."""
+    code = {"config.json": b'{"auto_map": {"AutoModel": "a.A"}}', "a.py": b"from .b import B"}
+    shared = hub.PLAIN | code | {"b.py": b"pass", "training_args.bin": b"."}
+    for commit in "12":
+        folder = hub.cache_snapshot(root, "a/b-c", commit * 40, shared)
+    hub.write(folder, {"refs/team/v1": b"1" * 40})
+    hub.write(root / "a/b/c", {"model.safetensors": hub.weights()})
+
+
+def test_a_scan_of_a_cache_recovers_and_never_lacks_memory_in_silence(subject):
+    subject.add(versions)
+    targets = ["/models", "/hf/api/models/a/b-c/refs", "/hf/api/models/a/b-c/revision/team/v1"]
+
+    def answers():
+        return [subject.content("GET", target) for target in targets]
+
+    subject.daemon.rescan()
+    right = answers()
+    assert b"b.py" in right[2]
+    for label, fault in FAULTS.items():
+        for number in subject.injector.numbers():
+            subject.touch()
+            is_done = subject.under(fault, number, "POST", "/rescan") is not None
+            if is_done and fault.kind == ALLOCATION:
+                listed = subject.content("GET", "/models")
+                assert b"out of memory" in listed or answers() == right, (label, number)
+            subject.daemon.rescan()
+            assert answers() == right, (label, number)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
