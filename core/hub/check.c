@@ -20,7 +20,11 @@ static td_status verify_files(td_files files, td_error *err)
 td_status td_repo_check_refs(const td_directory *directory, td_error *err)
 {
     TD_TRY(verify_files((td_files){&directory->self, 1}, err));
-    TD_TRY(verify_files(directory->refs, err));
+    return verify_files(directory->refs, err);
+}
+
+td_status td_repo_check_cache(const td_directory *directory, td_error *err)
+{
     return verify_files(directory->cache_files, err);
 }
 

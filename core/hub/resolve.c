@@ -15,7 +15,7 @@ td_status td_resolve_repo(const td_directory **directory, const td_repo_query *q
     /* A cache without a main is no repo to those who ask for main or a branch of it. */
     if (td_branch_parse(&ending, location.branch) == TD_BRANCH_COUNT)
         *directory = location.repo;
-    return location.repo && query->thorough ? td_repo_check_refs(location.repo, err) : TD_OK;
+    return location.repo && query->thorough ? td_repo_check_cache(location.repo, err) : TD_OK;
 }
 
 static td_status get_located(const td_revision **revision, const td_location *location,
@@ -27,7 +27,7 @@ static td_status get_located(const td_revision **revision, const td_location *lo
         TD_OK) {
         /* The base may just have gained the ref that the adapter names. */
         if (branch.adapter && query->thorough)
-            TD_TRY(td_repo_check_refs(branch.directory, err));
+            TD_TRY(td_repo_check_cache(branch.directory, err));
         return err->code;
     }
     if (branch.adapter && td_repo_check(branch.directory, query->thorough, err) != TD_OK)

@@ -263,6 +263,9 @@ static td_status append_cache_refs(api_call *q, size_t group, td_error *err)
 
 static td_status write_refs(api_call *q, td_error *err)
 {
+    const td_repo *any = td_repo_next_pin(q->request->snapshot, q->path.repo, NULL);
+    if (any && !q->request->rescanned)
+        TD_TRY(td_repo_check_cache(any->directory, err));
     td_buffer_puts(&q->text, "{\"branches\":[");
     for (size_t i = 0; i < TD_BRANCH_COUNT; i++)
         TD_TRY(append_ref(q, td_branch_names[i], "refs/heads/", td_branch_names[i], err));

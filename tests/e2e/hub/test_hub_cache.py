@@ -131,7 +131,9 @@ def test_changes_show_at_once_without_events(serve, tmp_path):
     assert number_at(daemon, computed) == 3  # which was main's when it was asked for
     cache_snapshot(tmp_path, REPO, GONE, version(5), is_main=False)
     assert number_at(daemon, "next") == 5
+    scans = daemon.metric("tensord_scans_total")
     write(folder, {"refs/a/b": SECOND.encode()})
+    assert number_at(daemon, "prod") == 2 and daemon.metric("tensord_scans_total") == scans
     assert number_at(daemon, "a/b") == 2
 
     (folder / "refs/main").unlink()

@@ -143,6 +143,7 @@ def versions(root):
     hub.write(root / "a/b/c", {"model.safetensors": hub.weights()})
 
 
+@pytest.mark.slow
 def test_a_scan_of_a_cache_recovers_and_never_lacks_memory_in_silence(subject):
     subject.add(versions)
     targets = ["/models", "/hf/api/models/a/b-c/refs", "/hf/api/models/a/b-c/revision/team/v1"]
