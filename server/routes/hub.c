@@ -3,7 +3,7 @@
 #include "core/base/nearest.h"
 #include "core/json/json.h"
 #include "server/http/response.h"
-#include "server/http/send.h"
+#include "server/routes/repo_file.h"
 #include "server/routes/routes.h"
 
 /* ---- Errors ---- */
@@ -204,17 +204,8 @@ static td_status send_file(td_request *request, const td_hub_path *path,
         return td_hub_fail_entry(request, path, revision, "file", err);
     if (needs_pin(request, path, revision))
         return redirect_to_pin(request, path, revision, entry, err);
-    const td_model *model = entry->model;
-    request->model = td_model_ref((td_model *)model);
-    if (model->code != TD_OK)
-        return td_fail(err, TD_MODEL_CHANGED, "%s", model->message);
     td_set_header(request, "X-Repo-Commit", revision->commit);
-    if (entry->file)
-        return td_send_file(request, entry->file, entry->tag, err);
-    return td_send(
-        request,
-        (td_body){entry->converted, entry->tag, .content_type = td_content_type_of(entry->path)},
-        err);
+    return td_send_repo_file(request, entry, entry->tag, err);
 }
 
 td_status td_route_hub_file(td_request *request, td_error *err)

@@ -108,7 +108,7 @@ static td_status write_info(api_call *q, td_error *err)
         json_t *sibling = json_pack("{so}", "rfilename", td_json_string(entry->path));
         if (with_blobs) {
             sibling = td_json_with(sibling, "size", json_integer((json_int_t)entry->bytes));
-            sibling = td_json_with(sibling, "blobId", oid_of(entry));
+            sibling = td_json_with(sibling, "blobId", json_string(entry->tag));
             sibling = with_lfs(sibling, "sha256", entry);
         }
         siblings = td_json_push(siblings, sibling);
