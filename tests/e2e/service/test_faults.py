@@ -18,7 +18,9 @@ from support.daemon import ROOT, wait_until
 from support.files import write_gguf, write_safetensors
 from support.numbers import converted
 
-CLEAN_ERRORS = {(500, "io_error"), (503, "overloaded")}
+
+def clean_errors(target):
+    return {(500, "io_error"), (429 if target.startswith("/hf/") else 503, "overloaded")}
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +76,8 @@ class Subject:
             return None
         if answer.status in (200, 206):
             return without_stamps(answer.body)
-        assert (answer.status, json.loads(answer.body)["error"]["code"]) in CLEAN_ERRORS, (
-            number,
-            answer.body,
-        )
+        error = answer.status, json.loads(answer.body)["error"]["code"]
+        assert error in clean_errors(request[1]), (number, answer.body)
         return None
 
     def sweep(self, fault, *request):
@@ -240,6 +240,7 @@ REQUESTS = [
     "/models/large/stats/w?slice=::2",
     "/models/m/diff?against=m",
     "/models/lora/compatible?base=m",
+    "/hf/api/models",
     "/hf/api/models/m?blobs=true",
     "/hf/api/models/m/tree/main?recursive=true",
     "/hf/m/resolve/main/config.json",
