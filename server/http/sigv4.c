@@ -16,6 +16,7 @@
 #include <ctype.h>
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
+#include <openssl/params.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -263,11 +264,25 @@ static td_status text_to_sign(const char **text, const claim *c, td_text path, t
 
 /* ---- The signature ---- */
 
-/* Replaces the key with the HMAC. HMAC pads a key with zeros, so the rest of it is cleared. */
-static bool put_through_hmac(uint8_t key[TD_SIGNING_KEY_BYTES], td_text text)
+/* Set up at startup, since OpenSSL never recovers if it runs out of memory during a first fetch. */
+static EVP_MAC_CTX *hmac_sha256;
+
+__attribute__((constructor)) static void set_up_hmac(void)
 {
-    bool done = EVP_Q_mac(NULL, "HMAC", NULL, "SHA256", NULL, key, TD_SIGNING_KEY_BYTES,
-                          (const uint8_t *)text.data, text.length, key, TD_HASH_BYTES, NULL);
+    EVP_MAC *hmac = EVP_MAC_fetch(NULL, "HMAC", NULL);
+    hmac_sha256 = hmac ? EVP_MAC_CTX_new(hmac) : NULL;
+    EVP_MAC_free(hmac);
+    OSSL_PARAM digest[] = {OSSL_PARAM_utf8_string("digest", "SHA256", 6), OSSL_PARAM_END};
+    if (hmac_sha256) /* with a key, since only then can it be copied */
+        EVP_MAC_init(hmac_sha256, (const uint8_t *)"", 1, digest);
+}
+
+/* Replaces the key with the HMAC. HMAC pads a key with zeros, so the rest of it is cleared. */
+static bool put_through(EVP_MAC_CTX *hmac, uint8_t key[TD_SIGNING_KEY_BYTES], td_text text)
+{
+    bool done = EVP_MAC_init(hmac, key, TD_SIGNING_KEY_BYTES, NULL) &&
+                EVP_MAC_update(hmac, (const uint8_t *)text.data, text.length) &&
+                EVP_MAC_final(hmac, key, &(size_t){0}, TD_HASH_BYTES);
     memset(key + TD_HASH_BYTES, 0, TD_SIGNING_KEY_BYTES - TD_HASH_BYTES);
     return done;
 }
@@ -286,15 +301,17 @@ static td_status is_signed_by(bool *is_right, const td_token *token, const claim
     if (!key)
         return td_fail_memory(err);
     memcpy(key, token->signing_key, TD_SIGNING_KEY_BYTES);
-    bool done = true;
+    EVP_MAC_CTX *hmac = hmac_sha256 ? EVP_MAC_CTX_dup(hmac_sha256) : NULL;
+    bool done = hmac != NULL;
     for (td_text part, rest = c->scope; done && td_text_next(&part, &rest, '/');)
-        done = put_through_hmac(key, part);
-    done = done && put_through_hmac(key, td_text_of(text));
+        done = put_through(hmac, key, part);
+    done = done && put_through(hmac, key, td_text_of(text));
 
     char expected[HEX_DIGITS + 1];
     td_hex_encode(expected, key, TD_HASH_BYTES);
     *is_right = done && CRYPTO_memcmp(expected, c->signature.data, HEX_DIGITS) == 0;
     explicit_bzero(expected, sizeof expected);
+    EVP_MAC_CTX_free(hmac);
     OPENSSL_secure_clear_free(key, TD_SIGNING_KEY_BYTES);
     wipe_stack();
     return done ? TD_OK : td_fail_memory(err);

@@ -106,7 +106,7 @@ def growth_in_a_crowd(daemon, target, headers=None, body=None):
         wait_until(all_are_answered_or_queued, 60)
         statuses = set(pool.map(finish, crowd))
     served = 206 if headers else 200
-    assert served in statuses and statuses <= {served, 503}
+    assert served in statuses and statuses <= {served, 429 if target.startswith("/hf/") else 503}
     return daemon.peak_resident_bytes() - before
 
 

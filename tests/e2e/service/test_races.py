@@ -43,7 +43,8 @@ def test_requests_race_new_tokens_and_the_first_decoding_of_a_model(serve, tmp_p
     daemon = serve(models, "--token-file", tokens, "--watch", "false", env=ENV)
 
     def rotate(rng):
-        (tmp_path / "new").write_text(f"{rng.randbytes(16).hex()}\n{kept}\n")
+        scope = rng.choice(["", "models=*", "models=model*"])
+        (tmp_path / "new").write_text(f"{rng.randbytes(16).hex()}\n{kept} {scope}\n")
         (tmp_path / "new").rename(tokens)
         os.utime(models / "config.json")
         daemon.process.send_signal(signal.SIGHUP)
