@@ -90,6 +90,9 @@ td_status td_route_export(td_request *request, td_error *err)
     TD_TRY(read_export(&export, request, err));
     TD_TRY(td_request_set(&set, request, td_export_dequantizes(&export), err));
     TD_TRY(td_export_get(&plan, &request->context, set, &export, err));
+    /* The download route ends in a file's name, which the browser takes from the URL. */
+    if (request->name.data)
+        td_set_header(request, MHD_HTTP_HEADER_CONTENT_DISPOSITION, "attachment");
     return td_send(request, (td_body){plan->view, plan->tag, NULL, device}, err);
 }
 

@@ -1,5 +1,6 @@
-// Requests to the daemon. They wait for a token after a 401, and as long as a 503 asks.
+// Requests to the daemon. They wait for a token after a 401, and as long as a 429 or 503 asks.
 import { $ } from "./dom.js";
+import { naturally } from "./format.js";
 import { parseJson } from "./json.js";
 import { askForToken, currentToken } from "./token.js";
 
@@ -41,13 +42,14 @@ export function apiUrl(path, params = {}) {
   );
 }
 
+/** @param {string} path */
+export function encodePath(path) {
+  return encode(path).replaceAll("%2F", "/");
+}
+
 /** @param {string} id @param {string[]} rest a route's word, and a tensor's name */
 export function modelPath(id, ...rest) {
-  return [
-    "models",
-    isDots(id) ? encode(id) : encode(id).replaceAll("%2F", "/"),
-    ...rest.map(encode),
-  ].join("/");
+  return ["models", isDots(id) ? encode(id) : encodePath(id), ...rest.map(encode)].join("/");
 }
 
 /**
@@ -94,22 +96,28 @@ function failUnreachable(cause) {
  * @param {string} url
  * @param {AbortSignal} signal
  * @param {RequestInit} options
- * @returns {Promise<ArrayBuffer>}
+ * @returns {Promise<Response>}
  */
-export async function fetchBytes(url, signal, options = {}) {
+export async function fetchResponse(url, signal, options = {}) {
   for (;;) {
     const token = currentToken();
+    const headers = new Headers(options.headers);
     // Headers are bytes, one to a character.
-    const bearer = token && `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
-    const headers = new Headers(bearer ? { Authorization: bearer } : {});
+    const bearer = `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
+    if (token) headers.set("Authorization", bearer);
     const response = await fetch(url, { ...options, headers, signal, cache: "no-store" }).catch(
       failUnreachable,
     );
-    if (response.ok) return response.arrayBuffer().catch(failUnreachable);
-    if (response.status === 503 && response.headers.has("Retry-After"))
+    if (response.ok) return response;
+    if ([429, 503].includes(response.status) && response.headers.has("Retry-After"))
       await waitAsAsked(response, signal);
     else if (response.status !== 401 || !(await askForToken(token))) throw await errorOf(response);
   }
+}
+
+/** @param {string} url @param {AbortSignal} signal @param {RequestInit} [options] */
+export async function fetchBytes(url, signal, options) {
+  return (await fetchResponse(url, signal, options)).arrayBuffer().catch(failUnreachable);
 }
 
 /** @param {string} url @param {AbortSignal} signal @param {RequestInit} [options] */
@@ -135,7 +143,12 @@ export function pinnedUrl(model, rest, params) {
   return apiUrl(modelPath(model.id, ...rest), { ...params, revision: model.revision });
 }
 
-/** @param {AbortSignal} signal @returns {Promise<Summary[]>} */
+/**
+ * In natural order of id.
+ * @param {AbortSignal} signal
+ */
 export async function fetchModels(signal) {
-  return (await fetchJson(apiUrl("models"), signal)).models;
+  /** @type {{models: Summary[]}} */
+  const { models } = await fetchJson(apiUrl("models"), signal);
+  return models.sort((a, b) => naturally(a.id, b.id));
 }

@@ -12,7 +12,7 @@ export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 export const count = (n) => grouped.format(n);
 
 /** @param {Whole} n @param {string} noun */
-export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const plural = (n, noun, write = count) => `${write(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 /** @param {Whole[]} sizes */
 export const shape = (sizes, times = " × ") => (sizes.length ? sizes.join(times) : "scalar");
@@ -65,11 +65,14 @@ export function exact(value, single = false) {
   return String(value);
 }
 
+/** The characters that would hide, or reorder the text around them. */
+export const HIDDEN = /[\p{Cc}\p{Bidi_Control}\u200b\u2028\u2029\ufeff]/gu;
+
 /**
- * Spells out the characters that would hide, or reorder the text around them.
+ * Spells out the hidden characters.
  * @param {string} name
  */
 export function visible(name) {
   const escape = (/** @type {string} */ c) => `\\u{${c.codePointAt(0)?.toString(16)}}`;
-  return name.replace(/[\p{Cc}\p{Bidi_Control}\u200b\u2028\u2029\ufeff]/gu, escape) || '""';
+  return name.replace(HIDDEN, escape) || '""';
 }

@@ -28,6 +28,9 @@ function holdsInOrder(text, words) {
   });
 }
 
+/** @param {string} text */
+export const escapeGlob = (text) => text.replace(/[*?[\]\\]/g, "\\$&");
+
 /**
  * A value for the API's `match` that picks the same names as a search did, if there is one.
  * @param {string | undefined} query
@@ -37,7 +40,7 @@ function holdsInOrder(text, words) {
 export function globFor(query, names, found) {
   const words = wordsOf(query);
   if (!words.length) return undefined;
-  const glob = `*${words.map((word) => word.replace(/[?[\]\\]/g, "\\$&")).join("*")}*`;
+  const glob = `*${words.map(escapeGlob).join("*")}*`;
   if (names.filter((name) => holdsInOrder(name, words)).length === found) return glob;
   const lower = wordsOf(query?.toLowerCase());
   if (names.filter((name) => holdsInOrder(name.toLowerCase(), lower)).length !== found)

@@ -24,7 +24,7 @@ function showDialog(wasWrong) {
     h(
       "p",
       { class: "dim" },
-      "It is a line of the daemon's ",
+      "It is the first word on a line of the daemon's ",
       h("code", {}, "--token-file"),
       ". Only this tab keeps it.",
     ),

@@ -103,3 +103,15 @@ export class TreeNode {
     return this.children.find((child) => child.tensors.includes(tensor))?.reveal(tensor);
   }
 }
+
+/**
+ * A diff and a check know a packed weight by its logical name.
+ * @param {Tensor[]} tensors
+ * @param {string} name
+ */
+export function findTensor(tensors, name) {
+  return (
+    tensors.find((tensor) => tensor.name === name) ??
+    tensors.find(({ quantization }) => quantization?.scheme != null && quantization.name === name)
+  );
+}

@@ -9,6 +9,8 @@
  * @property {string} id
  * @property {string[]} aliases
  * @property {string} revision
+ * @property {string | null} repo
+ * @property {string} [repo_revision] the commit of its snapshot, if that is not main's
  * @property {string | null} format
  * @property {Fault} [error]
  * @property {number} tensor_count
@@ -78,7 +80,6 @@
  * @property {string[]} only_here
  * @property {string[]} only_there
  * @property {string[]} shape_differs
- * @property {{id: string}} against
  */
 
 /**
@@ -91,5 +92,29 @@
  * @property {number | null} absent
  * @property {number | null} skipped
  */
+
+/**
+ * @typedef {object} Finding
+ * @property {string} name
+ * @property {boolean} fault
+ * @property {Fault} [error]
+ * @property {number} [nan]
+ * @property {number} [inf]
+ * @property {number} [f16_overflow]
+ * @property {number[] | null} [first_nonfinite]
+ */
+
+/** @typedef {{tensors_read: number, tensors: Finding[], error?: Fault}} Check */
+
+/**
+ * Of a repo.
+ * @typedef {object} Revision
+ * @property {string} sha
+ * @property {{rfilename: string}[]} siblings
+ * @property {{model: {id: string} | null, lora: {id: string} | null}} tensord
+ */
+
+/** @typedef {{name: string, targetCommit: string}} Ref */
+/** @typedef {{branches: Ref[], tags: Ref[]}} Refs */
 
 export {};

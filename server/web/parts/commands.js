@@ -1,6 +1,7 @@
 // The curl and Python lines that fetch what is on screen.
 import { isDots } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { pythonString, shellWord } from "../lib/quote.js";
 import { stored } from "../lib/storage.js";
 import { currentToken } from "../lib/token.js";
 
@@ -20,7 +21,7 @@ function curl({ name, url, file }) {
     file && "-f",
     isDots(url) && "--path-as-is",
     currentToken() && '-H "Authorization: Bearer $TOKEN"',
-    `'${url.replaceAll("'", "'\\''")}'`,
+    shellWord(url),
     file && `-o ${name}.${file}`,
   ];
   return words.filter(Boolean).join(" ");
@@ -40,7 +41,7 @@ function python({ name, url, file }) {
     imports && `import ${imports}`,
     `from urllib.request import ${needsToken ? "Request, urlopen" : "urlopen"}`,
     needsToken && 'auth = {"Authorization": os.path.expandvars("Bearer $TOKEN")}',
-    `url = ${JSON.stringify(url)}`,
+    `url = ${pythonString(url)}`,
     `${name} = ${value}`,
   ];
   return lines.filter(Boolean).join("\n");
@@ -48,7 +49,8 @@ function python({ name, url, file }) {
 
 /** @param {string} name @param {string} text */
 function line(name, text) {
-  const code = h("code", { "data-name": name }, text);
+  const words = text.split(/([ \n]+)/).map((part, i) => (i % 2 ? part : h("span", {}, part)));
+  const code = h("code", { "data-name": name }, words);
   const copy = async () => {
     getSelection()?.selectAllChildren(code);
     // Plain HTTP beyond loopback has no clipboard API.
@@ -71,6 +73,11 @@ function line(name, text) {
     h("pre", {}, code),
     button,
   );
+}
+
+/** @param {Record<string, string | undefined>} texts by name; those without one are left out */
+export function copyableLines(texts) {
+  return Object.entries(texts).flatMap(([name, text]) => (text ? [line(name, text)] : []));
 }
 
 /** @param {Command[]} list */

@@ -1,6 +1,7 @@
 // Chooses a second model, for a diff or a fit.
 import { fetchModels } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { olderSnapshots } from "../lib/folders.js";
 import { bytes, count, visible } from "../lib/format.js";
 import { currentRoute, follow, go, href } from "../lib/route.js";
 import { search } from "../lib/search.js";
@@ -21,9 +22,13 @@ const MOST_OFFERED = 30;
 
 /** @param {Summary} model @param {Choice} choice @param {AbortSignal} signal */
 async function offer(model, { key, label, likelihood }, signal) {
-  const candidates = (await fetchModels(signal))
+  const models = await fetchModels(signal);
+  const older = olderSnapshots(models);
+  const isOldAndUnrelated = (/** @type {Summary} */ other) =>
+    Number(older.has(other) && other.repo !== model.repo);
+  const candidates = models
     .filter((other) => !other.error && other.id !== model.id && likelihood(other) >= 0)
-    .sort((a, b) => likelihood(b) - likelihood(a));
+    .sort((a, b) => isOldAndUnrelated(a) - isOldAndUnrelated(b) || likelihood(b) - likelihood(a));
   if (!candidates.length)
     return empty("No model to choose", "Add one to a served directory, then reload.");
 
@@ -71,6 +76,7 @@ export function withOtherModel(model, choice, parent) {
   const change = () =>
     go({
       [choice.key]: undefined,
+      names: undefined,
       q: undefined,
       show: undefined,
       sort: undefined,

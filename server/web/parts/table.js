@@ -11,9 +11,11 @@ import { amend, follow, go } from "../lib/route.js";
  * @property {(row: Row) => import("../lib/dom.js").Child | import("../lib/dom.js").Child[]} cell
  * @property {(row: Row) => string} [text] to sort by, rising at first
  * @property {(row: Row) => number} [number] to sort by, falling at first
+ * @property {(sorted: Row[]) => Row[]} [arrange] gives the rows to show when sorted by this column
+ * @property {(row: Row) => number} [depth] how far the row is indented
  */
 
-const PAGE_ROWS = 100;
+export const PAGE_ROWS = 100;
 
 /**
  * Where the last table was left, so that Back returns to the same row.
@@ -47,7 +49,6 @@ function sorted(rows, { text, number }, sign) {
 export function table(name, columns, rows, usualSort, signal) {
   let sort = usualSort;
   let page = 1;
-  const pages = Math.ceil(rows.length / PAGE_ROWS);
 
   const heads = columns.map((column) => {
     const [first, second] = column.number
@@ -64,16 +65,32 @@ export function table(name, columns, rows, usualSort, signal) {
     requestAnimationFrame(() => scrollTo({ top }));
     left = undefined;
   }
+  const rowOf = (/** @type {Row} */ row) => {
+    const cells = columns.map((column) => h("td", marksOf(column), column.cell(row)));
+    const made = h("tr", {}, cells);
+    made.style.setProperty("--depth", String(columns[0].depth?.(row) ?? 0));
+    return made;
+  };
   const position = h("span", { class: "dim" });
   const turn = (/** @type {number} */ by) => () => go({ page: String(page + by) });
   const previous = h("button", { onclick: turn(-1) }, "Previous");
   const next = h("button", { onclick: turn(1) }, "Next");
+  const pager = h(
+    "nav",
+    { class: "toolbar pager", "aria-label": "Pages" },
+    position,
+    previous,
+    next,
+  );
 
   follow(["sort"], signal, (route, sortSignal) => {
     sort = route.sort ?? usualSort;
     const falling = sort.startsWith("-");
     const by = columns.find(({ key }) => key === sort.replace("-", "")) ?? columns[0];
-    const ordered = sorted(rows, by, falling ? -1 : 1);
+    const inOrder = sorted(rows, by, falling ? -1 : 1);
+    const ordered = by.arrange?.(inOrder) ?? inOrder;
+    const pages = Math.ceil(ordered.length / PAGE_ROWS);
+    pager.hidden = pages < 2;
     heads.forEach((head, i) =>
       head.setAttribute(
         "aria-sort",
@@ -85,21 +102,13 @@ export function table(name, columns, rows, usualSort, signal) {
       page = Math.max(1, Math.min(pages, Math.floor(Number(route.page)) || 1));
       const start = (page - 1) * PAGE_ROWS;
       const shown = ordered.slice(start, start + PAGE_ROWS);
-      const cells = (/** @type {Row} */ row) =>
-        columns.map((column) => h("td", marksOf(column), column.cell(row)));
-      fill(
-        body,
-        shown.map((row) => h("tr", {}, cells(row))),
-      );
-      fill(position, `${count(start + 1)}–${count(start + shown.length)} of ${count(rows.length)}`);
+      fill(body, shown.map(rowOf));
+      const last = start + shown.length;
+      fill(position, `${count(start + 1)}–${count(last)} of ${count(ordered.length)}`);
       previous.disabled = page === 1;
       next.disabled = page === pages;
       if (body.isConnected && body.getBoundingClientRect().top < 0) scrollTo(0, 0);
     });
   });
-  return [
-    h("table", { class: `list ${name}` }, h("thead", {}, h("tr", {}, heads)), body),
-    pages > 1 &&
-      h("nav", { class: "toolbar pager", "aria-label": "Pages" }, position, previous, next),
-  ];
+  return [h("table", { class: `list ${name}` }, h("thead", {}, h("tr", {}, heads)), body), pager];
 }

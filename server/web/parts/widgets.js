@@ -27,6 +27,24 @@ export function searchBox(label, signal) {
 }
 
 /**
+ * A box that is ticked while the route's `key` has this value.
+ * @param {string} label
+ * @param {string} key
+ * @param {string} value
+ * @param {AbortSignal} signal
+ */
+export function routeCheckbox(label, key, value, signal) {
+  /** @type {HTMLInputElement} */
+  const input = h("input", {
+    type: "checkbox",
+    name: key,
+    onchange: () => amend({ [key]: input.checked ? value : undefined, page: undefined }),
+  });
+  follow([key], signal, (route) => (input.checked = route[key] === value));
+  return h("label", { class: "check" }, input, label);
+}
+
+/**
  * Labelled values; those without a value are left out.
  * @param {[string, Child][]} pairs
  */

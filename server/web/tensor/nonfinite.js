@@ -37,10 +37,11 @@ export function nonfiniteNote({ nan, inf, first_nonfinite: first }, map, signal)
   const amounts = [nan && `${count(nan)} NaN`, inf && `${count(inf)} infinite`]
     .filter(Boolean)
     .join(" and ");
+  const which = nan + inf > 1 ? ", the first" : "";
   const note = h(
     "div",
     { class: "note bad nonfinite" },
-    h("p", {}, h("strong", {}, amounts), `, the first at [${first.join(", ")}]`),
+    h("p", {}, h("strong", {}, amounts), `${which} at [${first.join(", ")}]`),
     h("button", { onclick: () => map.jumpTo(first) }, "Show the first"),
     nan + inf > 1 && map.source.fitsPath && h("button", { onclick: next }, "Next"),
   );

@@ -30,10 +30,10 @@ function storage({ dtype, shape: sizes, bytes: size, block, quantization, file, 
   ];
   return facts([
     ["Shape", shape(weight?.shape ?? sizes)],
-    ["Dtype", weight ? `${weight.scheme}, ${weight.bits} bits` : dtype],
+    ["Dtype", weight ? `${weight.scheme}, ${plural(weight.bits, "bit")}` : dtype],
     ["Stored as", weight && `${shape(sizes)} ${dtype}`],
     ["Decoded with", weight && h("span", {}, ...weight.companions.map(link))],
-    ["Blocks", block && `${block.elements} values in ${block.bytes} bytes`],
+    ["Blocks", block && `${plural(block.elements, "value")} in ${plural(block.bytes, "byte")}`],
     ["Size", bytes(size)],
     ["File", visible(file)],
     ["Offset", offset !== null && count(offset)],

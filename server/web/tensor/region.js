@@ -57,7 +57,7 @@ export class Region {
     if (dots >= 0)
       items.splice(dots, 1, ...Array(Math.max(0, shape.length - items.length + 1)).fill(":"));
     if (items.length > shape.length)
-      throw new RangeError(`The slice has ${items.length} axes, and the tensor ${shape.length}.`);
+      throw new RangeError(`The slice has more axes than the tensor, which has ${shape.length}.`);
     const spans = shape.map((size, axis) => parseSpan(items[axis] ?? ":", size, axis));
     const claim = (/** @type {number} */ axis) =>
       (items[axis] ?? ":").includes(":") ? spans[axis][1] - spans[axis][0] : 0;

@@ -1,4 +1,4 @@
-// How far each tensor is from another model's, the most changed first.
+// How far each tensor is from another model's, with NaNs first and then the most changed.
 import { apiUrl, fetchJson, modelPath, pinnedUrl } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, figure, toNumber, visible } from "../lib/format.js";
@@ -8,30 +8,38 @@ import { commands } from "../parts/commands.js";
 import { withOtherModel } from "../parts/picker.js";
 import { empty, loaded } from "../parts/states.js";
 import { table } from "../parts/table.js";
-import { meter, searchBox } from "../parts/widgets.js";
+import { meter, routeCheckbox, searchBox } from "../parts/widgets.js";
 
 /** @typedef {import("../lib/types.js").Model} Model */
+/** @typedef {import("../lib/types.js").Summary} Summary */
 /** @typedef {import("../lib/types.js").Distance} Distance */
 /** @typedef {Pick<Distance, "name"> & Partial<Distance>} Row */
 /** @typedef {import("../parts/table.js").Column<Row>} Column */
 
-/** @param {string} model @returns {Column} */
-function nameColumn(model) {
+/**
+ * A GGUF has no tensor of a translated name, so there is nothing to link to.
+ * @param {Summary} model
+ * @param {string | undefined} names
+ * @returns {Column}
+ */
+function nameColumn({ id, format }, names) {
+  const isLink = !names || format !== "gguf";
   const cell = (/** @type {Row} */ { name, error }) => [
-    h("a", { class: "name", href: href({ model, tensor: name }) }, visible(name)),
+    isLink
+      ? h("a", { class: "name", href: href({ model: id, tensor: name }) }, visible(name))
+      : h("span", { class: "name" }, visible(name)),
     error && h("p", { class: "cause" }, error.message),
   ];
   return { key: "name", title: "Tensor", cell, text: ({ name }) => name };
 }
 
 /**
- * With a NaN or an infinity it comes before the identical, and with nothing else before all.
+ * A NaN or an infinity counts as further than any distance.
  * @param {Row} row
  * @param {import("../lib/types.js").Figure} [value]
  */
 function rank({ nonfinite }, value) {
-  if (value == null) return nonfinite ? Infinity : 0;
-  return toNumber(value) || (nonfinite ? Number.MIN_VALUE : 0);
+  return nonfinite ? Infinity : toNumber(value ?? 0);
 }
 
 /** @param {Distance[]} rows @returns {Column[]} */
@@ -69,9 +77,8 @@ function distanceColumns(rows) {
   ];
 }
 
-/** @param {Model} model @param {import("../lib/types.js").Diff} diff */
-function groupsOf(model, diff) {
-  const here = nameColumn(model.id);
+/** @param {import("../lib/types.js").Diff} diff @param {Column} here @param {Column} there */
+function groupsOf(diff, here, there) {
   const measured = [here, ...distanceColumns(diff.tensors)];
   const named = (/** @type {string[]} */ names) => names.map((name) => ({ name }));
   const isSame = (/** @type {Distance} */ row) => !row.error && !row.nonfinite && !row.max_abs;
@@ -98,19 +105,23 @@ function groupsOf(model, diff) {
     },
     { key: "shape", title: "Shape differs", rows: named(diff.shape_differs), columns: [here] },
     { key: "here", title: "Only here", rows: named(diff.only_here), columns: [here] },
-    {
-      key: "there",
-      title: "Only there",
-      rows: named(diff.only_there),
-      columns: [nameColumn(diff.against.id)],
-    },
+    { key: "there", title: "Only there", rows: named(diff.only_there), columns: [there] },
   ];
   return groups.filter(({ key, rows }) => rows.length || key === "paired");
 }
 
-/** @param {Model} model @param {string} against @param {AbortSignal} parent */
-async function comparison(model, against, parent) {
-  const groups = groupsOf(model, await fetchJson(pinnedUrl(model, ["diff"], { against }), parent));
+/**
+ * @param {Model} model
+ * @param {string} against
+ * @param {string | undefined} names
+ * @param {AbortSignal} parent
+ */
+async function comparison(model, against, names, parent) {
+  const [diff, other] = await Promise.all([
+    fetchJson(pinnedUrl(model, ["diff"], { against, names }), parent),
+    fetchJson(apiUrl(modelPath(against)), parent),
+  ]);
+  const groups = groupsOf(diff, nameColumn(model, names), nameColumn(other, names));
   const buttons = groups.map(({ key, title, rows }) =>
     h(
       "button",
@@ -135,14 +146,18 @@ async function comparison(model, against, parent) {
       ? empty("No tensor matches", "Try fewer words.")
       : empty(
           "Nothing to compare",
-          "Tensors are paired by name and shape, and names are not translated between formats.",
+          "Tensors are paired by name and shape.",
+          !names && " To compare a GGUF with its original, tick the box above.",
         );
     fill(
       results,
       found.length
         ? table("diff", group.columns, found, group.columns.length > 1 ? "-rmse" : "name", signal)
         : nothing,
-      commands({ name: "diff", url: apiUrl(modelPath(model.id, "diff"), { against, match }) }),
+      commands({
+        name: "diff",
+        url: apiUrl(modelPath(model.id, "diff"), { against, names, match }),
+      }),
     );
   });
   return [
@@ -156,6 +171,20 @@ async function comparison(model, against, parent) {
   ];
 }
 
+/** @param {Model} model @param {string} against @param {AbortSignal} parent */
+function withNaming(model, against, parent) {
+  const result = h("div");
+  follow(["names"], parent, ({ names }, signal) => {
+    const compare = () => comparison(model, against, names, signal);
+    fill(
+      result,
+      loaded("Reading both models in full. Leaving this view stops it.", signal, compare),
+    );
+  });
+  const box = routeCheckbox("Pair by the names of transformers", "names", "transformers", parent);
+  return h("div", {}, h("div", { class: "toolbar" }, box), result);
+}
+
 /** @param {Model} model @param {AbortSignal} parent */
 export function diffView(model, parent) {
   /** @type {import("../parts/picker.js").Choice} */
@@ -166,10 +195,7 @@ export function diffView(model, parent) {
       4 * Number(other.parameters === model.parameters) +
       2 * Number(other.tensor_count === model.tensor_count) +
       Number(other.kind === model.kind),
-    show: (id, signal) =>
-      loaded("Reading both models in full. Leaving this view stops it.", signal, () =>
-        comparison(model, id, signal),
-      ),
+    show: (id, signal) => withNaming(model, id, signal),
   };
   return withOtherModel(model, choice, parent);
 }

@@ -3,13 +3,13 @@ import { ApiError, apiUrl, fetchJson, modelPath } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { bytes, parameters, plural } from "../lib/format.js";
 import { follow, href } from "../lib/route.js";
+import { fileList } from "../overview/overview.js";
 import { commands } from "../parts/commands.js";
 import { failure, loaded } from "../parts/states.js";
 import { kindBadge } from "../parts/widgets.js";
 import { diffView } from "./diff.js";
 import { fitView } from "./fit.js";
 import { metadataView } from "./metadata.js";
-import { fileList } from "./overview.js";
 import { tensorsView } from "./tensors.js";
 
 /** @typedef {import("../lib/types.js").Model} Model */
@@ -38,7 +38,7 @@ function tabs(name, model, parent) {
   const sizes = [
     model.format,
     plural(model.tensor_count, "tensor"),
-    `${parameters(model.parameters)} parameters`,
+    plural(model.parameters, "parameter", parameters),
     bytes(model.bytes),
   ];
   const summary = h("p", { class: "dim" }, kindBadge(model), ` ${sizes.join(" · ")}`);

@@ -1,62 +1,131 @@
 // Every model that the daemon serves.
-import { apiUrl, fetchJson, fetchModels } from "../lib/api.js";
+import { ApiError, apiUrl, fetchJson, fetchModels } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { byFolder, entryOf, olderSnapshots } from "../lib/folders.js";
 import { bytes, count, naturally, parameters, plural, visible } from "../lib/format.js";
-import { amend, follow, href } from "../lib/route.js";
-import { globFor, search } from "../lib/search.js";
+import { amend, currentRoute, follow, href } from "../lib/route.js";
+import { escapeGlob, globFor, search } from "../lib/search.js";
 import { commands } from "../parts/commands.js";
 import { empty, loaded } from "../parts/states.js";
-import { table } from "../parts/table.js";
-import { dtypesOf, kindBadge, searchBox } from "../parts/widgets.js";
+import { PAGE_ROWS, table } from "../parts/table.js";
+import { dtypesOf, kindBadge, routeCheckbox, searchBox } from "../parts/widgets.js";
 
 /** @typedef {import("../lib/types.js").Summary} Summary */
+/** @typedef {import("../lib/folders.js").Entry} Entry */
+/** @typedef {import("../parts/table.js").Column<Entry>} Column */
 
 /** @param {Summary} model */
 const kindOf = (model) => model.kind ?? "broken";
 
 /** @param {Summary} model */
-const textOf = (model) =>
-  [model.id, ...model.aliases, kindOf(model), model.format, ...Object.keys(model.dtypes)].join(" ");
+const textOf = ({ id, aliases, repo, kind, format, dtypes }) =>
+  [id, ...aliases, repo, kind ?? "broken", format, ...Object.keys(dtypes)].join(" ");
 
-/** @param {Summary} model */
-function nameCell({ id, error, why }) {
-  const link = h("a", { class: "name", href: href({ model: id }) }, visible(id));
+/** @param {Summary[]} models */
+const sizeOf = (models) => models.reduce((sum, model) => sum + Number(model.bytes), 0);
+
+/** @param {Summary[]} models */
+function brokenNote(models) {
+  const broken = models.filter((model) => model.error).length;
+  return broken > 0 && ` · ${count(broken)} broken`;
+}
+
+/** @param {string | undefined} folder */
+const folderHref = (folder) => href({ ...currentRoute(), folder, page: undefined });
+
+/** @param {Entry} entry */
+function nameCell({ models, path, label, children }) {
+  const [{ error, why }] = models;
+  const text = visible(label.replace(/(@[0-9a-f]{7})[0-9a-f]{33}/, "$1"));
+  if (models.length === 1)
+    return [
+      h("a", { class: "name", href: href({ model: path }) }, text),
+      error ? h("p", { class: "cause" }, error.message) : h("p", { class: "why", title: why }, why),
+    ];
+  return h(
+    "div",
+    { class: children ? "folder open" : "folder" },
+    h("a", { class: "name", href: folderHref(path) }, text),
+    h("span", { class: "dim" }, plural(models.length, "model"), brokenNote(models)),
+  );
+}
+
+/**
+ * A folder's row leaves the column empty.
+ * @param {string} key
+ * @param {string} title
+ * @param {(model: Summary) => string} text
+ * @param {(model: Summary) => Node | string} cell
+ * @returns {Column}
+ */
+function property(key, title, text, cell = text) {
+  return {
+    key,
+    title,
+    cell: ({ models }) => models.length === 1 && cell(models[0]),
+    text: ({ models }) => text(models[0]),
+  };
+}
+
+/**
+ * Only bytes add up to anything useful for a folder.
+ * @param {"tensor_count" | "parameters" | "bytes"} key
+ * @param {string} title
+ * @param {(n: import("../lib/types.js").Whole) => string} write
+ * @returns {Column}
+ */
+function amount(key, title, write) {
+  const cell = (/** @type {Entry} */ { models }) =>
+    models.length > 1
+      ? key === "bytes" && write(sizeOf(models))
+      : !models[0].error && write(models[0][key]);
+  return { key, title, cell, number: ({ models }) => Number(models[0][key]) };
+}
+
+/**
+ * Models are grouped while they are sorted by id. Any other order compares them all.
+ * @param {string} folder
+ * @returns {Column[]}
+ */
+function columnsIn(folder) {
+  const arrange = (/** @type {Entry[]} */ entries) =>
+    byFolder(
+      entries.map(({ models }) => models[0]),
+      folder,
+      PAGE_ROWS,
+    );
   return [
-    link,
-    error ? h("p", { class: "cause" }, error.message) : h("p", { class: "why", title: why }, why),
+    {
+      key: "id",
+      title: "Model",
+      cell: nameCell,
+      text: ({ path }) => path,
+      arrange,
+      depth: ({ depth }) => Math.min(depth, 6),
+    },
+    property("kind", "Kind", kindOf, kindBadge),
+    property("format", "Format", (model) => model.format ?? ""),
+    property("dtypes", "Dtypes", dtypesOf),
+    amount("tensor_count", "Tensors", count),
+    amount("parameters", "Parameters", parameters),
+    amount("bytes", "Size", bytes),
   ];
 }
 
 /**
- * @param {"tensor_count" | "parameters" | "bytes"} key
- * @param {string} title
- * @param {(n: import("../lib/types.js").Whole) => string} write
- * @returns {import("../parts/table.js").Column<Summary>}
+ * Links to the folders above this one.
+ * @param {string} folder
  */
-function amount(key, title, write) {
-  return {
-    key,
-    title,
-    cell: (model) => !model.error && write(model[key]),
-    number: (model) => Number(model[key]),
-  };
+function trail(folder) {
+  const parts = folder.split("/").slice(0, -1);
+  const links = parts.map((part, i) =>
+    i === parts.length - 1
+      ? h("strong", {}, visible(part))
+      : h("a", { href: folderHref(`${parts.slice(0, i + 1).join("/")}/`) }, visible(part)),
+  );
+  const all = h("a", { href: folderHref(undefined) }, "All models");
+  return h("nav", { class: "trail", "aria-label": "Folders" }, all, links);
 }
-
-/** @type {import("../parts/table.js").Column<Summary>[]} */
-const COLUMNS = [
-  { key: "id", title: "Model", cell: nameCell, text: (model) => model.id },
-  { key: "kind", title: "Kind", cell: kindBadge, text: kindOf },
-  {
-    key: "format",
-    title: "Format",
-    cell: (model) => model.format,
-    text: (model) => model.format ?? "",
-  },
-  { key: "dtypes", title: "Dtypes", cell: dtypesOf, text: dtypesOf },
-  amount("tensor_count", "Tensors", count),
-  amount("parameters", "Parameters", parameters),
-  amount("bytes", "Size", bytes),
-];
 
 /** @param {Summary[]} models @param {AbortSignal} signal */
 function kindFilter(models, signal) {
@@ -79,42 +148,51 @@ function kindFilter(models, signal) {
   return select;
 }
 
-/** @param {Summary[]} models @param {Node} rescan @param {AbortSignal} parent */
-function catalog(models, rescan, parent) {
+/** @param {Summary[]} models @param {Node} control for rescans @param {AbortSignal} parent */
+function catalog(models, control, parent) {
   const totals = h("span", { class: "dim totals", role: "status" });
   const results = h("div");
-  follow(["q", "kind"], parent, ({ q, kind }, signal) => {
+  const older = olderSnapshots(models);
+  const texts = new Map(models.map((model) => [model, textOf(model)]));
+  follow(["q", "kind", "folder", "snapshots"], parent, (route, signal) => {
+    const { q, kind } = route;
+    const folder = route.folder?.replace(/[^/]*$/, "") ?? "";
     const ofKind = models.filter((model) => !kind || kindOf(model) === kind);
-    const found = search(ofKind, q, textOf);
-    const broken = found.filter((model) => model.error).length;
-    const size = found.reduce((sum, model) => sum + Number(model.bytes), 0);
+    const inFolder = ofKind.filter(({ id }) => id.startsWith(folder));
+    const matching = search(inFolder, q, (model) => texts.get(model) ?? "");
+    const current = matching.filter((model) => !older.has(model));
+    const found = route.snapshots === "all" || !current.length ? matching : current;
     const share = found.length < models.length && `${count(found.length)} of `;
-    fill(
-      totals,
-      share,
-      `${plural(models.length, "model")} · ${bytes(size)}`,
-      broken > 0 && ` · ${count(broken)} broken`,
-    );
+    const total = `${plural(models.length, "model")} · ${bytes(sizeOf(found))}`;
+    fill(totals, share, total, brokenNote(found));
 
     const match = globFor(
       q,
-      ofKind.map((model) => model.id),
-      found.length,
+      inFolder.map(({ id }) => id.slice(folder.length)),
+      matching.length,
     );
     const nothing = models.length
-      ? empty("No model matches", "The search covers ids, aliases, kinds, formats and dtypes.")
+      ? empty(
+          "No model matches",
+          "The search covers ids, aliases, repos, kinds, formats and dtypes.",
+        )
       : empty(
           "No models yet",
           "Put one in a served directory, or try ",
           h("code", {}, "tensord serve --demo"),
           ".",
         );
+    const entries = found.map((model) => entryOf(model, folder));
     fill(
       results,
-      found.length ? table("models", COLUMNS, found, "id", signal) : nothing,
+      folder && trail(folder),
+      found.length ? table("models", columnsIn(folder), entries, "id", signal) : nothing,
       commands({
         name: "models",
-        url: apiUrl("models", { match, kind: kind === "broken" ? undefined : kind }),
+        url: apiUrl("models", {
+          match: folder ? escapeGlob(folder) + (match ?? "*") : match,
+          kind: kind === "broken" ? undefined : kind,
+        }),
       }),
     );
   });
@@ -124,11 +202,28 @@ function catalog(models, rescan, parent) {
       { class: "toolbar" },
       searchBox("Search models", parent),
       kindFilter(models, parent),
+      older.size > 0 &&
+        routeCheckbox(`Older snapshots (${count(older.size)})`, "snapshots", "all", parent),
       totals,
-      rescan,
+      control,
     ),
     results,
   ];
+}
+
+/**
+ * A token that sees only some models may not start a scan. It still gets a fresh list.
+ * @param {AbortSignal} signal
+ * @returns {Promise<boolean>} whether the scan was allowed
+ */
+async function rescan(signal) {
+  try {
+    await fetchJson(apiUrl("rescan"), signal, { method: "POST" });
+    return true;
+  } catch (error) {
+    if (error instanceof ApiError && error.code === "forbidden") return false;
+    throw error;
+  }
 }
 
 /** @param {AbortSignal} parent */
@@ -142,12 +237,11 @@ export function modelsView(parent) {
     listing.abort();
     const { signal } = (listing = new AbortController());
     const content = loaded(scanFirst ? "Scanning…" : "Listing models…", signal, async () => {
-      if (scanFirst) await fetchJson(apiUrl("rescan"), signal, { method: "POST" });
-      return catalog(
-        await fetchModels(signal),
-        h("button", { onclick: () => list(true) }, "Rescan"),
-        signal,
-      );
+      const control =
+        scanFirst && !(await rescan(signal))
+          ? h("span", { class: "dim", role: "status" }, "Your token may not start a scan.")
+          : h("button", { onclick: () => list(true) }, "Rescan");
+      return catalog(await fetchModels(signal), control, signal);
     });
     fill(page, content);
   }

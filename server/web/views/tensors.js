@@ -4,12 +4,13 @@ import { fill, h } from "../lib/dom.js";
 import { count, plural, visible } from "../lib/format.js";
 import { currentRoute, follow, go, href } from "../lib/route.js";
 import { globFor, search } from "../lib/search.js";
+import { findTensor } from "../lib/tree.js";
+import { overview, overviewCommands } from "../overview/overview.js";
 import { commands } from "../parts/commands.js";
 import { empty, failure, loaded } from "../parts/states.js";
 import { TreeList } from "../parts/tree_list.js";
 import { searchBox } from "../parts/widgets.js";
 import { tensorPane } from "../tensor/pane.js";
-import { overview, overviewCommands } from "./overview.js";
 
 /** @typedef {import("../lib/types.js").Model} Model */
 /** @typedef {import("../lib/types.js").Tensor} Tensor */
@@ -40,18 +41,6 @@ async function fetchTensors(model, signal, say) {
   }
   kept = { url, tensors };
   return tensors;
-}
-
-/**
- * A diff knows a packed weight by its logical name.
- * @param {Tensor[]} tensors
- * @param {string} name
- */
-function findTensor(tensors, name) {
-  return (
-    tensors.find((tensor) => tensor.name === name) ??
-    tensors.find(({ quantization }) => quantization?.scheme != null && quantization.name === name)
-  );
 }
 
 /** @param {Model} model @param {Tensor[]} tensors @param {AbortSignal} parent */
@@ -121,7 +110,7 @@ function browser(model, tensors, parent) {
           ),
         );
       });
-      fill(pane, overview(model, tensors), lines);
+      fill(pane, overview(model, tensors, signal), lines);
       return;
     }
     const back = h("button", { class: "back", onclick: close }, "‹ Overview");

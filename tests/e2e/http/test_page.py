@@ -16,10 +16,10 @@ import pytest
 from safetensors.numpy import save_file
 from selenium.webdriver import ActionChains, Keys
 
-from support.browser import PHONE, Browser, find_chromium
+from support import gguf_repos
+from support.browser import PHONE
 from support.daemon import ROOT, Daemon, wait_until
 from support.files import ARRAY, STRING, U64, Raw, write_gguf, write_pieces, write_safetensors
-from support.programs import lacking
 from support.quantized import gptq
 from support.tables import lora, weights, write_table
 
@@ -69,6 +69,7 @@ def directory(tmp_path_factory):
     before = {name: np.ones(4) for name in ("a", "b", "c", "lost", "reshaped", "spoilt")}
     after = {"a": np.ones(4), "b": np.full(4, 4.0), "c": np.full(4, 1.5), "new": np.ones(4)}
     after |= {"reshaped": np.ones(5), "spoilt": np.full(4, np.nan)}
+    before["touched"], after["touched"] = np.ones(4), np.array([1, 1, np.inf, 1])
     save_file(before, root / "before.safetensors")
     save_file(after, root / "after.safetensors")
     return root
@@ -78,23 +79,6 @@ def directory(tmp_path_factory):
 def daemon(directory):
     with Daemon(directory) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    browser = Browser(*find_chromium() or lacking("chromium", "install chromium-driver"))
-    yield browser
-    browser.driver.quit()
-
-
-@pytest.fixture
-def page(chromium):
-    """Checks after the test that no script failed and the content policy blocked nothing."""
-    yield chromium
-    chromium.run("localStorage.clear(); sessionStorage.clear()")
-    chromium.driver.get("about:blank")
-    chromium.emulate()
-    assert chromium.errors() == []
 
 
 @contextlib.contextmanager
@@ -367,13 +351,13 @@ def test_every_rank_and_type(page, daemon):
     assert page.facts(".pane > .facts")["Shape"] == "32 × 256"
 
 
-def test_a_diff_puts_the_most_changed_first(page, daemon, tmp_path):
+def test_a_diff_puts_nans_first_and_then_the_most_changed(page, daemon, tmp_path):
     page.open(daemon.url, model="before", tab="diff")
     page.find("[type=search]").send_keys("after", Keys.ENTER)
     page.sees("th", "RMSE")
     assert page.route["against"] == "after.safetensors"
-    assert page.texts("td .name") == ["spoilt", "b", "c", "a"]
-    assert page.texts("td[data-key=rmse]") == ["–", "3", "0.5", "0"]
+    assert page.texts("td .name") == ["spoilt", "touched", "b", "c", "a"]
+    assert page.texts("td[data-key=rmse]") == ["–", "0", "3", "0.5", "0"]
     for group, name in ("Identical", "a"), ("Shape", "reshaped"), ("Only here", "lost"):
         page.find(".choices button", group).click()
         assert page.texts("td .name") == [name]
@@ -381,6 +365,21 @@ def test_a_diff_puts_the_most_changed_first(page, daemon, tmp_path):
     page.find(".choices button", "Only there").click()
     page.find("td a").click()
     assert page.route == {"model": "after.safetensors", "tensor": "new"}
+
+
+def test_a_diff_pairs_a_gguf_with_its_original_by_the_names_of_transformers(page, serve, tmp_path):
+    original = gguf_repos.llama()
+    gguf_repos.write_llama(tmp_path / "m.gguf", original=original)
+    save_file(original | {gguf_repos.Q: original[gguf_repos.Q] + 2}, tmp_path / "tuned.safetensors")
+    page.open(serve(tmp_path).url, model="m.gguf", tab="diff", against="tuned.safetensors")
+    page.sees(".empty", "Nothing to compare")
+    page.find("label", "Pair by").click()
+    page.sees("th", "RMSE")
+    assert page.route["names"] == "transformers"
+    assert page.texts("td .name")[0] == gguf_repos.Q
+    assert page.texts("td[data-key=rmse]") == ["2"] + ["0"] * (len(original) - 1)
+    assert page.texts("td a") == []  # the GGUF has no tensors of these names to open
+    assert len(fetched_by_both(page, "diff", tmp_path)["tensors"]) == len(original)
 
 
 def test_a_lora_is_fitted_to_a_chosen_base(page, daemon):
@@ -430,6 +429,33 @@ def test_3000_models_come_in_pages_and_back_keeps_the_place(page, serve, tmp_pat
     page.find(".tree")
     page.driver.back()
     page.until(lambda: page.run("return scrollY") > 3000)
+
+
+def test_models_are_grouped_by_folder_in_natural_order(page, serve, tmp_path):
+    steps = [f"step-{number}/model.safetensors" for number in range(1, 121)]
+    ids = [f"runs/[big]/{step}" for step in steps] + [f"runs/small/{steps[i]}" for i in (1, 9)]
+    for name in [*ids, "alone/deep/model.safetensors", "top.safetensors"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        write_table(tmp_path / name, {"w": [1]})
+    page.open(serve(tmp_path).url)
+    rows = ["alone/deep/model.safetensors", "runs/", "[big]/", "small/", steps[1], steps[9]]
+    assert page.read("td .name") == [*rows, "top.safetensors"]
+    assert page.texts(".folder .dim") == ["122 models", "120 models", "2 models"]
+
+    page.find("a", "[big]/").click()
+    page.sees(".trail", "[big]")
+    assert page.texts("td .name") == steps[:100]
+    assert fetched_by_both(page, "models", tmp_path)["total"] == 120
+    page.find(".trail a", "runs").click()
+    page.sees("td .name", "small/")
+    page.find("th button", "Size").click()
+    assert page.texts("td .name")[:2] == [f"[big]/{step}" for step in steps[:2]]
+
+    page.go(q="step-10/")
+    assert page.read("td .name") == ["runs/", f"[big]/{steps[9]}", f"small/{steps[9]}"]
+    page.find("a", "small").click()
+    page.sees(".model-bar", "1 tensor · 1 parameter ·")
+    assert page.route == {"model": f"runs/small/{steps[9]}"}
 
 
 def test_an_empty_server_and_a_model_that_changes_and_vanishes(page, serve, tmp_path):

@@ -1,9 +1,14 @@
 // A model at a glance, shown beside the tree until a tensor is chosen.
 import { apiUrl, modelPath } from "../lib/api.js";
-import { h } from "../lib/dom.js";
+import { fill, h } from "../lib/dom.js";
 import { bytes, count, plural, shape, visible } from "../lib/format.js";
+import { clientLines } from "../lib/load_lines.js";
 import { currentRoute, href } from "../lib/route.js";
+import { copyableLines } from "../parts/commands.js";
 import { facts, meter, section } from "../parts/widgets.js";
+import { checkSection } from "./check.js";
+import { downloadSection } from "./download.js";
+import { loadSection, revisionsSection } from "./repo.js";
 
 /** @typedef {import("../lib/types.js").Model} Model */
 /** @typedef {import("../lib/types.js").Tensor} Tensor */
@@ -45,8 +50,8 @@ export function fileList({ files }) {
   );
 }
 
-/** @param {Model} model @param {Tensor[]} tensors */
-export function overview(model, tensors) {
+/** @param {Model} model @param {Tensor[]} tensors @param {AbortSignal} signal */
+export function overview(model, tensors, signal) {
   /** @type {Map<string, number>} */
   const sizes = new Map();
   for (const tensor of tensors)
@@ -69,23 +74,33 @@ export function overview(model, tensors) {
       size: Number(tensor.bytes),
     }));
   const known = (/** @type {number | null | undefined} */ n) => (n ? count(n) : null);
+  const figures = facts([
+    ["Kind", model.kind],
+    ["Layers", known(model.layers)],
+    ["Width", known(model.width)],
+    ["Vocabulary", known(model.vocabulary_size)],
+    ["Parameters", count(model.parameters)],
+  ]);
   const about = facts(
     [
-      ["Kind", model.kind],
-      ["Why", model.why],
-      ["Layers", known(model.layers)],
-      ["Width", known(model.width)],
-      ["Vocabulary", known(model.vocabulary_size)],
-      ["Parameters", count(model.parameters)],
+      ["Repo", model.repo && h("span", { class: "name" }, visible(model.repo))],
       ["Id", visible(model.id)],
       ["Aliases", model.aliases.map(visible).join(", ")],
       ["Revision", h("code", {}, model.revision)],
+      ["Why this kind", model.why],
     ],
     "pairs",
   );
+  const lines = h("div");
+  const showLines = (/** @type {import("../lib/load_lines.js").Form} */ form) =>
+    fill(lines, copyableLines(clientLines(model, form)));
   return [
     ...model.warnings.map((warning) => h("p", { class: "note" }, warning)),
-    section("About", about),
+    section("About", figures, about),
+    checkSection(model, tensors, signal),
+    downloadSection(model, showLines, signal),
+    loadSection(model, lines, signal),
+    revisionsSection(model, signal),
     section(
       "Dtypes",
       shares(
