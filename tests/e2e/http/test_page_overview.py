@@ -1,6 +1,7 @@
 """A model's overview on the web page: its check, its download, its revisions, and the lines that
 load it, which are run as they are shown."""
 
+import ast
 import json
 import os
 import shlex
@@ -340,3 +341,29 @@ def test_a_class_name_in_a_config_does_not_become_code(page, serve, tmp_path):
     assert (
         "\nfrom transformers import AutoModel\n" in lines(page, model="acme/bert")["transformers"]
     )
+
+
+def test_a_gguf_in_an_older_snapshot_is_loaded_from_that_snapshot(page, serve, tmp_path):
+    cache = hub.write(tmp_path / "models--acme--m", {"refs/main": NEW.encode()})
+    for seed, commit in enumerate([OLD, NEW]):
+        path = cache / "snapshots" / commit / "m.gguf"
+        gguf_repos.write_llama(path, original=gguf_repos.llama(seed))
+    page.open(serve(tmp_path).url)
+    shown = lines(page, model=f"acme/m@{OLD}/m.gguf")
+    assert shown["vLLM"].endswith(f"--revision {OLD}:bf16")
+    assert "llama.cpp" not in shown  # which would fetch main
+
+
+def test_quoted_text_reaches_the_shell_and_python_unchanged(page, daemon, tmp_path):
+    texts = [ODD_ID, ODD_GGUF, "", "~", "a=b", "*", "{1,2}", "!!", "\x1b[201~\x03\r\x7f\u2028🙂"]
+    page.open(daemon.url)
+    words, strings = page.run(
+        "return import('./web/lib/quote.js')"
+        ".then(q => [arguments[0].map(q.shellWord), arguments[0].map(q.pythonString)])",
+        texts,
+    )
+    assert all(quoted.isprintable() for quoted in words + strings)
+    assert (
+        run(tmp_path, "bash", "-c", f"printf '%s\\0' {' '.join(words)}").split("\0")[:-1] == texts
+    )
+    assert [ast.literal_eval(string) for string in strings] == texts
