@@ -179,37 +179,58 @@ static td_status prune(pruned **result, filter *f, const td_directory *original,
 
 /* ---- The snapshot ---- */
 
-static td_status add_repos(filter *f, td_error *err)
+/* A folder may cease to be a repo with its models, or become one when a subfolder goes. */
+static td_status add_repo(filter *f, td_repo repo, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&f->whole->repos, td_repo); i++) {
-        td_repo repo = TD_ITEMS(&f->whole->repos, td_repo)[i];
-        pruned *p;
-        TD_TRY(prune(&p, f, repo.directory, err));
-        repo.directory = &p->copy;
-        if (!p->copy.holds_models || !p->copy.is_repo)
-            continue;
-        td_buffer_append(&f->scoped->repos, &repo, sizeof repo);
-        if (repo.pin && p->copy.main != p->original->main && p->copy.main)
-            td_section_add(f->section, (td_finding){TD_FOUND_PIN_ALIAS, .name = repo.name,
-                                                    .model = p->copy.main});
+    const td_directory *original = repo.directory;
+    pruned *p;
+    TD_TRY(prune(&p, f, original, err));
+    const td_directory *copy = repo.directory = &p->copy;
+    if (!copy->holds_models || !copy->is_repo)
+        return TD_OK;
+    if (repo.claim == TD_CLAIM_WHOLE && original->model_count && !copy->model_count &&
+        !copy->commit)
+        repo.claim = TD_CLAIM_FOLDER;
+    td_buffer_append(&f->scoped->repos, &repo, sizeof repo);
+    if (repo.pin && copy->main && copy->main != original->main)
+        td_section_add(f->section,
+                       (td_finding){TD_FOUND_PIN_ALIAS, .name = repo.name, .model = copy->main});
+    return TD_OK;
+}
+
+/* Of two models with one id, only the first is served. */
+static bool is_seen(const filter *f, const td_model *model)
+{
+    return td_scope_has(f->scope, model) &&
+           td_snapshot_model(f->whole, td_text_of(model->id)) == model;
+}
+
+/* The findings are used, since the indexes lack what a hidden model has displaced. */
+static td_status add_findings(filter *f, const td_section_node *node, td_error *err)
+{
+    const td_buffer *findings = &node->section->findings;
+    for (size_t i = 0; i < TD_ITEM_COUNT(findings, td_finding); i++) {
+        td_finding found = TD_ITEMS(findings, td_finding)[i];
+        bool is_alias = found.type == TD_FOUND_ALIAS || found.type == TD_FOUND_PIN_ALIAS;
+        if (found.type == TD_FOUND_REPO)
+            TD_TRY(add_repo(f, td_found_repo(node, &found), err));
+        else if (found.type == TD_FOUND_MODEL && is_seen(f, found.model))
+            td_section_add(f->section,
+                           (td_finding){TD_FOUND_MODEL, .model = td_model_ref(found.model)});
+        else if (is_alias && is_seen(f, found.model))
+            td_section_add(f->section, found);
     }
     return TD_OK;
 }
 
-/* Aliases come from the findings, since the index has lost those that are a hidden model's id. */
-static void add_findings(filter *f, const td_section *section)
+/* Subfolders come before their parents, as in the scan: td_repos_index relies on that. */
+static td_status add_sections(filter *f, const td_section_node *nodes, size_t count, td_error *err)
 {
-    for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
-        td_finding found = TD_ITEMS(&section->findings, td_finding)[i];
-        if ((found.type != TD_FOUND_MODEL && found.type != TD_FOUND_ALIAS &&
-             found.type != TD_FOUND_PIN_ALIAS) ||
-            !td_scope_has(f->scope, found.model) ||
-            td_snapshot_model(f->whole, td_text_of(found.model->id)) != found.model)
-            continue;
-        if (found.type == TD_FOUND_MODEL)
-            td_model_ref(found.model);
-        td_section_add(f->section, found);
+    for (size_t i = 0; i < count; i += 1 + nodes[i].descendants) {
+        TD_TRY(add_sections(f, &nodes[i + 1], nodes[i].descendants, err));
+        TD_TRY(add_findings(f, &nodes[i], err));
     }
+    return TD_OK;
 }
 
 static void release(void *snapshot)
@@ -223,9 +244,8 @@ static td_status fill(filter *f, td_snapshot *whole, td_error *err)
     f->scoped->portable_revisions = whole->portable_revisions;
     f->section = td_section_new(NULL, &(td_file){.name = "", .path = ""}, "");
     TD_TRY(f->section ? td_snapshot_add_section(f->scoped, f->section, err) : td_fail_memory(err));
-    for (size_t i = 0; i < TD_ITEM_COUNT(&whole->sections, td_section_node); i++)
-        add_findings(f, TD_ITEMS(&whole->sections, td_section_node)[i].section);
-    TD_TRY(add_repos(f, err));
+    TD_TRY(add_sections(f, TD_ITEMS(&whole->sections, td_section_node),
+                        TD_ITEM_COUNT(&whole->sections, td_section_node), err));
     TD_TRY(td_arena_check(&f->section->arena, err));
     TD_TRY(td_buffer_check(&f->section->findings, err));
     TD_TRY(td_snapshot_seal(f->scoped, err));

@@ -214,15 +214,14 @@ void td_snapshot_end_section(td_snapshot *snapshot, size_t at, const td_director
 {
     td_section_node *node = &TD_ITEMS(&snapshot->sections, td_section_node)[at];
     node->descendants = TD_ITEM_COUNT(&snapshot->sections, td_section_node) - at - 1;
+    node->directory = directory;
     const td_section *section = node->section;
     snapshot->is_unsettled |= section->is_unsettled;
     for (size_t i = 0; i < TD_ITEM_COUNT(&section->findings, td_finding); i++) {
         const td_finding *found = &TD_ITEMS(&section->findings, td_finding)[i];
         if (found->type != TD_FOUND_REPO)
             continue;
-        td_repo repo = *found->repo;
-        if (repo.directory == section->directory)
-            repo.directory = directory;
+        td_repo repo = td_found_repo(node, found);
         if (repo.directory->is_repo)
             td_buffer_append(&snapshot->repos, &repo, sizeof repo);
     }

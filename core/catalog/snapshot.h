@@ -13,7 +13,17 @@ typedef struct td_alias {
 typedef struct td_section_node {
     td_section *section; /* a reference */
     size_t descendants;
+    const td_directory *directory; /* this snapshot's copy of the section's; or NULL */
 } td_section_node;
+
+/* A TD_FOUND_REPO of the node's section. It is a repo only if its directory says so. */
+static inline td_repo td_found_repo(const td_section_node *node, const td_finding *found)
+{
+    td_repo repo = *found->repo;
+    if (repo.directory == node->section->directory)
+        repo.directory = node->directory;
+    return repo;
+}
 
 typedef struct td_snapshot {
     atomic_uint references;

@@ -6,6 +6,7 @@ covered at once, and one with a new kind of parameter fails here until it is giv
 
 import itertools
 import json
+import random
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -70,6 +71,7 @@ SEEN = (
     # Without their neighbours, these become the main weights and take the folder's alias.
     | {"acme/mixed/open.safetensors": weights(1), "acme/mixed/config.json": b"{}"}
     | {"acme/pair/open.safetensors": weights(2), "acme/beside-broken/open.safetensors": weights(3)}
+    | {"quantized/onnx/open.safetensors": weights(9)}  # and this folder becomes a repo
     | within("pipe", PIPELINE)
     | within("run/step-1", PLAIN)
     | {"acme/torn/model.safetensors": b"torn"}
@@ -83,6 +85,7 @@ UNSEEN = (
     | {"acme/beside-broken/model.safetensors": b"secret"}
     | {"pipe/secret/config.json": b"{}", "pipe/secret/diffusion_pytorch_model.safetensors": b"x"}
     | within("run", PLAIN | {"README.md": b"# secret", "step-2/model.safetensors": weights(8)})
+    | within("quantized/secret", PLAIN)
     | cached("acme/pinned", {"v0": OLD}, {OLD: llama(6)})
     | cached("acme/secret-cache", {"main": THEIRS}, {THEIRS: llama(7)})
 )
@@ -133,7 +136,9 @@ def values(daemons):
     folders = {model["id"].rpartition("/")[0] for model in everything} - {""}
     names = {name for model in everything for name in [model["id"], *model["aliases"]]}
     names = sorted(names | folders | {"acme/secre", "twin", "shadow.npz"})
-    repos = sorted({name.partition("@")[0] for name in folders} | {"acme", "pipe", "acme/secre"})
+    repos = sorted(
+        {name.partition("@")[0] for name in folders} | {"acme", "pipe", "quantized", "acme/secre"}
+    )
     prefixes = ["", "acme/", "acme/s", *(f"{repo}/" for repo in repos)]
     return {
         **dict.fromkeys(["id", "against", "base", "lora"], names),
@@ -206,6 +211,28 @@ def test_the_revision_of_an_unseen_adapter_cannot_be_guessed_at(daemons):
         query = {"lora": "acme/secret-lora", "lora_revision": guess}
         got, expected = (answer(d, "GET", "/models/acme/llama/tensors", query) for d in daemons)
         assert got == expected and got[0] == 404
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_names_are_chosen_as_without_the_other_models_in_any_tree(serve, tmp_path, seed):
+    """Folders' names decide which of them are repos, and which are parts of their parents."""
+    rng, seen, unseen = random.Random(seed), {}, {}
+    for _ in range(12):
+        folder = "/".join(rng.choices(["a", "b", "a-b", "onnx", "m-GGUF"], k=rng.randint(1, 3)))
+        name = f"{folder}/{rng.choice(['model', 'x', 'y', 'consolidated'])}.safetensors"
+        files = seen if name in seen or rng.random() < 0.6 else unseen
+        files[name] = weights() if rng.random() < 0.9 else b"torn"
+        if files is seen and rng.random() < 0.4:
+            files[f"{folder}/config.json"] = b"{}"
+    part = write(tmp_path / "part/models", seen)
+    whole = shutil.copytree(part, tmp_path / "whole/models")
+    write(whole, {name: data for name, data in unseen.items() if name not in seen})
+    tokens = write_tokens(tmp_path / "tokens", {"team": ",".join(seen)})
+    full = serve(whole, "--etag", "portable", "--token-file", tokens)
+    lacking = serve(part, "--etag", "portable")
+    repos = [f"/hf/api/models/{name}" for name in ("a", "a-b", "a/b", "a/onnx", "m-GGUF")]
+    for target in ["/models", "/hf/api/models", "/repos", *repos]:
+        assert answer(full, "GET", target, {}) == answer(lacking, "GET", target, {}), target
 
 
 def ids(daemon, name):
