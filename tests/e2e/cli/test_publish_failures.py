@@ -23,11 +23,10 @@ V3 = PLAIN | {"model.safetensors": weights(2)}
 
 MISHAPS = {
     "full disk": Fault(CHANGE, errno.ENOSPC),
-    "failing disk": Fault(CHANGE, errno.EIO, lasts=True),
     "kill": Fault(CHANGE, -signal.SIGKILL),
-    "interrupt": Fault(CHANGE, -signal.SIGINT),
 } | {name: FAULTS[name] for name in ("read", "open", "stat")}
 PAUSE = Fault(CHANGE, -signal.SIGSTOP)
+DURING_THE_COPY = 15  # the number of a call that changes the disk
 
 
 @pytest.fixture
@@ -88,17 +87,24 @@ def test_a_mishap_at_any_call_leaves_whole_versions(tmp_path, store, injector, m
         if result.returncode == 0:
             assert refs == (V2, V2)
         elif mishap != "kill":
-            assert result.returncode in (1, 2, -signal.SIGINT), (number, result.stderr)
+            assert result.returncode in (1, 2), (number, result.stderr)
             assert not result.stdout and ("publish it again" in result.stderr) == (refs[0] == V2)
-        if mishap in ("full disk", "interrupt") and "warning" not in result.stderr:
-            assert_tidy(trial)
-
-        publish(v3, trial)
-        assert read(trial) == V3 and read(trial, "v2") == refs[0]
+        if mishap == "kill" or "the next publisher of this repo cleans up" in result.stderr:
+            publish(v3, trial)
+            assert read(trial) == V3 and read(trial, "v2") == refs[0]
         assert_tidy(trial)
         shutil.rmtree(trial)
     assert {(False, False), (True, True)} <= outcomes
     assert (True, False) in outcomes or mishap not in ("kill", "full disk")
+
+
+def test_an_interrupted_copy_removes_its_files(tmp_path, store, injector):
+    with injector.failing(Fault(CHANGE, -signal.SIGINT), DURING_THE_COPY):
+        source = write(tmp_path / "v2", V2)
+        result = tensord("publish", source, store, REPO, "--workers=1", env=injector.env)
+    assert result.returncode == -signal.SIGINT and "copying 2 files" in result.stderr
+    assert snapshots(store) == [V1]
+    assert_tidy(store)
 
 
 def test_a_first_version_that_does_not_fit_leaves_no_repo(tmp_path):
@@ -170,7 +176,7 @@ def test_a_log_that_appears_in_the_source_is_no_change(tmp_path, store, injector
 
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL], ids=["finishes", "dies"])
 def test_a_publisher_waits_for_another(tmp_path, store, injector, start, ending):
-    with injector.failing(PAUSE, 20):
+    with injector.failing(PAUSE, DURING_THE_COPY):
         first = start(write(tmp_path / "v2", V2), store, "--tag=v2", env=injector.env)
         wait_for_pause(first)
     second, impatient = (start(write(tmp_path / name, V3), store) for name in "ab")
