@@ -43,7 +43,7 @@ void td_token_unref(td_token *token)
     free(token);
 }
 
-/* OpenSSL's secure heap is locked in memory, and left out of core dumps. */
+/* OpenSSL's secure heap is left out of core dumps. */
 static uint8_t *signing_key_new(void)
 {
     bool has_heap = CRYPTO_secure_malloc_initialized() ||

@@ -21,7 +21,7 @@ os.environ.update(OFFLINE)
 
 def client(daemon: Daemon, name: str | None, secret: str | None = None, **config: Any) -> Any:
     """Without a name, it does not sign."""
-    defaults = {"signature_version": "s3v4" if name else UNSIGNED, "proxies": {}}
+    defaults: dict[str, Any] = {"signature_version": "s3v4" if name else UNSIGNED, "proxies": {}}
     return boto3.client(
         "s3",
         endpoint_url=daemon.url,
