@@ -23,6 +23,23 @@ size_t td_directory_find_main(const td_directory *directory, size_t from)
     return count;
 }
 
+static bool has_own_gguf(const td_directory *directory)
+{
+    for (size_t i = 0; i < directory->model_count; i++)
+        if (td_model_is_gguf(directory->models[i]))
+            return true;
+    return false;
+}
+
+bool td_directory_has_gguf(const td_directory *directory)
+{
+    const td_directory *child;
+    SLIST_FOREACH (child, &directory->children, sibling)
+        if (has_own_gguf(child))
+            return true;
+    return has_own_gguf(directory);
+}
+
 bool td_is_variant_of(const td_directory *child, const td_directory *parent)
 {
     return !child->has_config && (td_is_variant_folder(child->self.name) || !parent->model_count);
@@ -58,6 +75,13 @@ static void adopt_weights_below(td_directory *directory)
     directory->broken = has_sound ? NULL : broken;
 }
 
+/* There are too many, or some could not be read. */
+static const td_model *broken_side_files(const td_directory *directory)
+{
+    const td_model *files = directory->side_files;
+    return files && files->code != TD_OK ? files : NULL;
+}
+
 static void summarize_own_files(td_directory *directory)
 {
     const td_model *weights = directory->main; /* without those, any sound model will do */
@@ -79,7 +103,7 @@ void td_directory_summarize(td_directory *directory)
     summarize_own_files(directory);
     if (!directory->is_repo)
         adopt_weights_below(directory);
-    if (directory->side_files && directory->side_files->code != TD_OK) /* they are too many */
+    if (broken_side_files(directory))
         directory->broken = directory->side_files;
 
     const td_model *broken_part = NULL;
@@ -87,8 +111,9 @@ void td_directory_summarize(td_directory *directory)
     SLIST_FOREACH (child, &directory->children, sibling) {
         directory->file_count += 1 + child->file_count;
         directory->holds_models |= child->holds_models;
-        if (!broken_part && child->is_part && child->main && child->main->code != TD_OK)
-            broken_part = child->main;
+        if (!broken_part && child->is_part)
+            broken_part =
+                child->main && child->main->code != TD_OK ? child->main : broken_side_files(child);
     }
     if (broken_part)
         directory->broken = broken_part;

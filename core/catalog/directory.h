@@ -43,7 +43,7 @@ typedef struct td_directory {
     /* These cover the directories below it too. */
     bool holds_models;
     size_t file_count;      /* that td_repo_check looks at */
-    const td_model *broken; /* the main weights of it or of a part, if they are broken; or NULL */
+    const td_model *broken; /* the broken main weights or side files of it or a part; or NULL */
     /* Equal in two snapshots when it and everything below it would be listed the same. */
     char fingerprint[TD_TAG_DIGITS + 1];
 
@@ -84,6 +84,8 @@ static inline bool td_repo_is_pin_of(const td_repo *repo, td_text id)
     return repo->pin && td_text_compare(td_repo_id(repo), id) == 0;
 }
 
+/* In it or in a direct subfolder. */
+bool td_directory_has_gguf(const td_directory *directory);
 /* Whether a subfolder's weights are its parent's model in some format, and no model of their own.
  */
 bool td_is_variant_of(const td_directory *child, const td_directory *parent);

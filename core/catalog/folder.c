@@ -47,6 +47,8 @@ static void mark_unreachable(td_dirent *entry, td_folder *folder, int errnum)
 {
     char text[128];
     entry->type = errnum == ENOENT && !entry->is_link ? TD_ENTRY_ABSENT : TD_ENTRY_UNUSABLE;
+    entry->is_unknown = errnum != ENOENT && errnum != ENOTDIR && errnum != ELOOP &&
+                        errnum != ENAMETOOLONG && errnum != EACCES;
     if (entry->type == TD_ENTRY_UNUSABLE)
         entry->problem = td_arena_printf(
             &folder->arena,

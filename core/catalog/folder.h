@@ -18,6 +18,7 @@ typedef struct td_dirent {
     td_entry_type type;
     bool is_link, leads_to_directory;
     bool refused;        /* by the link rule */
+    bool is_unknown;     /* the look-up failed in a way that may pass, as with EIO */
     bool named;          /* by the user */
     const char *real;    /* the canonical path of a directory */
     const char *problem; /* why it is absent or unusable, to follow its name: "is missing" */

@@ -92,7 +92,12 @@ static td_status name_snapshot(const listing *l, td_directory *snapshot, found_r
 
     td_repo repo = {whole, snapshot, .place = whole};
     if (run.label == l->name) {
-        td_scan_name_repo(l->scan, l->snapshots, repo);
+        /* Someone who fetched only onnx/ has not replaced the folder that holds the model. */
+        bool is_model =
+            snapshot->model_count || snapshot->is_pipeline || td_directory_has_gguf(snapshot);
+        td_scan_name_repo(l->scan, l->snapshots,
+                          (td_repo){whole, snapshot, is_model ? TD_CLAIM_WHOLE : TD_CLAIM_FOLDER,
+                                    .place = whole});
         add_pin_aliases(l, run, snapshot->pin);
         /* A command that is given the repository's folder means its main weights. */
         if (!l->snapshots->parent->parent && snapshot->main)

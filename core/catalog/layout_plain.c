@@ -91,6 +91,9 @@ static void add_side_files(const grouping *g, td_model_builder *builder)
     for (size_t i = 0; i < TD_ITEM_COUNT(list, td_dirent); i++)
         if (!is_private(g, &TD_ITEMS(list, td_dirent)[i], true))
             add_side_file(builder, &TD_ITEMS(list, td_dirent)[i]);
+    if (g->side_files.fault.code != TD_OK)
+        td_model_builder_warn(builder, "some of its files may not be listed: %s",
+                              g->side_files.fault.message);
 }
 
 static int owner_order(const void *a, const void *b)
@@ -426,6 +429,7 @@ static td_status hold_side_files(grouping *g, bool has_weights, td_error *err)
 {
     td_model_builder builder;
     td_model_builder_init(&builder, g->place->prefix, "");
+    builder.error = g->side_files.fault;
     if (!has_weights)
         add_to_holder(g, &builder, &g->side_files.of_models, false);
     add_to_holder(g, &builder, &g->side_files.of_repo, has_weights);
@@ -455,7 +459,7 @@ static td_status record(grouping *g, td_error *err)
         has_sound |= g->contents.models[i]->code == TD_OK;
     bool has_unlisted =
         g->side_files.of_repo.length || (!has_sound && g->side_files.of_models.length);
-    if (has_unlisted && !g->place->root->only)
+    if ((has_unlisted && !g->place->root->only) || g->side_files.fault.code != TD_OK)
         TD_TRY(hold_side_files(g, has_sound, err));
     return td_scan_record(g->scan, g->place, &g->contents, err);
 }

@@ -186,8 +186,7 @@ static td_status read_file(search *s, td_file file, td_error *err)
         status = (is_code ? read_imports : read_config)(s, td_text_skip_bom(td_text_in(&text)),
                                                         file.name, err);
     td_buffer_free(&text);
-    s->folder->section->is_unwatched |= status == TD_IO_ERROR;
-    return status == TD_NO_MEMORY ? status : TD_OK;
+    return status == TD_NO_MEMORY || status == TD_IO_ERROR ? status : TD_OK;
 }
 
 static td_status follow_files(search *s, td_error *err)

@@ -88,6 +88,29 @@ static td_status move_surplus(td_side_files *files, td_error *err)
     return td_buffer_check(&files->of_repo, err);
 }
 
+static td_status fail_if_unknown(const td_buffer *list, td_error *err)
+{
+    for (size_t i = 0; i < TD_ITEM_COUNT(list, td_dirent); i++) {
+        const td_dirent *entry = &TD_ITEMS(list, td_dirent)[i];
+        if (entry->is_unknown)
+            return td_fail(err, TD_IO_ERROR, "%.400s %s", entry->file.name, entry->problem);
+    }
+    return TD_OK;
+}
+
+/* A read error is kept as the fault, and the folder is read again until that has passed. */
+static td_status add_code(td_side_files *files, td_folder *folder, td_error *err)
+{
+    td_status status = td_find_remote_code(&files->of_models, folder, err);
+    if (status == TD_OK)
+        status = fail_if_unknown(&files->of_models, err);
+    if (status != TD_IO_ERROR)
+        return status;
+    files->fault = *err;
+    folder->section->is_unsettled = true;
+    return TD_OK;
+}
+
 td_status td_side_files_find(td_side_files *files, td_folder *folder, const char *name,
                              td_error *err)
 {
@@ -99,7 +122,7 @@ td_status td_side_files_find(td_side_files *files, td_folder *folder, const char
             td_buffer_append(&files->of_models, entry, sizeof *entry);
     }
     TD_TRY(td_buffer_check(&files->of_models, err));
-    TD_TRY(td_find_remote_code(&files->of_models, folder, err));
+    TD_TRY(add_code(files, folder, err));
     if (folder->root->only) /* the repo then has the named models alone */
         return TD_OK;
     for (size_t i = 0; i < folder->count; i++)

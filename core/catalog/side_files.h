@@ -7,6 +7,7 @@
 typedef struct td_side_files {
     td_buffer of_models; /* every model in the folder lists these */
     td_buffer of_repo;   /* only the repo offers these */
+    td_error fault;      /* why the lists may be incomplete, unless its code is TD_OK */
 } td_side_files;
 
 /* `name` is the folder's. Free the lists even after a failure. */

@@ -101,18 +101,6 @@ size_t td_resolve_revision_length(const td_snapshot *snapshot, td_text repo, td_
     return length;
 }
 
-static bool has_gguf(const td_directory *directory, bool looks_below)
-{
-    for (size_t i = 0; i < directory->model_count; i++)
-        if (td_model_is_gguf(directory->models[i]))
-            return true;
-    const td_directory *child;
-    SLIST_FOREACH (child, &directory->children, sibling)
-        if (looks_below && has_gguf(child, false))
-            return true;
-    return false;
-}
-
 static bool is_own_commit(td_text name)
 {
     for (size_t i = 0; i < name.length; i++)
@@ -138,7 +126,7 @@ static bool may_be_ref(td_text name, const td_repo *main)
 {
     td_text ending;
     return td_branch_parse(&ending, name) == TD_BRANCH_COUNT ||
-           (ending.data && !(main && has_gguf(main->directory, true)));
+           (ending.data && !(main && td_directory_has_gguf(main->directory)));
 }
 
 static bool is_named(const td_directory *directory, td_text name)

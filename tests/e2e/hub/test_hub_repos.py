@@ -9,6 +9,8 @@ from urllib.parse import quote
 import pytest
 from huggingface_hub.utils import validate_repo_id
 
+from faults.injector import FAULTS, Injector
+from support.daemon import wait_until
 from support.files import Raw, write_gguf
 from support.hub import PIPELINE, PLAIN, cache_snapshot, client, contents, weights, write
 
@@ -121,6 +123,15 @@ def test_every_model_has_a_repo_that_clients_accept_and_that_holds_it(serve, tmp
     assert {repo.id for repo in api.list_models()} == set(names.values())
 
 
+def test_an_export_in_a_cache_does_not_take_a_models_name(serve, tmp_path):
+    write(tmp_path / "acme/m", PLAIN)
+    cache_snapshot(tmp_path, "acme/m", "1" * 40, bare("onnx"))
+    daemon = serve(tmp_path)
+    assert client(daemon).list_repo_files("acme/m") == sorted(PLAIN)
+    export = repos_of(daemon)["acme/m/onnx/model.safetensors"]
+    assert client(daemon).list_repo_files(export) == ["onnx/model.safetensors"]
+
+
 def test_a_checkpoint_is_a_repo_of_its_own_and_an_export_is_not(serve, tmp_path):
     write(tmp_path / "acme/run", PLAIN | bare("onnx"))
     write(tmp_path / "acme/run/checkpoint-5", PLAIN)
@@ -184,6 +195,29 @@ def test_the_code_that_configs_name_and_no_other(serve, tmp_path):
     assert api.file_exists("acme/m", "missing.py")
     write(repo, {"ops.py": b"from .train import rate"})
     assert api.file_exists("acme/m", "train.py")
+
+
+@pytest.mark.parametrize("fault", ["read", "stat"])
+def test_a_repo_is_whole_or_an_error_when_a_side_file_cannot_be_read(serve, tmp_path, fault):
+    code = {"config.json": b'{"auto_map": {"AutoModel": "a.A"}}', "a.py": b"from .b import B"}
+    files = PLAIN | code | {"b.py": b"pass", "tokenizer.json": b"{}"}
+    injector = Injector(tmp_path / "plan")
+    flags = ["--watch=false", "--rescan-interval=0", "--workers=1"]
+    daemon = serve(write(tmp_path / "m", files), *flags, env=injector.env)
+    daemon.models()
+    blamed = []
+    for number in injector.numbers():
+        with injector.failing(FAULTS[fault], number):
+            daemon.request("POST", "/rescan")
+        answer = daemon.get("/hf/api/models/m")
+        if answer.status == 200:
+            assert [file["rfilename"] for file in answer.json()["siblings"]] == sorted(files)
+        elif answer.status == 500 and b"model.safetensors" not in answer.body:
+            if not blamed:
+                wait_until(lambda: daemon.get("/hf/api/models/m").status == 200)
+            blamed.append(answer.body)
+        daemon.rescan()
+    assert all(name in b"".join(blamed) for name in [b"config.json", b"a.py"])
 
 
 def test_any_number_of_side_files(serve, tmp_path):
