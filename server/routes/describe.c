@@ -1,5 +1,8 @@
 #include "server/routes/describe.h"
 
+#include <limits.h>
+#include <stdio.h>
+
 #include "core/json/json.h"
 #include "server/http/response.h"
 
@@ -25,11 +28,28 @@ static json_t *with_kind(json_t *summary, const td_kind *kind)
     return td_json_with(summary, "vocabulary_size", number_if_known(kind->vocabulary));
 }
 
-static json_t *with_repo(json_t *summary, const td_repo *repo)
+/* The id that a model in main's snapshot will have once main has moved on. Until then it is an
+ * alias, which may also fit a copy in another cache. */
+static json_t *with_pinned_id(json_t *summary, const td_snapshot *snapshot, const td_model *model,
+                              const td_repo *repo)
 {
+    char id[PATH_MAX];
+    snprintf(id, sizeof id, "%s@%s%s", repo->place, repo->directory->pin,
+             model->id + strlen(repo->place));
+    td_model *found;
+    bool fits = td_snapshot_has_alias(snapshot, td_text_of(id)) &&
+                td_snapshot_resolve(&found, snapshot, td_text_of(id), &(td_error){0}) == TD_OK &&
+                found == model;
+    return fits ? td_json_with(summary, "pinned_id", td_json_string(id)) : summary;
+}
+
+static json_t *with_repo(json_t *summary, const td_snapshot *snapshot, const td_model *model)
+{
+    const td_repo *repo = td_repo_of(snapshot, model);
     summary = td_json_with(summary, "repo", repo ? td_json_text(td_repo_id(repo)) : json_null());
-    return repo && repo->pin ? td_json_with(summary, "repo_revision", td_json_string(repo->pin))
-                             : summary;
+    if (repo && repo->pin)
+        return td_json_with(summary, "repo_revision", td_json_string(repo->pin));
+    return repo && repo->directory->pin ? with_pinned_id(summary, snapshot, model, repo) : summary;
 }
 
 static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
@@ -45,7 +65,7 @@ static json_t *summarise(const td_snapshot *snapshot, const td_model *model)
 
     json_t *summary = td_json_with(json_object(), "id", td_json_string(model->id));
     summary = td_json_with(summary, "aliases", names);
-    summary = with_repo(summary, td_repo_of(snapshot, model));
+    summary = with_repo(summary, snapshot, model);
     summary = td_json_with(summary, "format", td_json_string(model->format));
     summary = td_json_with(summary, "status", json_string(model->code == TD_OK ? "ok" : "error"));
     summary = td_json_with(summary, "tensor_count", number(model->tensor_count));

@@ -146,6 +146,14 @@ def test_changes_show_at_once_without_events(serve, tmp_path):
     assert not client(daemon).revision_exists(REPO, "prod")
 
 
+def test_a_name_that_fits_two_caches_is_no_pinned_id(serve, tmp_path):
+    for cache in (tmp_path, tmp_path / "copy"):
+        cache_snapshot(cache, REPO, FIRST, PLAIN)
+    daemon = serve(tmp_path)
+    pinned = [daemon.model(id).get("pinned_id") for id in sorted(daemon.models())]
+    assert pinned == [None, f"copy/{REPO}@{FIRST}/model.safetensors"]
+
+
 def test_a_reader_gets_one_whole_version_while_main_moves(serve, tmp_path):
     folder = three_versions(tmp_path)
     write(folder / "refs", {"v1": FIRST.encode()})
