@@ -39,6 +39,15 @@ typedef struct td_groups {
     size_t count;
 } td_groups;
 
+/* For each group of 4-bit codes, the 16 two-byte values that they stand for. The first group has
+ * `head` codes, and the rest `span`. */
+typedef struct td_code_tables {
+    const uint8_t *values;
+    size_t head, span;
+} td_code_tables;
+
+enum { TD_LOOK_UP_STEP = 32 };
+
 /* The steps that quant/decode.c is built from. Each works on a run of f32 that fits the L1 cache.
  * NaNs may differ between sets; the conversion that follows makes them alike. */
 typedef struct td_quant_loops {
@@ -60,6 +69,12 @@ typedef struct td_quant_loops {
     /* dst[c][r] = src[r][c], in 32-bit words. Pitches are in bytes. */
     void (*transpose)(uint8_t *restrict dst, size_t dst_pitch, const uint8_t *restrict src,
                       size_t src_pitch, size_t rows, size_t columns);
+    /* As `nibbles` and `nibble_of_words`, but they write the final values. Each group's share of
+     * the `count` values is a multiple of TD_LOOK_UP_STEP. */
+    void (*look_up_nibbles)(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                            const td_code_tables *tables, bool high_first);
+    void (*look_up_words)(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                          const td_code_tables *tables, unsigned shift);
 } td_quant_loops;
 
 /* reduce/reduce.h defines these. */

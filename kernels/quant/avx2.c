@@ -99,5 +99,70 @@ static void transpose_avx2(uint8_t *restrict dst, size_t dst_pitch, const uint8_
                   rows, columns - whole_columns);
 }
 
-const td_quant_loops td_quant_loops_avx2 = {
-    nibbles_avx2, nibble_of_words, scale, scale_indexed_avx2, multiply, divide, transpose_avx2};
+/* 32 codes, a byte each. Unpacking works within the halves of a register, so they are in the order
+ * 0 to 7, 16 to 23 | 8 to 15, 24 to 31. */
+TD_INLINE __m256i codes_of_nibbles(const uint8_t *src, bool high_first)
+{
+    __m256i bytes = _mm256_cvtepu8_epi16(
+        _mm_shuffle_epi32(_mm_loadu_si128((const void *)src), _MM_SHUFFLE(3, 1, 2, 0)));
+    __m256i pairs = high_first ? _mm256_srli_epi16(bytes, 4) | _mm256_slli_epi16(bytes, 8)
+                               : bytes | _mm256_slli_epi16(bytes, 4);
+    return pairs & _mm256_set1_epi8(15);
+}
+
+TD_INLINE __m256i codes_of_words(const uint8_t *src, unsigned shift)
+{
+    __m256i codes[4];
+    TD_UNROLL(4)
+    for (size_t i = 0; i < 4; i++)
+        codes[i] = _mm256_srlv_epi32(_mm256_loadu_si256((const void *)(src + 32 * i)),
+                                     _mm256_set1_epi32((int)shift)) &
+                   _mm256_set1_epi32(15);
+    __m256i fours = _mm256_packus_epi16(_mm256_packus_epi32(codes[0], codes[1]),
+                                        _mm256_packus_epi32(codes[2], codes[3]));
+    return _mm256_permutevar8x32_epi32(fours, _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7));
+}
+
+typedef enum code_order { LOW_FIRST, HIGH_FIRST, IN_WORDS } code_order;
+
+/* A byte shuffle is a look-up in a table of 16, so each value's two bytes are found separately. */
+TD_INLINE void look_up_codes(uint8_t *dst, const uint8_t *src, size_t count,
+                             const td_code_tables *tables, code_order order, unsigned shift)
+{
+    const __m256i split = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+    const uint8_t *table = tables->values;
+    size_t span = tables->span;
+    for (size_t at = 0, run = tables->head; at < count; table += TABLE_BYTES, run = span) {
+        __m256i halves = _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)table), split);
+        __m256i lows = _mm256_permute4x64_epi64(halves, _MM_SHUFFLE(2, 0, 2, 0));
+        __m256i highs = _mm256_permute4x64_epi64(halves, _MM_SHUFFLE(3, 1, 3, 1));
+        for (size_t end = run < count - at ? at + run : count; at < end; at += TD_LOOK_UP_STEP) {
+            __m256i codes = order == IN_WORDS ? codes_of_words(src + 4 * at, shift)
+                                              : codes_of_nibbles(src + at / 2, order == HIGH_FIRST);
+            __m256i low = _mm256_shuffle_epi8(lows, codes),
+                    high = _mm256_shuffle_epi8(highs, codes);
+            _mm256_storeu_si256((void *)(dst + 2 * at), _mm256_unpacklo_epi8(low, high));
+            _mm256_storeu_si256((void *)(dst + 2 * at + 32), _mm256_unpackhi_epi8(low, high));
+        }
+    }
+}
+
+static void look_up_nibbles(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                            const td_code_tables *tables, bool high_first)
+{
+    if (high_first)
+        look_up_codes(dst, src, count, tables, HIGH_FIRST, 0);
+    else
+        look_up_codes(dst, src, count, tables, LOW_FIRST, 0);
+}
+
+static void look_up_words(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                          const td_code_tables *tables, unsigned shift)
+{
+    look_up_codes(dst, src, count, tables, IN_WORDS, shift);
+}
+
+const td_quant_loops td_quant_loops_avx2 = {nibbles_avx2,       nibble_of_words, scale,
+                                            scale_indexed_avx2, multiply,        divide,
+                                            transpose_avx2,     look_up_nibbles, look_up_words};

@@ -5,15 +5,38 @@
 enum {
     PIECE = TD_MAX_INDEXED_GROUPS, /* values that pass through all steps together, within L1 */
     GATHERED_CELLS = 256,
+    MIN_TABLE_SPAN = 64, /* for a shorter group, a table costs more than it saves */
 };
-
-const td_quant_loops td_quant_loops_c = {nibbles,  nibble_of_words, scale,    scale_indexed,
-                                         multiply, divide,          transpose};
 
 static uint64_t least(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;
 }
+
+static void look_up_nibbles(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                            const td_code_tables *tables, bool high_first)
+{
+    const uint8_t *table = tables->values;
+    for (size_t at = 0, run = tables->head; at < count; table += TABLE_BYTES, run = tables->span) {
+        for (size_t end = at + least(run, count - at); at < end; at += 2) {
+            memcpy(dst + 2 * (at + high_first), table + 2 * (src[at / 2] & 15), 2);
+            memcpy(dst + 2 * (at + !high_first), table + 2 * (src[at / 2] >> 4), 2);
+        }
+    }
+}
+
+static void look_up_words(uint8_t *restrict dst, const uint8_t *restrict src, size_t count,
+                          const td_code_tables *tables, unsigned shift)
+{
+    const uint8_t *table = tables->values;
+    for (size_t at = 0, run = tables->head; at < count; table += TABLE_BYTES, run = tables->span)
+        for (size_t end = at + least(run, count - at); at < end; at++)
+            memcpy(dst + 2 * at, table + 2 * (td_load_u32(src + 4 * at) >> shift & 15), 2);
+}
+
+const td_quant_loops td_quant_loops_c = {nibbles,       nibble_of_words, scale,
+                                         scale_indexed, multiply,        divide,
+                                         transpose,     look_up_nibbles, look_up_words};
 
 /* ---- Windows ---- */
 
@@ -110,17 +133,23 @@ static void load_cells(float *dst, const row_decoder *r, td_plane_id id, uint64_
         widen((uint8_t *)dst, byte_at(window, down, first * plane->bits / 8), count);
 }
 
-static void load_nibbles(float *dst, const row_decoder *r, uint64_t first, size_t count)
+/* What the 16 codes stand for, or NULL for their numbers. It may be copied into `map`, since a
+ * window may have any alignment. */
+static const float *meaning_of_nibbles(float map[16], const row_decoder *r)
 {
     static const float f4_values[16] = {0,     0.5f,  1,  1.5f,  2,  3,  4,  6,
                                         -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    if (td_plane_exists(&r->layout->code_map))
+        return memcpy(map, r->windows[TD_PLANE_CODE_MAP].data, 16 * sizeof *map);
+    return r->layout->codes.dtype == TD_F4 ? f4_values : NULL;
+}
+
+static void load_nibbles(float *dst, const row_decoder *r, uint64_t first, size_t count)
+{
     const td_plane *plane = &r->layout->codes;
     const td_window *window = &r->windows[TD_PLANE_CODES];
-    const float *table = plane->dtype == TD_F4 ? f4_values : NULL;
-    float map[16]; /* a copy, since a window may have any alignment */
-    if (td_plane_exists(&r->layout->code_map))
-        table = memcpy(map, r->windows[TD_PLANE_CODE_MAP].data, sizeof map);
-
+    float map[16];
+    const float *table = meaning_of_nibbles(map, r);
     size_t odd = first % 2, bytes = (count - odd) / 2;
     if (odd)
         dst[0] = nibble_value(field_at(plane, window, r->row, first), table);
@@ -161,30 +190,45 @@ static void apply_scale_map(float *scales, const row_decoder *r, uint64_t first,
     }
 }
 
-/* The first group has `run` values. A product with 1 / scale would round twice. */
-static void divide_groups(float *values, const row_decoder *r, const float *scales, size_t run,
+/* The groups that some values belong to. The first has `head` of them, and the rest `span`. */
+typedef struct grouping {
+    uint64_t first, head, span;
+    size_t count;
+} grouping;
+
+static grouping groups_of(const td_quant_layout *layout, uint64_t column, size_t count)
+{
+    uint64_t span = layout->scales.column_span, first = column / span;
+    if (td_plane_exists(&layout->group_index))
+        return (grouping){.count = td_groups_in_row(layout)};
+    return (grouping){first, span - column % span, span, (column + count - 1) / span - first + 1};
+}
+
+/* A product with 1 / scale would round twice. */
+static void divide_groups(float *values, const row_decoder *r, const float *scales, grouping g,
                           size_t count)
 {
-    for (; count; values += run, count -= run, run = r->layout->scales.column_span) {
+    for (size_t run = g.head; count; values += run, count -= run, run = g.span) {
         run = least(run, count);
         r->kernels->quant.divide(values, run, *scales++);
     }
 }
 
-static void apply_groups(float *values, const row_decoder *r, uint64_t column, size_t count)
+static void apply_groups(float *values, const row_decoder *r, grouping g, uint64_t column,
+                         size_t count)
 {
     const td_quant_layout *layout = r->layout;
     bool is_indexed = td_plane_exists(&layout->group_index);
     bool has_zeros = td_plane_exists(&layout->zeros), has_biases = td_plane_exists(&layout->biases);
-    uint64_t span = layout->scales.column_span, first = is_indexed ? 0 : column / span;
-    size_t n = is_indexed ? td_groups_in_row(layout) : (column + count - 1) / span - first + 1;
+    uint64_t first = g.first;
+    size_t n = g.count;
     float scales[PIECE], zeros[PIECE], biases[PIECE];
 
     load_cells(scales, r, TD_PLANE_SCALES, first, n);
     if (td_plane_exists(&layout->scale_map))
         apply_scale_map(scales, r, first, n);
     if (layout->scales_divide) {
-        divide_groups(values, r, scales, span - column % span, count);
+        divide_groups(values, r, scales, g, count);
         return;
     }
     if (has_biases)
@@ -199,7 +243,7 @@ static void apply_groups(float *values, const row_decoder *r, uint64_t column, s
         r->kernels->quant.scale_indexed(values, count, &groups,
                                         byte_at(&r->windows[TD_PLANE_GROUP_INDEX], 0, 4 * column));
     else
-        r->kernels->quant.scale(values, count, &groups, span - column % span, span);
+        r->kernels->quant.scale(values, count, &groups, g.head, g.span);
 }
 
 static void divide_columns(float *values, const row_decoder *r, uint64_t column, size_t count)
@@ -221,19 +265,80 @@ static void apply_last_step(float *values, const row_decoder *r, size_t count)
         r->kernels->quant.divide(values, count, operand);
 }
 
+static bool divides_columns(const td_quant_layout *layout)
+{
+    return layout->last_step == TD_LAST_DIVIDE && layout->outer.column_span == 1;
+}
+
+/* Takes codes through the formula, and writes the results. */
+static void finish(uint8_t *dst, float *values, const row_decoder *r, td_target to, grouping g,
+                   uint64_t column, size_t count)
+{
+    apply_groups(values, r, g, column, count);
+    if (divides_columns(r->layout))
+        divide_columns(values, r, column, count);
+    else if (r->layout->last_step != TD_LAST_NONE)
+        apply_last_step(values, r, count);
+    r->kernels->convert[TD_F32][to](dst, (const uint8_t *)values, count);
+}
+
+static void compute_piece(uint8_t *dst, const row_decoder *r, td_target to, uint64_t column,
+                          size_t count)
+{
+    _Alignas(64) float values[PIECE];
+    load_codes(values, r, column, count);
+    finish(dst, values, r, to, groups_of(r->layout, column, count), column, count);
+}
+
+/* ---- Tables. A group of 4-bit codes has only 16 values, so the formula is applied to those ----
+ */
+
+static bool suits_tables(const td_quant_layout *layout, td_target to)
+{
+    uint64_t span = layout->scales.column_span;
+    return (layout->codes.bits == 4 || layout->codes.packing == TD_PACK_AWQ_ROWS) &&
+           TD_TARGET_BYTES(to) == 2 && span >= MIN_TABLE_SPAN &&
+           (span % TD_LOOK_UP_STEP == 0 || span >= layout->columns) &&
+           !td_plane_exists(&layout->group_index) && !divides_columns(layout);
+}
+
+/* The column and the count are multiples of TD_LOOK_UP_STEP. */
+static void look_up_piece(uint8_t *dst, const row_decoder *r, td_target to, uint64_t column,
+                          size_t count)
+{
+    enum { MAX_GROUPS = PIECE / MIN_TABLE_SPAN + 1 };
+    static const float numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    _Alignas(64) float values[16 * MAX_GROUPS];
+    _Alignas(64) uint8_t results[TABLE_BYTES * MAX_GROUPS];
+    float map[16];
+    const float *meaning = meaning_of_nibbles(map, r);
+    grouping g = groups_of(r->layout, column, count);
+    for (size_t i = 0; i < g.count; i++)
+        memcpy(values + 16 * i, meaning ? meaning : numbers, sizeof numbers);
+    finish(results, values, r, to, (grouping){g.first, 16, 16, g.count}, 0, 16 * g.count);
+
+    const td_window *codes = &r->windows[TD_PLANE_CODES];
+    td_code_tables tables = {results, g.head, g.span};
+    if (r->layout->codes.packing == TD_PACK_AWQ_ROWS)
+        r->kernels->quant.look_up_words(dst, byte_at(codes, r->row / 8, 4 * column), count, &tables,
+                                        td_awq_shift(r->row));
+    else
+        r->kernels->quant.look_up_nibbles(dst, byte_at(codes, r->row, column / 2), count, &tables,
+                                          r->layout->codes.packing == TD_PACK_HIGH_FIRST);
+}
+
 void td_quant_decode(uint8_t *dst, const td_kernels *kernels, const td_quant_input *input,
                      td_target to, uint64_t row, uint64_t column, size_t count)
 {
     const row_decoder r = {kernels, &input->layout, input->windows, row};
-    _Alignas(64) float values[PIECE];
-    for (size_t done = 0, n; done < count; done += n) {
-        n = least(count - done, PIECE);
-        load_codes(values, &r, column + done, n);
-        apply_groups(values, &r, column + done, n);
-        if (input->layout.last_step == TD_LAST_DIVIDE && input->layout.outer.column_span == 1)
-            divide_columns(values, &r, column + done, n);
-        else if (input->layout.last_step != TD_LAST_NONE)
-            apply_last_step(values, &r, n);
-        kernels->convert[TD_F32][to](dst + done * TD_TARGET_BYTES(to), (const uint8_t *)values, n);
+    bool has_tables = suits_tables(&input->layout, to);
+    for (size_t n; count; dst += n * TD_TARGET_BYTES(to), column += n, count -= n) {
+        n = least(count, PIECE);
+        if (!has_tables || n < TD_LOOK_UP_STEP)
+            compute_piece(dst, &r, to, column, n);
+        else if (column % TD_LOOK_UP_STEP)
+            compute_piece(dst, &r, to, column, n = TD_LOOK_UP_STEP - column % TD_LOOK_UP_STEP);
+        else
+            look_up_piece(dst, &r, to, column, n -= n % TD_LOOK_UP_STEP);
     }
 }

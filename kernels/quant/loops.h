@@ -73,3 +73,5 @@ static void transpose(uint8_t *restrict dst, size_t dst_pitch, const uint8_t *re
         for (size_t r = 0; r < rows; r++)
             memcpy(dst + c * dst_pitch + 4 * r, src + r * src_pitch + 4 * c, 4);
 }
+
+enum { TABLE_BYTES = 16 * 2 };

@@ -254,7 +254,7 @@ static td_quant_layout random_layout(void)
     l.columns = 1 + random_below(&seed, is_wide ? 9000 : 150);
     l.matrix_rows = 1 + random_below(&seed, is_wide ? 3 : one_in(8) ? 300 : 20);
     l.rows = l.matrix_rows * (l.codes.row_span == 1 ? PICK(unsigned, 1, 1, 2, 3) : 1);
-    uint64_t span = PICK(uint64_t, 1, 3, 16, 32, 37, 128, TD_WHOLE);
+    uint64_t span = PICK(uint64_t, 1, 3, 16, 32, 37, 64, 96, 100, 128, TD_WHOLE);
     l.scales = random_numbers(PICK(uint64_t, 1, 1, 1, 5, 128, TD_WHOLE), span);
     l.constant = PICK(float, 127, 0.0371f);
     if (one_in(2))
@@ -369,7 +369,7 @@ static bool area_matches(const td_kernels *kernels, const td_quant_layout *layou
 static void random_layouts_decode_like_the_reference(void **state)
 {
     (void)state;
-    for (unsigned number = 0; number < 3000; number++) {
+    for (unsigned number = 0; number < 4000; number++) {
         seed = number;
         td_quant_layout l = random_layout();
         uint8_t *tensors[TD_PLANE_COUNT] = {0};
