@@ -11,7 +11,7 @@ enum {
     AHEAD_BYTES = 4 << 20,    /* of codes */
     BATCH_BYTES = 128 * 1024, /* read and then transposed at a time, which stays within L2 */
     FREE_GAP = 256,           /* reading through a gap this short costs less than a system call */
-    CHEAP_GAP = 4096,         /* and through this one, if the lines around it are long */
+    CHEAP_GAP = 8192,         /* and through this one, if the lines around it are long */
     CACHE_LINE = 64,
 };
 
@@ -143,6 +143,16 @@ static bool contains(const td_area *outer, td_area inner)
            inner.right <= outer->right;
 }
 
+/* Ends the area where the window of codes does, if that holds its first row. Otherwise each window
+ * would read some rows again, and a last one of a few rows would cost a call for every line. */
+static td_area within_window(const decoder *d, td_area area)
+{
+    const td_area *held = &d->input.windows[TD_PLANE_CODES].area;
+    if (contains(held, (td_area){area.top, area.top + 1, area.left, area.right}))
+        area.bottom = td_min(area.bottom, held->bottom);
+    return area;
+}
+
 static td_status load_windows(decoder *d, td_area area, td_error *err)
 {
     for (td_plane_id id = 0; id < TD_PLANE_COUNT; id++)
@@ -192,6 +202,7 @@ static td_status read_values(uint8_t *dst, td_node *node, uint64_t first, size_t
         td_area area = {row, row + 1, column, td_min(columns, column + max_values)};
         if (!column && max_values >= columns)
             area.bottom = row + max_values / columns;
+        area = within_window(d, area);
         TD_TRY(load_windows(d, area, err));
 
         area_jobs jobs = {d, dst, to, area, (area.bottom - area.top) * (area.right - area.left)};
