@@ -1,28 +1,86 @@
 """nginx, the peer, and the clients that load it and tensord alike. All of it stays on loopback."""
 
 import contextlib
+import functools
 import http.client
-import os
 import re
 import shutil
 import socket
 import ssl
+import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from support.daemon import wait_until
+from bench.report import CORES, fastest
+from support.daemon import Daemon, stat_fields, wait_until
 
 NGINX_CONFIG = """
 daemon off; worker_processes {workers}; pid {scratch}/nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
-    access_log off; sendfile on; tcp_nopush {nopush}; keepalive_requests 100000000;
+    access_log off; keepalive_requests 100000000; root {root};
     {temp_paths}
-    server {{ listen 127.0.0.1:{port} {tls}; root {root}; }}
+    {tls}
+    {servers}
 }}
 """
+# Each is a server of its own, with these options of `listen` and these directives.
+CACHED = "open_file_cache max=64;"
+NGINX_SETTINGS = {
+    "sendfile": ("", "sendfile on;"),
+    "sendfile, tcp_nopush": ("", "sendfile on; tcp_nopush on;"),
+    "sendfile, tuned": ("reuseport", f"sendfile on; sendfile_max_chunk 0; {CACHED}"),
+    "sendfile, tcp_nopush, tuned": (
+        "reuseport",
+        f"sendfile on; tcp_nopush on; sendfile_max_chunk 0; {CACHED}",
+    ),
+    "copying, tuned": ("reuseport", f"output_buffers 1 512k; {CACHED}"),
+}
+
+
+@dataclass
+class Nginx:
+    pid: int
+    ports: dict[str, int]  # by the name of the settings
+
+    def fastest(self, rate: Callable[[int], float], tries: int = 3) -> tuple[str, int]:
+        """The settings that do best at some work, and their port. `rate` is given each port."""
+        name = fastest(self.ports, lambda name: rate(self.ports[name]), tries)
+        return name, self.ports[name]
+
+    @functools.cached_property
+    def workers(self) -> list[int]:
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):  # it has ended
+                if int(stat_fields(process)[1]) == self.pid:
+                    found.append(int(process.name))
+        return found
+
+    def cpu_seconds(self) -> float:
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.workers)
+
+
+class Meter:
+    """Each call measures a rate, and notes the server's CPU time for each unit of that work."""
+
+    def __init__(self, server: Daemon | Nginx, rate: Callable[[], float]) -> None:
+        self._server, self._rate = server, rate
+        self._costs: list[float] = []
+
+    def __call__(self) -> float:
+        before, start = self._server.cpu_seconds(), time.perf_counter()
+        rate = self._rate()
+        work = rate * (time.perf_counter() - start)
+        self._costs.append((self._server.cpu_seconds() - before) / work)
+        return rate
+
+    @property
+    def cpu_seconds(self) -> float:
+        return statistics.median(self._costs)
 
 
 def _accepts(port: int) -> bool:
@@ -32,31 +90,37 @@ def _accepts(port: int) -> bool:
 
 @contextlib.contextmanager
 def nginx(
-    root: Path, scratch: Path, certificate: tuple[Path, Path] | None = None, corks: bool = True
-) -> Iterator[int]:
-    """Serves `root` with sendfile and a worker for each core; yields the port. `corks` is
-    tcp_nopush, which slows large bodies on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    root: Path, scratch: Path, certificate: tuple[Path, Path] | None = None
+) -> Iterator[Nginx]:
+    """Serves `root` with a worker for each core, on a port for each of NGINX_SETTINGS."""
+    with contextlib.ExitStack() as spares:
+        ports = {
+            name: spares.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for name in NGINX_SETTINGS
+        }
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    tls = "ssl; ssl_protocols TLSv1.3; ssl_certificate {}; ssl_certificate_key {}"
+    tls = "ssl_protocols TLSv1.3; ssl_certificate {}; ssl_certificate_key {};"
+    protocol = "ssl" if certificate else ""
+    servers = (
+        f"server {{ listen 127.0.0.1:{ports[name]} {protocol} {options}; {directives} }}"
+        for name, (options, directives) in NGINX_SETTINGS.items()
+    )
     config = scratch / "nginx.conf"
     config.write_text(
         NGINX_CONFIG.format(
-            workers=len(os.sched_getaffinity(0)),
+            workers=CORES,
             temp_paths=" ".join(f"{kind}_temp_path {scratch}/{kind};" for kind in kinds),
             scratch=scratch,
-            port=port,
-            nopush="on" if corks else "off",
             root=root,
             tls=tls.format(*certificate) if certificate else "",
+            servers="\n".join(servers),
         )
     )
     program = shutil.which("nginx") or "/usr/sbin/nginx"
     with subprocess.Popen([program, "-c", str(config), "-p", str(scratch)]) as process:
         try:
-            wait_until(lambda: _accepts(port))
-            yield port
+            wait_until(lambda: all(map(_accepts, ports.values())))
+            yield Nginx(process.pid, ports)
         finally:
             process.terminate()
 
@@ -66,6 +130,24 @@ def _connect(port: int, tls: ssl.SSLContext | None) -> socket.socket:
     return tls.wrap_socket(connection, server_hostname="127.0.0.1") if tls else connection
 
 
+def _fetch(
+    connection: socket.socket, target: str, headers: str, buffer: bytearray
+) -> tuple[bytes, int]:
+    """Drops the body, and returns the head and the body's length."""
+    connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode())
+    head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
+    length = re.search(rb"Content-Length: (\d+)", head)
+    if not head.startswith(b"HTTP/1.1 20") or not length:
+        raise RuntimeError(f"{target}: {head + body!r}")
+    left = int(length[1]) - len(body)
+    while left:
+        got = connection.recv_into(buffer, min(left, len(buffer)))
+        if not got:
+            raise RuntimeError(f"{target} ended {left} bytes short")
+        left -= got
+    return head, int(length[1])
+
+
 def bytes_per_second(
     port: int,
     target: str,
@@ -73,29 +155,24 @@ def bytes_per_second(
     seconds: float,
     first: int = -1,
     tls: ssl.SSLContext | None = None,
+    check: str | None = None,
 ) -> float:
     """Fetches again and again, at least once, over one connection into one 256 KiB buffer.
 
-    With `first`, it asks for `size` bytes from there on.
+    With `first`, it asks for `size` bytes from there on. With `check`, it lets the daemon send them
+    unchecked, and requests that target after each body.
     """
-    wanted = f"Range: bytes={first}-{first + size - 1}\r\n" if first >= 0 else ""
+    headers = f"Range: bytes={first}-{first + size - 1}\r\n" if first >= 0 else ""
+    headers += "X-Check-Afterwards: true\r\n" if check else ""
     buffer = bytearray(256 * 1024)
     total, start = 0, time.perf_counter()
     with _connect(port, tls) as connection:
         while not total or time.perf_counter() - start < seconds:
-            connection.sendall(f"GET {target} HTTP/1.1\r\nHost: localhost\r\n{wanted}\r\n".encode())
-            head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
-            if (
-                not head.startswith(b"HTTP/1.1 20")
-                or f"Content-Length: {size}".encode() not in head
-            ):
-                raise RuntimeError(f"{target}: {head + body!r}")
-            left = size - len(body)
-            while left:
-                got = connection.recv_into(buffer, min(left, len(buffer)))
-                if not got:
-                    raise RuntimeError(f"{target} ended {left} bytes short")
-                left -= got
+            head, length = _fetch(connection, target, headers, buffer)
+            if length != size or (b"X-Unchecked" in head) != bool(check):
+                raise RuntimeError(f"{target}: {head!r}")
+            if check:
+                _fetch(connection, check, "", buffer)
             total += size
     return total / (time.perf_counter() - start)
 

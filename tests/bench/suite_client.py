@@ -15,13 +15,13 @@ import numpy as np
 
 import tensord
 from bench.link import slow_link
-from bench.load import nginx
-from bench.report import Row, seconds, take_turns
+from bench.load import bytes_per_second, nginx
+from bench.report import CORES, THREAD_COUNTS, Row, counted, fastest, seconds, take_turns
 from support.daemon import ROOT, Daemon
 from support.files import Raw, write_safetensors
 
 WIDTH, INNER, VOCABULARY, LAYERS = 2048, 8192, 32768, 14
-ROUNDS = 7
+ROUNDS = 5
 Work = Callable[[], object]
 # Each weight's shape, and the axis that tensor parallelism cuts.
 LAYER = {f"self_attn.{p}_proj": ((WIDTH, WIDTH), int(p == "o")) for p in "qkvo"} | {
@@ -92,7 +92,7 @@ def after_itself(work: Work) -> float:
 
 def after_a_pause(work: Work) -> float:
     """A virtual machine may give free pages back to its host, and then pays to get them again."""
-    time.sleep(5)
+    time.sleep(3)
     return in_new_process(work)
 
 
@@ -106,7 +106,7 @@ def compare(
     rounds: int = ROUNDS,
 ) -> Row:
     """Against whichever of the peer's settings proves fastest."""
-    best, gigabytes = min(peers, key=lambda name: timed(peers[name])), size / 1e9
+    best, gigabytes = fastest(peers, lambda name: 1 / timed(peers[name])), size / 1e9
     a, b, ratio = take_turns(
         lambda: gigabytes / timed(ours), lambda: gigabytes / timed(peers[best]), rounds
     )
@@ -114,15 +114,17 @@ def compare(
 
 
 def local_loaders(path: Path, device: str) -> dict[str, Work]:
+    import torch
     from safetensors.torch import load_file
 
-    def mapped() -> object:  # until it is copied, a mapped tensor has not been read
+    def mapped(threads: int) -> object:  # until it is copied, a mapped tensor has not been read
+        torch.set_num_threads(threads)
         return {k: v.clone() if v.is_cpu else v for k, v in load_file(path, device).items()}
 
     return {
-        "safetensors, mapped": mapped,
-        "safetensors, pread": lambda: load_file(path, device, backend="pread"),
-    }
+        f"safetensors, mapped, {counted(n, 'thread')}": functools.partial(mapped, n)
+        for n in (THREAD_COUNTS if device == "cpu" else [CORES])
+    } | {"safetensors, pread": lambda: load_file(path, device, backend="pread")}
 
 
 def load_rank(url: str, rank: int, ranks: int) -> object:
@@ -153,19 +155,21 @@ def rank_row(path: Path) -> Row:
 def run(scratch: Path) -> Iterator[Row]:
     path = write_llama(scratch / "served/llama.safetensors")
     size = path.stat().st_size
-    with Daemon(path.parent) as daemon, nginx(path.parent, scratch, corks=False) as port:
-        url = f"{daemon.url}/models/llama"
+    with Daemon(path.parent) as daemon, nginx(path.parent, scratch) as peer:
+        url, local = f"{daemon.url}/models/llama", local_loaders(path, "cpu")
         load = functools.partial(tensord.load, url, progress=False)
-        work = f"load of {size / 1e9:.2f} GB to CPU memory"
-        yield compare(work, size, load, local_loaders(path, "cpu"), after_itself)
-        yield compare(
-            "the same after a pause", size, load, local_loaders(path, "cpu"), after_a_pause
+        yield compare("`load` to CPU memory, against a local file", size, load, local, after_itself)
+        yield compare("the same after a pause", size, load, local, after_a_pause, rounds=3)
+        settings, port = peer.fastest(
+            lambda port: bytes_per_second(port, f"/{path.name}", 32 << 20, 0.1, 0)
         )
         bare = {
-            f"nginx, {n} connections": functools.partial(read_bare, port, path.name, size, n)
+            f"nginx ({settings}), {counted(n, 'connection')}": functools.partial(
+                read_bare, port, path.name, size, n
+            )
             for n in (1, 2, 4, 8)
         }
-        yield compare(work, size, load, bare, after_itself)
+        yield compare("`load` to CPU memory, against nginx", size, load, bare, after_itself)
         command = [sys.executable, "-c", PEAK_SCRIPT, url]
         beyond = json.loads(subprocess.check_output(command, cwd=ROOT / "core/client")) / 2**20
         yield Row("peak memory beyond the result", "", "", beyond, 128, " MiB", at_most=True)

@@ -5,6 +5,7 @@ further options for the daemon, such as --cuda-memory=256M.
 """
 
 import contextlib
+import functools
 import http.client
 import mmap
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.load import nginx
+from bench.load import Meter, nginx
 from bench.report import Row
 from bench.suite_decode import random_blocks
 from support import gpus, loras, quantized
@@ -150,13 +151,17 @@ def target_rows(table: dict[tuple[str, int], dict[str, Figures]]) -> Iterator[Ro
 
 def nginx_rows(clients: Executor, root: Path, scratch: Path) -> Iterator[Row]:
     """What loopback and these clients allow."""
-    with nginx(root, scratch, corks=False) as port:
+
+    def rate(port: int, connections: int = 1) -> float:
+        return download_at_once(clients, port, "/base/model.safetensors", connections)[1]
+
+    with nginx(root, scratch) as peer:
+        settings, port = peer.fastest(rate, tries=1)
         for connections in CONNECTIONS:
-            rate = statistics.median(
-                download_at_once(clients, port, "/base/model.safetensors", connections)[1]
-                for _ in range(ROUNDS)
-            )
-            yield Row(f"stored bytes, {connections} conn.", "", "nginx", rate, None, " GB/s")
+            meter = Meter(peer, functools.partial(rate, port, connections))
+            median = statistics.median(meter() for _ in range(ROUNDS))
+            cell = f"nginx ({meter.cpu_seconds:.2f}); {settings}"
+            yield Row(f"stored bytes, {connections} conn.", "", cell, median, None, " GB/s")
 
 
 def daemon_rows(clients: Executor, root: Path, works: dict[str, str]) -> Iterator[Row]:

@@ -17,7 +17,7 @@ from tensord.decoder import Decode
 BLOCK_ELEMENTS, BLOCK_BYTES = 256, 144
 SIZE = sum(2 * int(np.prod(shape)) for shape, _ in LLAMA.values())
 WORK = f"Q4_K to {SIZE / 1e9:.2f} GB of bf16"
-SLOW_ROUNDS = 3
+SLOW_ROUNDS = 1  # the link sets the pace, so rounds hardly differ
 
 
 @functools.cache

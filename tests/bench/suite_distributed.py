@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.report import Row, seconds, take_turns
+from bench.report import THREAD_COUNTS, Row, counted, fastest, seconds, take_turns
 from support.daemon import BINARY, environment
 
 RANKS, LAYERS, WIDTH, ROUNDS = 8, 12, 1024, 5
@@ -56,14 +56,17 @@ def run(scratch: Path) -> Iterator[Row]:
         peaks.append(int(peak_kib) / 1024)
         return 1 / float(took)
 
-    def consolidate() -> float:
+    def consolidate(threads: int) -> float:
+        torch.set_num_threads(threads)
         their_file.unlink(missing_ok=True)
         return 1 / seconds(lambda: dcp_to_torch_save(folder, their_file))
 
-    ours, theirs, ratio = take_turns(convert, consolidate, ROUNDS)
+    threads = fastest(THREAD_COUNTS, consolidate, tries=2)
+    ours, theirs, ratio = take_turns(convert, lambda: consolidate(threads), ROUNDS)
     torch.testing.assert_close(
         load_file(ours_file), torch.load(their_file, mmap=True), rtol=0, atol=0
     )
     work = "a distributed checkpoint to one file, 576 MiB"
-    yield Row(work, f"{1000 / ours:.0f} ms", f"{1000 / theirs:.0f} ms", ratio, 2)
+    peer = f"`dcp_to_torch_save`, {counted(threads, 'thread')}, {1000 / theirs:.0f} ms"
+    yield Row(work, f"{1000 / ours:.0f} ms", peer, ratio, 2)
     yield Row("its peak resident memory", "", "", max(peaks), 128, " MiB", at_most=True)

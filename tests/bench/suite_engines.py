@@ -76,10 +76,10 @@ def run(scratch: Path) -> Iterator[Row]:
         return float(size / seconds)
 
     with Daemon(scratch / "models") as daemon:
-        ours, peer, ratio = take_turns(lambda: rate("tensord"), lambda: rate("hub"), 3)
+        ours, peer, ratio = take_turns(lambda: rate("tensord"), lambda: rate("hub"), 2)
     assert len(sums) == 1, "the loads gave different weights"
     work = f"`from_pretrained` of {size / 1e9:.1f} GB"
-    yield Row(work, f"{size / ours:.2f} s", f"`HF_ENDPOINT`, {size / peer:.2f} s", ratio, 2, "x")
+    yield Row(work, f"{size / ours:.2f} s", f"`HF_ENDPOINT`, {size / peer:.2f} s", ratio, 2)
     yield Row("its peak memory beyond the model", "", "", (max(peaks) - size) / 2**20, None, " MiB")
 
 

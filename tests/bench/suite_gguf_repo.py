@@ -17,7 +17,7 @@ from support.ggml import Ggml, library_path
 from support.gguf_models import SMOLLM2, SMOLLM2_FILES, write_smollm2
 from support.hub import client_environment
 
-ROUNDS = 3
+ROUNDS = 1  # which takes most of a minute
 NAME = "SmolLM2-135M-Instruct-Q4_K_M.gguf"
 
 # The forward pass touches every weight, so that a file that is only mapped gains nothing.

@@ -4,13 +4,21 @@ import os
 import ssl
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from bench.load import bytes_per_second, downloads, latency_p99, nginx, ranges_per_second
-from bench.report import Row, seconds, take_turns
+from bench.load import (
+    Meter,
+    Nginx,
+    bytes_per_second,
+    downloads,
+    latency_p99,
+    nginx,
+    ranges_per_second,
+)
+from bench.report import Row, fastest, seconds, take_turns
 from support.certificates import make_certificate
 from support.containers import read_safetensors
 from support.daemon import Daemon
@@ -21,7 +29,8 @@ from support.numbers import NUMPY_TYPES, assert_same_bytes, converted
 MIB = 1 << 20
 SIZE = 32 * MIB
 WIDTH = 4096
-ROUNDS = 11
+ROUNDS, TURN_SECONDS = 11, 0.2
+WRK_ROUNDS = 5  # whose turns cannot be shorter than a second
 STORED = "/models/plain/tensors/f32"
 WIDENED = "/models/plain/tensors/bf16?dtype=f32"
 
@@ -41,9 +50,14 @@ def make_cases(models: Path) -> Iterator[tuple[str, str, bytes, float]]:
         "square": Raw("BF16", square.shape, square.tobytes()),
     }
     write_safetensors(models / "plain.safetensors", tensors)
-    yield "BF16 to f32", WIDENED, stored.tobytes(), 0.7
+    yield "BF16 to f32", WIDENED, stored.tobytes(), 0.6
     columns = np.split(square, 8, axis=1)[3].tobytes()
-    yield "1/8 of 4096 columns", "/models/plain/tensors/square?shard=3/8&axis=1", columns, 0.25
+    yield (
+        "one eighth of 4096 columns",
+        "/models/plain/tensors/square?shard=3/8&axis=1",
+        columns,
+        0.3,
+    )
 
     path = library_path()
     if not path:
@@ -51,67 +65,107 @@ def make_cases(models: Path) -> Iterator[tuple[str, str, bytes, float]]:
         return
     ggml = Ggml(path)
     rows = SIZE // 2 // WIDTH
-    for dtype, target in [("Q4_K", 0.8), ("Q6_K", 0.5), ("IQ2_XXS", 0.7)]:
+    for dtype in ("Q4_K", "Q6_K", "IQ2_XXS"):
         blocks = ggml.quantize(dtype, weights(rows // 32)) * 32
         write_gguf(models / f"{dtype}.gguf", {"w": Raw(dtype, (rows, WIDTH), blocks)})
         want = converted(ggml.dequantize(dtype, blocks), "f16")
-        yield f"{dtype} to f16", f"/models/{dtype}/tensors/w?dtype=f16", want, target
+        yield f"{dtype} to f16", f"/models/{dtype}/tensors/w?dtype=f16", want, 0.6
 
 
-def rate_row(work: str, rates: tuple[float, float, float], target: float) -> Row:
-    ours, theirs, ratio = rates
-    return Row(work, f"{ours / 1e9:.2f} GB/s", f"{theirs / 1e9:.2f} GB/s", ratio, target)
+def byte_cell(rate: float, meter: Meter) -> str:
+    return f"{rate / 1e9:.2f} GB/s ({meter.cpu_seconds * 1e9:.2f} s/GB)"
+
+
+def request_cell(rate: float, meter: Meter) -> str:
+    return f"{rate:,.0f}/s ({meter.cpu_seconds * 1e6:.0f} µs each)"
+
+
+def length_of(daemon: Daemon, url: str) -> int:
+    return int(daemon.request("HEAD", url).headers["Content-Length"])
 
 
 def stream_row(
-    work: str, daemon: Daemon, url: str, peer: int, file: str, target: float, first: int = -1
+    work: str,
+    daemon: Daemon,
+    url: str,
+    peer: Nginx,
+    file: str,
+    target: float | None,
+    first: int = -1,
+    check: str | None = None,
 ) -> Row:
-    size = int(daemon.request("HEAD", url).headers["Content-Length"])
-    rates = take_turns(
-        lambda: bytes_per_second(daemon.port, url, size, 0.5, tls=daemon.tls),
-        lambda: bytes_per_second(peer, file, size, 0.5, first, daemon.tls),
-        ROUNDS,
+    """nginx sends as many bytes of `file`, from `first` on if that is given."""
+    size = length_of(daemon, url)
+
+    def from_nginx(port: int, seconds: float = TURN_SECONDS) -> float:
+        return bytes_per_second(port, file, size, seconds, first, daemon.tls)
+
+    settings, port = peer.fastest(lambda port: from_nginx(port, TURN_SECONDS / 2))
+    ours = Meter(
+        daemon,
+        lambda: bytes_per_second(daemon.port, url, size, TURN_SECONDS, tls=daemon.tls, check=check),
     )
-    return rate_row(work, rates, target)
+    theirs = Meter(peer, lambda: from_nginx(port))
+    a, b, ratio = take_turns(ours, theirs, ROUNDS)
+    return Row(work, byte_cell(a, ours), f"{byte_cell(b, theirs)}; {settings}", ratio, target)
 
 
-def range_rates(
-    port: int, peer: int, length: int, connections: int, scratch: Path
-) -> tuple[float, float, float]:
-    return take_turns(
-        lambda: ranges_per_second(port, STORED, SIZE, length, connections, scratch),
-        lambda: ranges_per_second(peer, "/same", SIZE, length, connections, scratch),
-        ROUNDS,
-    )
+def wrk_row(
+    work: str,
+    daemon: Daemon,
+    peer: Nginx,
+    rate: Callable[[int, str], float],
+    cell: Callable[[float, Meter], str],
+    target: float | None,
+    settings: str | None = None,
+) -> Row:
+    """`rate` is given a port and the URL of the stored tensor there."""
+    settings = settings or peer.fastest(lambda port: rate(port, "/same"), tries=1)[0]
+    port = peer.ports[settings]
+    ours = Meter(daemon, lambda: rate(daemon.port, STORED))
+    theirs = Meter(peer, lambda: rate(port, "/same"))
+    a, b, ratio = take_turns(ours, theirs, WRK_ROUNDS)
+    return Row(work, cell(a, ours), f"{cell(b, theirs)}; {settings}", ratio, target)
 
 
-def ranges_row(port: int, peer: int, connections: int, target: float, scratch: Path) -> Row:
-    ours, theirs, ratio = range_rates(port, peer, 4096, connections, scratch)
+def ranges_rows(
+    daemon: Daemon, peer: Nginx, connections: int, target: float, scratch: Path
+) -> Iterator[Row]:
+    """The target is set against an nginx that, like tensord, looks at the file for each request."""
+
+    def rate(port: int, url: str) -> float:
+        return ranges_per_second(port, url, SIZE, 4096, connections, scratch)
+
     work = f"4 KiB ranges, {connections} connections"
-    return Row(work, f"{ours:,.0f}/s", f"{theirs:,.0f}/s", ratio, target)
+    yield wrk_row(work, daemon, peer, rate, request_cell, None)
+    work += ", nginx not tuned"
+    yield wrk_row(work, daemon, peer, rate, request_cell, target, "sendfile, tcp_nopush")
 
 
-def crowd_row(port: int, peer: int, scratch: Path) -> Row:
-    length = 16 * MIB
-    ours, theirs, ratio = range_rates(port, peer, length, 16, scratch)
-    return rate_row("16 MiB ranges, 16 connections", (ours * length, theirs * length, ratio), 0.9)
+def crowd_row(daemon: Daemon, peer: Nginx, scratch: Path) -> Row:
+    def rate(port: int, url: str) -> float:
+        return 16 * MIB * ranges_per_second(port, url, SIZE, 16 * MIB, 16, scratch)
+
+    return wrk_row("16 MiB ranges, 16 connections", daemon, peer, rate, byte_cell, 0.6)
 
 
-def latency_row(daemon: Daemon, peer: int, files: Path) -> Row:
+def latency_row(daemon: Daemon, peer: Nginx, files: Path) -> Row:
     (files / "summary").write_bytes(daemon.get("/models/plain").ok())
 
-    def beside_load(port: int, bulk: str, small: str) -> float:
+    def beside_load(port: int, bulk: str = "/0", small: str = "/summary") -> float:
         with downloads(port, bulk, 8, 30):
             time.sleep(0.2)
-            return latency_p99(port, small, 500)
+            return latency_p99(port, small, 300)
 
+    settings, port = peer.fastest(lambda port: 1 / beside_load(port), tries=1)
     ours, theirs, ratio = take_turns(
         lambda: beside_load(daemon.port, WIDENED, "/models/plain"),
-        lambda: beside_load(peer, "/0", "/summary"),
-        ROUNDS,
+        lambda: beside_load(port),
+        WRK_ROUNDS,
     )
-    work = "metadata beside 8 conversions, 99th percentile"
-    return Row(work, f"{ours * 1e3:.1f} ms", f"{theirs * 1e3:.1f} ms", ratio, 2, at_most=True)
+    work = "latency of metadata beside 8 conversions, 99th percentile"
+    cells = f"{ours * 1e3:.1f} ms", f"{theirs * 1e3:.1f} ms; {settings}"
+    return Row(work, *cells, ratio, 2, at_most=True)
 
 
 def write_layers(path: Path, count: int) -> dict[str, Raw]:
@@ -125,7 +179,7 @@ def write_layers(path: Path, count: int) -> dict[str, Raw]:
     return tensors
 
 
-def export_row(daemon: Daemon, peer: int, models: Path, files: Path) -> Row:
+def export_row(daemon: Daemon, peer: Nginx, models: Path, files: Path) -> Row:
     tensors = write_layers(models / "layers.safetensors", 16)
     daemon.rescan()
     exported = daemon.get("/models/layers/export").ok()
@@ -133,12 +187,8 @@ def export_row(daemon: Daemon, peer: int, models: Path, files: Path) -> Row:
     (files / "layers").symlink_to(models / "layers.safetensors")
     data = sum(tensor.size for tensor in tensors.values())
     assert_same_bytes(exported[-data:], (files / "layers").read_bytes()[-data:])
-    rates = take_turns(
-        lambda: bytes_per_second(daemon.port, "/models/layers/export", len(exported), 0.5),
-        lambda: bytes_per_second(peer, "/layers", data, 0.5, 0),
-        ROUNDS,
-    )
-    return rate_row("export as stored", rates, 0.7)
+    url = f"/models/layers/export?range={len(exported) - data}-"
+    return stream_row("export as stored", daemon, url, peer, "/layers", 0.6, 0)
 
 
 def cold_row(scratch: Path) -> Row:
@@ -154,16 +204,17 @@ def cold_row(scratch: Path) -> Row:
         evict()
         return bytes_per_second(daemon.port, "/models/m/export", size, 0)
 
-    def dd() -> float:
+    def dd(options: str) -> float:
         evict()
-        command = ["dd", f"if={path}", "of=/dev/null", "bs=1M", "status=none"]
+        command = ["dd", f"if={path}", "of=/dev/null", "status=none", *options.split()]
         return size / seconds(lambda: subprocess.run(command, check=True))
 
     with Daemon(path) as daemon:
-        size = int(daemon.request("HEAD", "/models/m/export").headers["Content-Length"])
-        return rate_row(
-            "export from a cold page cache, against dd", take_turns(export, dd, 21), 0.8
-        )
+        size = length_of(daemon, "/models/m/export")
+        options, ours = fastest(["bs=128K", "bs=1M", "bs=8M"], dd), Meter(daemon, export)
+        a, b, ratio = take_turns(ours, lambda: dd(options), 5)
+    peer = f"{b / 1e9:.2f} GB/s; `dd {options}`"
+    return Row("1 GiB export from a cold page cache", byte_cell(a, ours), peer, ratio, 0.8)
 
 
 def tls_row(models: Path, files: Path, offset: int, scratch: Path) -> Row:
@@ -173,7 +224,7 @@ def tls_row(models: Path, files: Path, offset: int, scratch: Path) -> Row:
         Daemon(models, "--tls-cert", pair[0], "--tls-key", pair[1], tls=tls) as daemon,
         nginx(files, scratch, pair) as peer,
     ):
-        return stream_row("stored tensor over TLS", daemon, STORED, peer, "/same", 0.9, offset)
+        return stream_row("the stored tensor over TLS", daemon, STORED, peer, "/same", 0.9, offset)
 
 
 def memory_row(scratch: Path) -> Row:
@@ -181,7 +232,9 @@ def memory_row(scratch: Path) -> Row:
     with Daemon(write_safetensors(scratch / "large" / "m.safetensors", {"w": tensor})) as daemon:
         bytes_per_second(daemon.port, "/models/m/tensors/w?dtype=f32", 2048 * MIB, 0)
         peak = daemon.peak_resident_bytes() / MIB
-    return Row("peak resident, streaming 2 GiB converted", "", "", peak, 64, " MiB", at_most=True)
+    return Row(
+        "peak resident memory, sending 2 GiB converted", "", "", peak, 64, " MiB", at_most=True
+    )
 
 
 def run(scratch: Path) -> Iterator[Row]:
@@ -193,17 +246,21 @@ def run(scratch: Path) -> Iterator[Row]:
         (files / "same").symlink_to(models / "plain.safetensors")
         offset = daemon.tensors("plain")["f32"]["offset"]
         assert_same_bytes(daemon.get(STORED).ok(), (files / "same").read_bytes()[offset:][:SIZE])
-        yield stream_row("stored tensor", daemon, STORED, peer, "/same", 0.95, offset)
-        with Daemon(models, "--sendfile=true") as direct:
-            yield stream_row("the same with sendfile", direct, STORED, peer, "/same", 0.95, offset)
-        yield crowd_row(daemon.port, peer, scratch)
-        yield ranges_row(daemon.port, peer, 16, 1.0, scratch)
-        yield ranges_row(daemon.port, peer, 256, 0.6, scratch)
+        revision = f"?revision={daemon.model('plain')['revision']}"
+        work, check = (
+            "stored tensor, to a client that checks afterwards",
+            f"/models/plain{revision}",
+        )
+        yield stream_row(work, daemon, STORED + revision, peer, "/same", 0.9, offset, check)
+        yield stream_row("stored tensor, to any client", daemon, STORED, peer, "/same", 0.6, offset)
+        yield export_row(daemon, peer, models, files)
         for number, (work, url, want, target) in enumerate(cases):
             (files / str(number)).write_bytes(want)
             assert_same_bytes(daemon.get(url).ok(), want, work)
             yield stream_row(work, daemon, url, peer, f"/{number}", target)
-        yield export_row(daemon, peer, models, files)
+        yield from ranges_rows(daemon, peer, 16, 1.06, scratch)
+        yield from ranges_rows(daemon, peer, 256, 0.75, scratch)
+        yield crowd_row(daemon, peer, scratch)
         yield latency_row(daemon, peer, files)
     yield tls_row(models, files, offset, scratch)
     yield cold_row(scratch)

@@ -3,12 +3,13 @@
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gguf
 from safetensors import safe_open
 
-from bench.report import Row, seconds, take_turns
+from bench.report import THREAD_COUNTS, Row, counted, fastest, seconds, take_turns
 from support import files
 from support.daemon import BINARY, Daemon, tensord, wait_until
 from support.files import Raw, write_gguf, write_safetensors
@@ -26,7 +27,7 @@ def vocabulary_row(scratch: Path) -> Row:
     ours, theirs, ratio = take_turns(
         lambda: seconds(lambda: tensord("inspect", path).check_returncode()),
         lambda: seconds(lambda: gguf.GGUFReader(path)),
-        3,
+        1,
     )
     work = "GGUF with 150,000 tokens and merges: `inspect`, against `gguf.GGUFReader`"
     return Row(work, f"{ours * 1e3:.1f} ms", f"{theirs:.1f} s", 1 / ratio, 100)
@@ -72,26 +73,47 @@ def index(root: Path, count: int, binary: Path = BINARY) -> tuple[float, int]:
         return elapsed, daemon.peak_resident_bytes()
 
 
+def count_keys(path: Path) -> int:
+    with safe_open(path, "numpy") as file:
+        return len(file.keys())
+
+
 def scale_rows(scratch: Path) -> Iterator[Row]:
     many, few, none = scratch / "many", scratch / "few", scratch / "none"
     paths = write_models(many, 3000)
     write_models(few, 300)
     none.mkdir()
 
-    def list_keys() -> None:
-        for path in paths:
-            with safe_open(path, "numpy") as file:
-                assert len(file.keys()) == 500
+    def list_keys(workers: int) -> float:
+        """In processes, since safe_open holds the GIL. Starting them is not timed."""
+        with ProcessPoolExecutor(workers) as pool:
+            assert pool.submit(count_keys, paths[0]).result() == 500
+            return seconds(lambda: list(pool.map(count_keys, paths, chunksize=100)))
 
-    ours, theirs, ratio = take_turns(lambda: index(many, 3000)[0], lambda: seconds(list_keys), 5)
+    workers = fastest(THREAD_COUNTS, lambda workers: 1 / list_keys(workers))
+    ours, theirs, ratio = take_turns(lambda: index(many, 3000)[0], lambda: list_keys(workers), 5)
     work = "3,000 models of 500 tensors, against `safe_open().keys()`"
-    yield Row(work, f"{ours:.2f} s", f"{theirs:.2f} s", 1 / ratio, 2)
+    peer = f"{counted(workers, 'worker')}, {theirs:.2f} s"
+    yield Row(work, f"{ours:.2f} s", peer, 1 / ratio, 2)
 
     large, small, ratio = take_turns(lambda: index(many, 3000)[0], lambda: index(few, 300)[0], 5)
-    yield Row("time for 3,000 and 300", f"{large:.2f} s", f"{small:.2f} s", ratio, 10, at_most=True)
+    yield Row(
+        "time for 3,000 models, against 300",
+        f"{large:.2f} s",
+        f"{small:.2f} s",
+        ratio,
+        10,
+        at_most=True,
+    )
     large, small, empty = (index(*each)[1] for each in [(many, 3000), (few, 300), (none, 0)])
     sizes = f"{large / 2**20:.0f} MiB", f"{small / 2**20:.0f} MiB"
-    yield Row("peak resident for 3,000 and 300", *sizes, large / small, 10, at_most=True)
+    yield Row(
+        "peak resident memory for 3,000 models, against 300",
+        *sizes,
+        large / small,
+        10,
+        at_most=True,
+    )
     each = (large - empty) / (3000 * 500)
     yield Row("memory for a tensor", "", "", each, 200, " bytes", at_most=True)
 

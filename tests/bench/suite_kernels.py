@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from bench import native_ggml
 from bench.report import Row, take_turns
 from support.daemon import BUILD
 from support.ggml import TYPE_IDS, Ggml, library_path
@@ -24,10 +25,10 @@ from support.numbers import assert_same_bytes
 OUTPUT_BYTES = 256 * 1024
 INPUT_ELEMENTS = 128 << 20
 SAMPLE_ELEMENTS = 4 << 20
-ROUNDS = 15
+ROUNDS = 9
 ISA_CAP = os.environ.get("TENSORD_ISA", "auto").lower().encode()
 
-# For each output type, the least ratio to ggml and the least geometric mean.
+# For each output type, the least ratio to the packaged ggml and the least geometric mean.
 GGML_TARGETS = {"f32": (1.3, 4), "f16": (2, 5)}
 MEMSET_TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
 MEMSET_TARGET = 0.65
@@ -57,7 +58,6 @@ def weights(count: int) -> NDArray[np.float32]:
 class Bench:
     def __init__(self) -> None:
         self.loops = ctypes.CDLL(str(BUILD / "libbench_kernels.so"))
-        self.loops.isa_name.restype = ctypes.c_char_p
         self.loops.find_kernel.restype = ctypes.c_void_p
         self.output = page_aligned(OUTPUT_BYTES)
         self.input = page_aligned(2 * INPUT_ELEMENTS)
@@ -98,35 +98,46 @@ class Bench:
         runner(self.sample(0, to, OUTPUT_BYTES))
         return self.output.tobytes()
 
-    def row(self, dtype: str, to: str, name: str, peer: Runner, target: float) -> Row:
+    def row(self, dtype: str, to: str, name: str, peer: Runner, target: float | None = None) -> Row:
         kernel = self.kernel(dtype, to)
         if name != "memset":
             assert_same_bytes(self.result(kernel, to), self.result(peer, to), f"{dtype} to {to}")
         ours, theirs, ratio = take_turns(
             lambda: self.rate(kernel, to), lambda: self.rate(peer, to), ROUNDS
         )
-        rates = f"{ours / 1e9:.2f} Gelem/s", f"{name} {theirs / 1e9:.2f}"
+        rates = f"{ours / 1e9:.2f}", f"{name}, {theirs / 1e9:.2f}"
         return Row(f"{dtype} to {to}", *rates, ratio, target)
 
 
-def block_rows(bench: Bench, ggml: Ggml) -> Iterator[Row]:
-    ratios: dict[str, list[float]] = {to: [] for to in GGML_TARGETS}
-    matrix = weights(1 << 17).reshape(-1, 4096)
+def block_rows(bench: Bench, ggml: Ggml, native: ctypes.CDLL) -> Iterator[Row]:
+    """The summaries, and then each type against whichever build of ggml is faster at it."""
+    packaged: dict[str, list[float]] = {to: [] for to in GGML_TARGETS}
+    best: dict[str, list[float]] = {to: [] for to in GGML_TARGETS}
+    rows, matrix = [], weights(1 << 17).reshape(-1, 4096)
     for dtype in TYPE_IDS:
         decoder = "dequantize_row_" + dtype.lower().replace("_k", "_K")
         if not hasattr(ggml.library, decoder):
             continue
         bench.load(ggml.quantize(dtype, matrix), ggml.block(dtype))
-        for to, (target, _) in GGML_TARGETS.items():
-            peer = bench.loop(f"run_ggml_{to}", getattr(ggml.library, decoder))
-            row = bench.row(dtype, to, "ggml", peer, target)
-            ratios[to].append(row.figure)
-            yield row
+        for to in GGML_TARGETS:
+            builds = [
+                bench.row(dtype, to, name, bench.loop(f"run_ggml_{to}", getattr(library, decoder)))
+                for name, library in [
+                    ("ggml as packaged", ggml.library),
+                    ("ggml built here", native),
+                ]
+            ]
+            rows.append(min(builds, key=lambda row: row.figure))
+            packaged[to].append(builds[0].figure)
+            best[to].append(rows[-1].figure)
         if dtype in MEMSET_TYPES:
-            yield bench.row(dtype, "f32", "memset", bench.loop("run_memset"), MEMSET_TARGET)
-    for to, (_, target) in GGML_TARGETS.items():
-        work = f"geometric mean of {len(ratios[to])} block types to {to}"
-        yield Row(work, "", "ggml", statistics.geometric_mean(ratios[to]), target)
+            rows.append(bench.row(dtype, "f32", "memset", bench.loop("run_memset"), MEMSET_TARGET))
+    for to, (least, mean) in GGML_TARGETS.items():
+        work = f"geometric mean of {len(best[to])} block types to {to}"
+        yield Row(work, "", "the faster ggml", statistics.geometric_mean(best[to]), None)
+        yield Row(work, "", "ggml as packaged", statistics.geometric_mean(packaged[to]), mean)
+        yield Row(f"the weakest of them to {to}", "", "ggml as packaged", min(packaged[to]), least)
+    yield from rows
 
 
 def torch_rows(bench: Bench, torch: Any) -> Iterator[Row]:
@@ -154,7 +165,7 @@ def torch_rows(bench: Bench, torch: Any) -> Iterator[Row]:
 def run(scratch: Path) -> Iterator[Row]:
     bench = Bench()
     if path := library_path():
-        yield from block_rows(bench, Ggml(path))
+        yield from block_rows(bench, Ggml(path), native_ggml.build(path, scratch))
     else:
         print("(block types are skipped: they need libggml)")
     try:
@@ -163,4 +174,3 @@ def run(scratch: Path) -> Iterator[Row]:
         print("(plain types are skipped: they need torch; set TD_WITH_TORCH=1)")
     else:
         yield from torch_rows(bench, torch)
-    print(f"\nInstruction set: {bench.loops.isa_name(ISA_CAP).decode()}")

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.load import bytes_per_second
-from bench.report import Row, seconds, take_turns
-from bench.suite_export import export_length
-from bench.suite_http import MIB
+from bench.load import Meter, bytes_per_second
+from bench.report import THREAD_COUNTS, Row, counted, fastest, seconds, take_turns
+from bench.suite_http import MIB, byte_cell, length_of
 from support.containers import read_safetensors
 from support.daemon import Daemon, tensord
 from support.loras import Array, normal, pair, write_base, write_peft
@@ -51,6 +50,7 @@ def convert_rows(root: Path, scratch: Path) -> Iterator[Row]:
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     try:
         import peft
+        import torch
         import transformers
     except ImportError:
         print("(convert is skipped: it needs peft)")
@@ -74,31 +74,34 @@ def convert_rows(root: Path, scratch: Path) -> Iterator[Row]:
         os.sync()  # or each would wait for the other's dirty pages
         return 1 / seconds((ours, load_merge_save)[index])
 
-    mine, theirs, ratio = take_turns(lambda: rate(0), lambda: rate(1), ROUNDS)
+    def peft_rate(threads: int) -> float:
+        torch.set_num_threads(threads)
+        return rate(1)
+
+    threads = fastest(THREAD_COUNTS, peft_rate, tries=2)  # the first try also imports
+    mine, theirs, ratio = take_turns(lambda: rate(0), lambda: peft_rate(threads), ROUNDS)
     got, want = (read_safetensors((out / "model.safetensors").read_bytes()).tensors for out in outs)
     for name, tensor in want.items():  # the order of PEFT's sums is up to its BLAS
         a, b = (np.frombuffer(bytes(each.data), np.uint16) for each in (got[name], tensor))
         assert np.mean(a != b) < 1e-3, name
-    yield Row(
-        "convert with a LoRA, against PEFT", f"{1 / mine:.2f} s", f"{1 / theirs:.2f} s", ratio, 2
-    )
+    peer = f"PEFT, {counted(threads, 'thread')}, {1 / theirs:.2f} s"
+    yield Row("`convert` with the adapter merged in", f"{1 / mine:.2f} s", peer, ratio, 2)
 
 
 def http_rows(root: Path) -> Iterator[Row]:
     with Daemon(root) as daemon:
         plain = "/models/base/export?dtype=bf16"
 
-        def rate(target: str) -> float:
-            return bytes_per_second(daemon.port, target, export_length(daemon, target), 1) / 1e9
+        def meter(target: str) -> Meter:
+            size = length_of(daemon, target)
+            return Meter(daemon, lambda: bytes_per_second(daemon.port, target, size, 0))
 
-        mine, theirs, ratio = take_turns(
-            lambda: rate(plain + "&lora=lora"), lambda: rate(plain), ROUNDS
-        )
+        merged, unmerged = meter(plain + "&lora=lora"), meter(plain)
+        a, b, ratio = take_turns(merged, unmerged, 2 * ROUNDS + 1)
         peak = daemon.peak_resident_bytes() / MIB
-    yield Row(
-        "merged export, against unmerged", f"{mine:.2f} GB/s", f"{theirs:.2f} GB/s", ratio, 0.5
-    )
-    yield Row("peak resident, merged export", "", "", peak, 128, " MiB", at_most=True)
+    cells = byte_cell(a, merged), f"unmerged, {byte_cell(b, unmerged)}"
+    yield Row("export with the adapter merged in", *cells, ratio, 0.5)
+    yield Row("its peak resident memory", "", "", peak, 128, " MiB", at_most=True)
 
 
 def run(scratch: Path) -> Iterator[Row]:

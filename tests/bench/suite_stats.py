@@ -5,17 +5,18 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bench.report import Row, take_turns
+from bench.report import THREAD_COUNTS, Row, counted, fastest, take_turns
 from support.daemon import Daemon
 from support.figures import save
 from support.numbers import NUMPY_TYPES
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def make_model(path: Path, dtype: str) -> Path:
@@ -46,14 +47,16 @@ def numpy_figures(stored: np.typing.NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def numpy_stats(path: Path) -> dict[str, Any]:
+def numpy_stats(path: Path, threads: int) -> dict[str, Any]:
     file = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(file[:8].tobytes(), "little")
     data = np.asarray(file[start:])
-    return {
-        name: numpy_figures(data[slice(*t["data_offsets"])].view(NUMPY_TYPES[t["dtype"]]))
+    arrays = {
+        name: data[slice(*t["data_offsets"])].view(NUMPY_TYPES[t["dtype"]])
         for name, t in json.loads(file[8:start].tobytes()).items()
     }
+    with ThreadPoolExecutor(threads) as pool:
+        return dict(zip(arrays, pool.map(numpy_figures, arrays.values()), strict=True))
 
 
 def runs_per_second(work: Callable[[], object]) -> float:
@@ -68,17 +71,22 @@ def stats_row(path: Path, work: str) -> Row:
         def ask() -> Any:
             return daemon.get(f"/models/{path.name}/stats").json()["tensors"]
 
-        want = numpy_stats(path)
+        def numpy_rate(threads: int) -> float:
+            return runs_per_second(lambda: numpy_stats(path, threads))
+
+        want = numpy_stats(path, THREAD_COUNTS[-1])
         for got in ask():
             figures = want.pop(got["name"])
             for key in ("mean", "std"):
                 assert math.isclose(got[key], figures.pop(key), rel_tol=1e-9), got
             assert {key: got[key] for key in figures} == figures
         assert not want
+        threads = fastest(THREAD_COUNTS, numpy_rate)
         ours, theirs, ratio = take_turns(
-            lambda: runs_per_second(ask), lambda: runs_per_second(lambda: numpy_stats(path)), ROUNDS
+            lambda: runs_per_second(ask), lambda: numpy_rate(threads), ROUNDS
         )
-    return Row(work, f"{1000 / ours:.0f} ms", f"{1000 / theirs:.0f} ms", ratio, 3)
+    peer = f"NumPy, {counted(threads, 'thread')}, {1000 / theirs:,.0f} ms"
+    return Row(work, f"{1000 / ours:,.0f} ms", peer, ratio, 3)
 
 
 def run(scratch: Path) -> Iterator[Row]:

@@ -5,15 +5,18 @@ That client is given the file's table for nothing, and its time includes its own
 
 import contextlib
 import http.client
+import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.load import nginx
-from bench.report import Row, seconds
+from bench.load import Nginx, nginx
+from bench.report import CORES, THREAD_COUNTS, Row, counted, fastest, seconds
 from bench.suite_http import WIDTH, weights
 from support.containers import read_safetensors
 from support.daemon import Daemon
@@ -21,26 +24,33 @@ from support.files import Raw, write_gguf, write_safetensors
 from support.ggml import Ggml, library_path
 
 RANGES_A_REQUEST = 350  # as many as fit the 8 KiB that nginx allows a header
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Client:
-    """Counts its requests, and the bytes of their answers."""
+    """Each thread that uses it has a connection. It notes the length of each answer."""
 
-    def __init__(self, port: int) -> None:
-        self.connection = http.client.HTTPConnection("127.0.0.1", port)
-        self.requests = self.received = 0
+    def __init__(self, port: int, threads: int = 1) -> None:
+        self.pool = ThreadPoolExecutor(threads)
+        self.lengths: list[int] = []
+        self._port = port
+        self._connections: dict[int, http.client.HTTPConnection] = {}
+
+    def close(self) -> None:
+        self.pool.shutdown()
+        for connection in self._connections.values():
+            connection.close()
 
     def get(self, target: str, spans: Sequence[tuple[int, int]] = ()) -> bytes:
-        ranges = ",".join(f"{first}-{first + length - 1}" for first, length in spans)
-        self.connection.request(
-            "GET", target, headers={"Range": f"bytes={ranges}"} if spans else {}
+        connection = self._connections.setdefault(
+            threading.get_ident(), http.client.HTTPConnection("127.0.0.1", self._port)
         )
-        answer = self.connection.getresponse()
+        ranges = ",".join(f"{first}-{first + length - 1}" for first, length in spans)
+        connection.request("GET", target, headers={"Range": f"bytes={ranges}"} if spans else {})
+        answer = connection.getresponse()
         body = answer.read()
         assert answer.status == (206 if spans else 200), body[:300]
-        self.requests += 1
-        self.received += len(body)
+        self.lengths.append(len(body))
         return body
 
     def gather(self, target: str, spans: Sequence[tuple[int, int]]) -> bytes:
@@ -56,25 +66,30 @@ class Client:
 
 
 Task = Callable[[Client], object]
+Result = TypeVar("Result")
 
 
-def compare(work: str, port: int, ours: Task, peer: int, ways: Sequence[Task]) -> Row:
+def once(port: int, task: Callable[[Client], Result]) -> Result:
+    with contextlib.closing(Client(port)) as client:
+        return task(client)
+
+
+def compare(work: str, port: int, ours: Task, peer: Nginx, ways: Sequence[Task]) -> Row:
     """The quickest round of each, since a delayed acknowledgement often costs the peer 40 ms."""
-    costs = {}
 
-    def timed(port: int, task: Task) -> float:
-        client = Client(port)
-        with contextlib.closing(client.connection):
+    def timed(port: int, task: Task, threads: int = 1) -> tuple[float, str]:
+        with contextlib.closing(Client(port, threads)) as client:
             elapsed = seconds(lambda: task(client))
-        costs[task] = f"{client.requests:,} requests, {client.received / 1e6:,.3f} MB"
-        return elapsed
+        cost = f"{counted(len(client.lengths), 'request')}, {sum(client.lengths) / 1e6:,.2f} MB"
+        return elapsed, f"{cost}, {elapsed * 1e3:,.1f} ms"
 
-    rounds = [[timed(port, ours), *(timed(peer, way) for way in ways)] for _ in range(ROUNDS)]
-    mine, *others = map(min, zip(*rounds, strict=True))
-    theirs = min(others)
-    best = ways[others.index(theirs)]
-    cells = f"{costs[ours]}, {mine * 1e3:.1f} ms", f"{costs[best]}, {theirs * 1e3:.1f} ms"
-    return Row(work, *cells, theirs / mine, None)
+    settings, best = peer.fastest(lambda port: 1 / timed(port, ways[0], CORES)[0], tries=1)
+    way, threads = fastest(itertools.product(ways, THREAD_COUNTS), lambda w: 1 / timed(best, *w)[0])
+    rounds = [(timed(port, ours), timed(best, way, threads)) for _ in range(ROUNDS)]
+    (mine, cell), (theirs, other) = min(a for a, _ in rounds), min(b for _, b in rounds)
+    return Row(
+        work, cell, f"{other}; {settings}; {counted(threads, 'thread')}", theirs / mine, None
+    )
 
 
 def write_llama(path: Path) -> None:
@@ -98,45 +113,52 @@ def whole(client: Client, info: Any) -> NDArray[np.float16]:
     return np.frombuffer(data, np.float16).reshape(info["shape"])
 
 
-def rank_row(daemon: Daemon, peer: int) -> Row:
+def rank_row(daemon: Daemon, peer: Nginx) -> Row:
     table = daemon.tensors("llama")
     target = "/models/llama/export?shard=3/8&split=*.o_proj.*:1&split=*.down_proj.*:1&split=*:0"
 
+    def part(client: Client, name: str, multipart: bool) -> bytes:
+        info, by_columns = table[name], ".o_proj" in name or ".down_proj" in name
+        if by_columns and not multipart:
+            return np.split(whole(client, info), 8, axis=1)[3].tobytes()
+        runs = info["shape"][0] if by_columns else 1
+        size = info["bytes"] // runs // 8
+        spans = [(info["offset"] + (8 * run + 3) * size, size) for run in range(runs)]
+        return client.gather("/llama.safetensors", spans)
+
     def rank(client: Client, multipart: bool) -> dict[str, bytes]:
-        parts = {}
-        for name, info in table.items():
-            by_columns = ".o_proj" in name or ".down_proj" in name
-            if by_columns and not multipart:
-                parts[name] = np.split(whole(client, info), 8, axis=1)[3].tobytes()
-                continue
-            runs = info["shape"][0] if by_columns else 1
-            size = info["bytes"] // runs // 8
-            spans = [(info["offset"] + (8 * run + 3) * size, size) for run in range(runs)]
-            parts[name] = client.gather("/llama.safetensors", spans)
-        return parts
+        parts = client.pool.map(lambda name: part(client, name, multipart), table)
+        return dict(zip(table, parts, strict=True))
 
     exported = read_safetensors(daemon.get(target).ok()).tensors
-    assert rank(Client(peer), True) == {name: t.data for name, t in exported.items()}
-    ways = [lambda c: rank(c, True), lambda c: rank(c, False)]
-    return compare("one rank of 8", daemon.port, lambda c: c.get(target), peer, ways)
+    ways = [lambda c: rank(c, False), lambda c: rank(c, True)]
+    assert once(peer.ports["sendfile"], ways[1]) == {name: t.data for name, t in exported.items()}
+    work = "one rank of 8, from 973 MB of Llama layers"
+    return compare(work, daemon.port, lambda c: c.get(target), peer, ways)
 
 
-def nan_row(daemon: Daemon, peer: int) -> Row:
+def nan_row(daemon: Daemon, peer: Nginx) -> Row:
     table = daemon.tensors("llama")
 
     def search(client: Client) -> list[str]:
         # Comparing bits is several times as fast as isnan on halves.
-        bits = ((name, whole(client, info).view(np.uint16)) for name, info in table.items())
-        return [name for name, each in bits if (each & 0x7FFF).max() > 0x7C00]
+        def has_nan(name: str) -> bool:
+            return bool((whole(client, table[name]).view(np.uint16) & 0x7FFF).max() > 0x7C00)
+
+        return list(itertools.compress(table, client.pool.map(has_nan, table)))
 
     found = [t["name"] for t in daemon.get("/models/llama/stats").json()["tensors"] if t["nan"]]
-    assert found == search(Client(peer)) != []
+    assert found == once(peer.ports["sendfile"], search) != []
     return compare(
-        "finding a NaN", daemon.port, lambda c: c.get("/models/llama/stats"), peer, [search]
+        "finding the tensor with a NaN among them",
+        daemon.port,
+        lambda c: c.get("/models/llama/stats"),
+        peer,
+        [search],
     )
 
 
-def rows_row(daemon: Daemon, peer: int, ggml: Ggml) -> Row:
+def rows_row(daemon: Daemon, peer: Nginx, ggml: Ggml) -> Row:
     info = daemon.tensors("embedding")["w"]
     size = info["bytes"] // info["shape"][0]
     rows = np.random.default_rng(0).integers(0, info["shape"][0], 512).tolist()
@@ -146,7 +168,7 @@ def rows_row(daemon: Daemon, peer: int, ggml: Ggml) -> Row:
         spans = [(info["offset"] + row * size, size) for row in rows]
         return ggml.dequantize("Q4_K", client.gather("/embedding.gguf", spans))
 
-    assert decode(Client(peer)).tobytes() == daemon.get(target).ok()
+    assert once(peer.ports["sendfile"], decode).tobytes() == daemon.get(target).ok()
     work = "512 rows of a Q4_K embedding, as f32"
     return compare(work, daemon.port, lambda c: c.get(target), peer, [decode])
 

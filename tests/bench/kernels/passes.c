@@ -16,7 +16,6 @@ typedef struct pass {
 
 typedef void ggml_decoder(const void *src, float *dst, int64_t elements);
 
-const char *isa_name(const char *cap);
 td_convert_fn *find_kernel(const char *cap, const char *from, const char *to);
 void run_kernel(const pass *p, td_convert_fn *kernel);
 void run_memset(const pass *p);
@@ -30,13 +29,6 @@ static void choose_kernels(td_kernels *kernels, const char *cap)
     while (isa < TD_ISA_COUNT && strcmp(td_isa_names[isa], cap) != 0)
         isa++;
     td_kernels_init(kernels, isa < TD_ISA_COUNT ? td_isa_up_to(isa) : ~0u);
-}
-
-const char *isa_name(const char *cap)
-{
-    td_kernels kernels;
-    choose_kernels(&kernels, cap);
-    return td_isa_names[kernels.isa];
 }
 
 td_convert_fn *find_kernel(const char *cap, const char *from, const char *to)
