@@ -15,7 +15,7 @@ HEADLINES = [
     ("Against safetensors on a local file, and against nginx", "client", ["`load`"]),
 ]  # fmt: skip
 WIDTH, LABEL_WIDTH, PLOT_WIDTH, ROW_HEIGHT = 860, 400, 400, 24
-MET, MISSED, INK, GRID = "#3572b0", "#d9822b", "#222", "#ddd"
+MET, MISSED, PLAIN, INK, GRID = "#3572b0", "#d9822b", "#9aa5b1", "#222", "#ddd"
 
 
 @dataclass
@@ -55,7 +55,7 @@ def draw_bar(bar: Bar, y: int, scale: float) -> Iterator[str]:
     yield text(LABEL_WIDTH - 8, y + 16, bar.label, 'text-anchor="end"')
     yield (
         f'<rect x="{LABEL_WIDTH}" y="{y + 4}" width="{bar.ratio * scale:.0f}" height="16" '
-        f'fill="{MISSED if bar.is_missed else MET}"/>'
+        f'fill="{MISSED if bar.is_missed else MET if bar.target else PLAIN}"/>'
     )
     if bar.target:
         yield line(LABEL_WIDTH + bar.target * scale, y + 1, y + 23, INK, 2)
@@ -83,9 +83,7 @@ def draw(groups: dict[str, list[Bar]]) -> Iterator[str]:
             y += ROW_HEIGHT
             yield from draw_bar(bar, y, scale)
         y += ROW_HEIGHT
-    legend = (
-        "tensord's rate divided by the peer's. A black mark is the target; an orange bar misses it."
-    )
+    legend = "tensord's rate divided by the peer's. Blue bars reach their black target, orange ones miss it."
     yield text(WIDTH / 2, bottom + 40, legend, 'text-anchor="middle"')
     yield "</svg>"
 

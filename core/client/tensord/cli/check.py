@@ -94,7 +94,8 @@ def run(server: Server, name: str, args: Namespace) -> bool:
     if not models:
         log("nothing was checked: the daemon serves no model")
     elif faulty:
-        log(f"found faults in {len(faulty)} of {len(models)} models; the first is {faulty[0]}")
+        noun = "model" if len(models) == 1 else "models"
+        log(f"found faults in {len(faulty)} of {len(models)} {noun}; the first is {faulty[0]}")
     elif len(models) > 1 and not args.json:
         tensors = sum(model["tensors_read"] for model in models)
         log(f"all {len(models)} models are ok, with {tensors} tensors")
