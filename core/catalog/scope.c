@@ -33,7 +33,7 @@ static bool is_in_snapshot(const td_model *model, const char *commit)
 
 /* In a Hugging Face cache, a model's id gains "@COMMIT" when main moves on. That must not change
  * who sees it, so a glob without a commit covers every snapshot, and one with a commit covers that
- * snapshot under either id. */
+ * snapshot under either id. Nor may a glob such as *8b* match the digits of a commit by chance. */
 static bool glob_has(td_text text, const td_model *model)
 {
     char glob[PATH_MAX], id[PATH_MAX], commit[TD_COMMIT_DIGITS + 1];
@@ -41,11 +41,13 @@ static bool glob_has(td_text text, const td_model *model)
     if (text.length >= sizeof glob || id_length >= sizeof id)
         return false;
     *(char *)mempcpy(glob, text.data, text.length) = '\0';
-    if (fnmatch(glob, model->id, 0) == 0)
-        return true;
     memcpy(id, model->id, id_length + 1);
-    return (take_commit(commit, id) || take_commit(commit, glob)) &&
-           is_in_snapshot(model, commit) && fnmatch(glob, id, 0) == 0;
+    /* A broken model may have no file to show where it lies. */
+    if (take_commit(commit, id) && (!model->member_count || is_in_snapshot(model, commit)))
+        return fnmatch(glob, id, 0) == 0 || (strchr(glob, '@') && fnmatch(glob, model->id, 0) == 0);
+    return fnmatch(glob, model->id, 0) == 0 ||
+           (take_commit(commit, glob) && is_in_snapshot(model, commit) &&
+            fnmatch(glob, model->id, 0) == 0);
 }
 
 bool td_scope_has(td_text scope, const td_model *model)

@@ -281,6 +281,24 @@ def test_a_pin_keeps_working_when_main_moves(serve, tmp_path):
     assert fetch("old", "main").status == fetch("old", NEW).status == 404
 
 
+@pytest.mark.parametrize("glob", ["*2b*", "*2b/*", "acme/*[0-9]b*"])
+def test_a_glob_does_not_match_the_digits_of_a_commit(serve, tmp_path, glob):
+    files = cached("acme/secret", {"main": OLD}, {OLD: llama(1), NEW: llama(2)})
+    root = write(tmp_path / "models", files | within("acme/m-2b", PLAIN))
+    scopes = {"team": glob, "short": f"acme/secret@{NEW[:7]}*"}
+    daemon = serve(root, "--token-file", write_tokens(tmp_path / "tokens", scopes))
+    assert ids(daemon, "team") == ["acme/m-2b/model.safetensors"]
+    assert ids(daemon, "short") == [f"acme/secret@{NEW}/model.safetensors"]
+
+
+def test_an_old_version_that_has_lost_its_weights_is_broken_in_a_scope_too(serve, tmp_path):
+    snapshots = {OLD: {"other.safetensors": weights()}, NEW: llama(2)}
+    root = write(tmp_path / "models", cached("acme/m", {"main": NEW}, snapshots))
+    (root / f"models--acme--m/snapshots/{OLD}/model.safetensors").symlink_to("../../blobs/gone")
+    daemon = serve(root, "--token-file", write_tokens(tmp_path / "tokens", {"team": "acme/m/*"}))
+    daemon.get(f"/hf/api/models/acme/m/revision/{OLD}", bearer("team")).error(422, "invalid_model")
+
+
 def test_info_shows_no_use_of_other_models(serve, tmp_path):
     (tmp_path / "models").mkdir()
     np.savez_compressed(tmp_path / "models/secret.npz", w=np.zeros((512, 512), np.float32).T)
