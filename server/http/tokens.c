@@ -176,11 +176,6 @@ static td_status check_scope(td_text scope, td_error *err)
             return td_fail(err, TD_BAD_SETTING,
                            "models= has an empty or quoted glob; write globs with only commas "
                            "between them, as in models=acme/*,gpt2/*");
-    /* Where lines end in a bare CR, the next token would become a part of the last glob. */
-    for (size_t at = 0; at < scope.length; at++)
-        if (iscntrl((unsigned char)scope.data[at]))
-            return td_fail(err, TD_BAD_SETTING,
-                           "models= has a control character; end lines with LF or CRLF");
     return TD_OK;
 }
 
@@ -245,6 +240,17 @@ static td_status add_token(td_buffer *tokens, td_text line, unsigned number, td_
     return fill_token(token, line, err);
 }
 
+static td_status read_line(td_buffer *tokens, td_text line, unsigned number, td_error *err)
+{
+    line = td_text_trim(td_text_skip_bom(line)); /* files that are joined keep their marks */
+    /* After a bare CR, the next token would become a part of a glob or of a comment. */
+    for (size_t at = 0; at < line.length; at++)
+        if (iscntrl((unsigned char)line.data[at]) && line.data[at] != '\t')
+            return td_fail(err, TD_BAD_SETTING,
+                           "this line has a control character; end lines with LF or CRLF");
+    return line.length && line.data[0] != '#' ? add_token(tokens, line, number, err) : TD_OK;
+}
+
 static int digest_order(const void *left, const void *right)
 {
     const td_token *a = *(td_token *const *)left, *b = *(td_token *const *)right;
@@ -276,11 +282,9 @@ static td_status check_repeats(td_buffer *tokens, const char *path, td_error *er
 td_status td_tokens_parse(td_buffer *tokens, td_text lines, const char *path, td_error *err)
 {
     td_text line;
-    for (unsigned number = 1; td_text_next(&line, &lines, '\n'); number++) {
-        line = td_text_trim(line);
-        if (line.length && line.data[0] != '#' && add_token(tokens, line, number, err) != TD_OK)
+    for (unsigned number = 1; td_text_next(&line, &lines, '\n'); number++)
+        if (read_line(tokens, line, number, err) != TD_OK)
             return td_error_context(err, "%.400s:%u", path, number);
-    }
     if (!tokens->length)
         return td_fail(err, TD_BAD_SETTING, "'%s' holds no token; " HOW_TO_MAKE_ONE, path);
     return check_repeats(tokens, path, err);

@@ -36,6 +36,8 @@ def root(tmp_path_factory):
         (f"{SECRET} models=a/*, b/*", "empty or quoted glob"),
         (f'{SECRET} models="a/*"', "empty or quoted glob"),
         (f"{SECRET} models=a/*\r{SECRET}", "LF or CRLF"),
+        (f"{SECRET}\r{SECRET}", "LF or CRLF"),
+        (f"# for CI\r{SECRET}", "LF or CRLF"),
         (f"{SECRET} models=a/* models=b/*", "models= is given twice"),
         (f"{SECRET} name=", "name=ci-eval"),
         (f"{SECRET} name=a/b", "name=ci-eval"),
@@ -53,6 +55,7 @@ def test_a_bad_line_is_refused_by_its_number_and_not_shown(root, tmp_path, line,
 
 def test_a_file_as_an_editor_may_save_it(serve, root, tmp_path):
     lines = [f"{SECRET}\tmodels=gpt2/*,*/other/*   name=ci ", "", token("x"), token("x")]
+    lines += ["\ufeff# a second file, appended to the first"]
     (tmp_path / "tokens").write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
     daemon = serve(root, "--token-file", tmp_path / "tokens")
     assert [daemon.get("/models", bearer(n)).json()["total"] for n in ("ci", "x")] == [2, 4]
