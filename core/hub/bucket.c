@@ -117,8 +117,9 @@ typedef struct lister {
     const td_repo_query *source;
     const td_bucket_query *query;
     td_buffer *items;
-    td_text from;    /* all keys before this are done */
-    owner latest[2]; /* of one part and of two, since opening one checks its files */
+    td_text from;        /* all keys before this are done */
+    owner latest[2];     /* of one part and of two, since opening one checks its files */
+    bool needs_revision; /* the prefix has all of "REPO@REVISION/" */
     bool is_done;
 } lister;
 
@@ -152,7 +153,7 @@ static td_status open_owner(owner *o, const lister *l, folder at, unsigned parts
         return TD_OK;
     o->revision = NULL;
     bool is_left_out =
-        status == TD_MODEL_NOT_FOUND ||
+        (!l->needs_revision && status == TD_MODEL_NOT_FOUND) ||
         (!is_named && (status == TD_MODEL_CHANGED || td_branch_refuse(err) == TD_MODEL_NOT_FOUND));
     return is_left_out ? TD_OK : status;
 }
@@ -245,6 +246,15 @@ static td_status step(lister *l, td_error *err)
                          : arrive(l, there->folder.text, (td_object){0}, err);
 }
 
+/* Unless a repo's name comes before it, an '@' is a part of a file's name. */
+static bool names_a_revision(const td_snapshot *snapshot, folder at)
+{
+    td_location location;
+    return at.revision.length &&
+           (td_locate(&location, snapshot, at.repo, at.revision, &(td_error){0}) != TD_OK ||
+            location.repo);
+}
+
 static td_status find_start(lister *l, td_error *err)
 {
     td_text prefix = l->query->prefix, after = l->query->after, start;
@@ -252,7 +262,9 @@ static td_status find_start(lister *l, td_error *err)
     TD_TRY(join(&start, l, prefix, "/", err));
     folder at = take_folder(l->source->snapshot, start, 2);
     at = at.text.length ? at : take_folder(l->source->snapshot, start, 1);
-    l->from = at.revision.length && at.text.length == start.length ? start : prefix;
+    bool has_revision = names_a_revision(l->source->snapshot, at);
+    l->from = has_revision && at.text.length == start.length ? start : prefix;
+    l->needs_revision = has_revision && at.text.length < start.length;
     if (!after.length || td_text_compare(after, l->from) < 0)
         return TD_OK;
     bool is_common = cut_at_delimiter(&after, l->query);

@@ -26,6 +26,6 @@ typedef struct td_bucket_query {
 
 /* Appends up to `limit` items, in byte order, in time that follows their number. A repo's other
  * revisions and other names are listed only under a prefix that spells them out. So is the error of
- * a broken repo, which is otherwise left out. */
+ * a broken repo, which is otherwise left out, and that of a revision that a repo lacks. */
 td_status td_bucket_list(td_buffer *items, const td_repo_query *source,
                          const td_bucket_query *query, td_error *err);

@@ -199,9 +199,15 @@ static td_status write_page(page *p, td_error *err)
 
 td_status td_route_s3_bucket(td_request *request, td_error *err)
 {
+    bool lists_buckets = strcmp(request->path, "/") == 0;
+    /* A client that puts the bucket in the host's name would take the buckets for an empty page. */
+    if (lists_buckets && request->params.count)
+        return td_s3_fail(request, err, TD_S3_NO_SUCH_BUCKET,
+                          "the path names no bucket; have the client use path style, as in "
+                          "http://HOST/" TD_S3_BUCKET "?list-type=2");
     page p = {.request = request};
     td_status status = TD_OK;
-    if (strcmp(request->path, "/") == 0)
+    if (lists_buckets)
         td_buffer_puts(
             &p.xml, TD_XML_DECLARATION
             "<ListAllMyBucketsResult" NAMESPACE "><Owner><ID>tensord</ID>"

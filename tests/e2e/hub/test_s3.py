@@ -143,7 +143,21 @@ def test_a_revision_is_listed_only_under_its_own_prefix(bucket, revision):
     assert bucket.get_object(Bucket="repos", Key=key)["Body"].read() == weights(1)
     assert listed(bucket, Prefix="c/m") == ["c/m/model.safetensors"]
     assert listed(bucket, Prefix="c/", StartAfter=f"c/m@{revision}/a") == []
-    assert listed(bucket, Prefix="c/m@v9/") == []
+
+
+def test_listing_a_revision_that_the_repo_lacks_says_so(daemon, bucket):
+    for prefix in ("c/m@v9/", "c/m@v9/model", "c/m@v1:merged/", "a@v9/"):
+        answer = daemon.get("/repos", bearer("ci"), prefix=prefix)
+        assert error_of(answer) == (404, "NoSuchKey") and b"has no revision" in answer.body
+    assert listed(bucket, Prefix="c/m@v") == listed(bucket, Prefix="c/none@v1/") == []
+    assert listed(s3.client(daemon, "b"), Prefix="c/m@v9/") == []  # which cannot see the repo
+
+
+def test_a_files_name_may_look_like_a_revision(serve, tmp_path):
+    files = {"m/w@2x.safetensors": weights(), "m/sub@1/config.json": b"{}"}
+    client = s3.client(serve(write(tmp_path, files)), None)
+    for prefix in {key[:length] for key in files for length in range(len(key) + 1)}:
+        assert listed(client, Prefix=prefix) == sorted(k for k in files if k.startswith(prefix))
 
 
 def test_a_broken_repo_is_an_error_to_those_who_name_it(bucket):
@@ -181,6 +195,14 @@ def test_the_bucket_and_the_page_share_a_path(daemon, bucket, serve, root):
         assert client.get_bucket_location(Bucket="repos")["LocationConstraint"] is None
         client.head_bucket(Bucket="repos")
     assert daemon.get("/").headers["Content-Type"].startswith("text/html")
+
+
+@pytest.mark.parametrize("query", ["list-type=2&prefix=a/", "delimiter=/", "location"])
+def test_a_bucket_in_the_hosts_name_is_refused_and_not_taken_for_empty(daemon, query):
+    request = AWSRequest("GET", f"http://repos.localhost/?{query.replace('/', '%2F')}")
+    S3SigV4Auth(Credentials("ci", token("ci")), "s3", "us-east-1").add_auth(request)
+    answer = daemon.get(f"/?{query}", dict(request.headers) | {"Host": "repos.localhost"})
+    assert error_of(answer) == (404, "NoSuchBucket") and b"path style" in answer.body
 
 
 def test_ranges_and_conditions(bucket):
