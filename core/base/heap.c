@@ -44,11 +44,18 @@ bool td_heap_holds(const td_heap *heap, const uint8_t *piece)
     return (uintptr_t)piece - (uintptr_t)heap->start < heap->bytes;
 }
 
+/* A whole gap at a time. Dropping a part of a huge page splits it, and it comes back as small ones.
+ */
 void td_heap_trim(td_heap *heap)
 {
+    size_t count = heap->bytes / TD_HEAP_GRANULE;
     pthread_mutex_lock(&heap->lock);
-    for (size_t at = 0; at < heap->bytes; at += TD_HEAP_GRANULE)
-        if (!heap->is_taken[at / TD_HEAP_GRANULE])
-            madvise(heap->start + at, TD_HEAP_GRANULE, MADV_DONTNEED);
+    for (size_t first = 0, end = 0; first < count; first = ++end) {
+        while (end < count && !heap->is_taken[end])
+            end++;
+        if (end > first)
+            madvise(heap->start + first * TD_HEAP_GRANULE, (end - first) * TD_HEAP_GRANULE,
+                    MADV_DONTNEED);
+    }
     pthread_mutex_unlock(&heap->lock);
 }

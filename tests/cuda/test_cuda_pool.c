@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "core/base/scratch.h"
@@ -367,6 +368,27 @@ static void a_heap_lends_the_first_gap_that_fits(void **state)
     td_heap_free(&heap);
 }
 
+static void trimming_a_heap_drops_exactly_its_gaps(void **state)
+{
+    (void)state;
+    enum { GRANULES = 5, BYTES = GRANULES * TD_HEAP_GRANULE };
+    uint8_t *block = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(block, MAP_FAILED);
+    for (unsigned lent = 0; lent < 1u << GRANULES; lent++) {
+        td_heap heap;
+        assert_int_equal(td_heap_init(&heap, block, BYTES, &(td_error){0}), TD_OK);
+        memset(td_heap_take(&heap, BYTES), 1, BYTES);
+        for (size_t i = 0; i < GRANULES; i++)
+            if (!(lent >> i & 1))
+                td_heap_give_back(&heap, block + i * TD_HEAP_GRANULE, TD_HEAP_GRANULE);
+        td_heap_trim(&heap);
+        for (size_t at = 0; at < BYTES; at += 4096)
+            assert_int_equal(block[at], lent >> at / TD_HEAP_GRANULE & 1);
+        td_heap_free(&heap);
+    }
+    munmap(block, BYTES);
+}
+
 int main(void)
 {
     td_kernels plain_c;
@@ -387,6 +409,7 @@ int main(void)
         cmocka_unit_test_teardown(the_self_check_refuses_a_gpu_that_differs, stop),
         cmocka_unit_test_teardown(a_fault_at_start_up_is_named_and_leaves_nothing_behind, stop),
         cmocka_unit_test(a_heap_lends_the_first_gap_that_fits),
+        cmocka_unit_test(trimming_a_heap_drops_exactly_its_gaps),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
