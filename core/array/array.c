@@ -201,6 +201,8 @@ td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err
     if (reader->root.array == array)
         return TD_OK;
     close_array(reader);
+    if (!reader->pinned) /* a zeroed reader says `auto`, but was never set up for the GPU */
+        reader->device = TD_DEVICE_CPU;
     size_t count = td_max(count_buffers(array), 1);
     while (TD_ITEM_COUNT(&reader->buffers, td_scratch) < count && !reader->buffers.failed)
         td_buffer_append(&reader->buffers, &(td_scratch){.heap = reader->pinned},

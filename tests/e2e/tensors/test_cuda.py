@@ -283,6 +283,22 @@ def test_device_cpu_leaves_the_gpu_alone(serve, model):
     assert "cuda:0" not in daemon.log
 
 
+def test_statistics_leave_the_gpu_alone(serve, faults, tmp_path):
+    """In plain C this merge is slow enough for `auto`, and each try to open the card is counted."""
+    loras.write(tmp_path / "models/base", {"w.weight": loras.normal(1024, 1024)})
+    loras.write(tmp_path / "models/lora", loras.pair("w", 1024, 1024, rank=192))
+    (tmp_path / "open").touch()
+    daemon = serve(tmp_path / "models", "--isa=scalar", binary=DOUBLE, env=faults)
+    daemon.get("/models/base/stats/w.weight", lora="lora").ok()
+    assert cuda_info(daemon)["errors"] == 0
+
+    def merging_tries_the_card():
+        daemon.tensor("base", "w.weight", lora="lora").ok()
+        return cuda_info(daemon)["errors"]
+
+    wait_until(merging_tries_the_card)
+
+
 def test_a_gpu_that_fails_the_self_check_is_refused(serve, model, faults, tmp_path):
     (tmp_path / "tamper").touch()
     result = run(DOUBLE, "serve", model[0], "--listen=127.0.0.1:0", "--device=cuda", env=faults)
