@@ -83,7 +83,7 @@ def draw(groups: dict[str, list[Bar]]) -> Iterator[str]:
             y += ROW_HEIGHT
             yield from draw_bar(bar, y, scale)
         y += ROW_HEIGHT
-    legend = "tensord's rate divided by the peer's. Blue bars reach their black target, orange ones miss it."
+    legend = "tensord's rate divided by the peer's. Blue bars reach their target mark."
     yield text(WIDTH / 2, bottom + 40, legend, 'text-anchor="middle"')
     yield "</svg>"
 
