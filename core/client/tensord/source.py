@@ -49,6 +49,11 @@ def _summary(server: Server, name: str, revision: str | None = None) -> dict[str
     raise bad_response(f"the answer about {name!r} is not the summary of the model asked for")
 
 
+def _lasting_name(summary: Mapping[str, Any]) -> str:
+    """In a cache, an id without a commit passes to the next version that is published."""
+    return str(summary.get("pinned_id", summary["id"]))
+
+
 def _adapters(server: Server, lora: Loras | None) -> list[tuple[str, float]]:
     listed = (
         [lora] if isinstance(lora, str) else lora.items() if isinstance(lora, Mapping) else lora
@@ -82,11 +87,14 @@ class Source:
         self.summary = _summary(server, name, revision)
         self.id: str = self.summary["id"]
         self.revision: str = self.summary["revision"]
-        self.adapters = [(_summary(server, name), scale) for name, scale in _adapters(server, lora)]
+        self._path = model_path(_lasting_name(self.summary))
+        adapters = _adapters(server, lora)
+        self.asked_names = [name, *(name for name, _ in adapters)]
+        self.adapters = [(_summary(server, name), scale) for name, scale in adapters]
         self._form = {
             "strip_prefix": strip_prefix,
             "names": names,
-            "lora": [adapter["id"] for adapter, _ in self.adapters],
+            "lora": [_lasting_name(adapter) for adapter, _ in self.adapters],
             "lora_scale": [scale for _, scale in self.adapters],
             "lora_revision": [adapter["revision"] for adapter, _ in self.adapters],
         }
@@ -98,7 +106,7 @@ class Source:
         self, route: str, query: Query | None = None, *, in_form: bool = True, is_slow: bool = False
     ) -> Any:
         """`route` follows the model's path. `in_form` is for the routes that take a form."""
-        path = f"{model_path(self.id)}/{route}"
+        path = f"{self._path}/{route}"
         return self.server.json(path, self._query(query, in_form), is_slow=is_slow)
 
     def open(
@@ -113,7 +121,7 @@ class Source:
         checks_afterwards: bool = False,
     ) -> Stream:
         """With `checks_afterwards`, call `verify_unchecked` between reading and using the bytes."""
-        path, query = f"{model_path(self.id)}/{route}", self._query(query, in_form)
+        path, query = f"{self._path}/{route}", self._query(query, in_form)
         stream = self.server.open(
             path, query, body=body, span=span, etag=etag, checks_afterwards=checks_afterwards
         )
@@ -148,7 +156,7 @@ class Source:
     def verify(self) -> None:
         """Fails if the model has changed, which a daemon cannot tell while it uses sendfile."""
         for pinned in [self.summary, *(adapter for adapter, _ in self.adapters)]:
-            _summary(self.server, pinned["id"], pinned["revision"])
+            _summary(self.server, _lasting_name(pinned), pinned["revision"])
 
     def verify_unchecked(self) -> None:
         """The same, but only if a stream that has ended since the last time needs it."""

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from ..errors import Error
 from ..source import Source
 
-Pin = dict[str, str]  # revisions by id
+Pin = dict[str, str]  # revisions by name
 
 
 def pin_of(source: Source) -> Pin:
+    """By the names that were asked for too, since a tag may move to a model with another id."""
     summaries = [source.summary, *(adapter for adapter, _ in source.adapters)]
-    return {summary["id"]: summary["revision"] for summary in summaries}
+    return {
+        name: summary["revision"]
+        for asked, summary in zip(source.asked_names, summaries, strict=True)
+        for name in (summary["id"], asked)
+    }
 
 
 def check_one_revision(pins: Sequence[Pin]) -> None:
