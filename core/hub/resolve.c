@@ -59,3 +59,30 @@ td_status td_resolve_revision(const td_revision **revision, const td_directory *
     return td_error_context(err, "repo '%.*s' has no revision '%.*s'", TD_SHOW(query->repo),
                             TD_SHOW(query->revision));
 }
+
+/* Checks each cached repo whose name is one or two of the parts before the first '@'. */
+static td_status check_caches_in(const td_snapshot *snapshot, td_text name, td_error *err)
+{
+    td_text rest = {0}, part;
+    td_text_next(&rest, &name, '@');
+    for (const char *previous = rest.data; td_text_next(&part, &rest, '/'); previous = part.data) {
+        td_text pair = {previous, (size_t)(part.data - previous) + part.length};
+        const td_repo *pin = td_repo_next_pin(snapshot, pair, NULL);
+        pin = pin ? pin : td_repo_next_pin(snapshot, part, NULL);
+        if (pin)
+            TD_TRY(td_repo_check_cache(pin->directory, err));
+    }
+    return TD_OK;
+}
+
+td_status td_resolve_model(td_model **model, const td_snapshot *snapshot, td_text name,
+                           bool thorough, td_error *err)
+{
+    td_status status = td_snapshot_resolve(model, snapshot, name, err);
+    if (thorough && status == TD_MODEL_NOT_FOUND)
+        TD_TRY(check_caches_in(snapshot, name, err));
+    const td_repo *repo = thorough && status == TD_OK ? td_repo_of(snapshot, *model) : NULL;
+    const char *pin = repo ? repo->directory->pin : NULL;
+    bool follows_ref = pin && !memmem(name.data, name.length, pin, strlen(pin));
+    return follows_ref ? td_repo_check_refs(repo->directory, err) : status;
+}

@@ -1,5 +1,5 @@
-/* From the names that a client gives to a revision that has been checked against the disk. Every
- * look-up goes through the query's snapshot. */
+/* From the names that a client gives to a revision or a model, checked against the disk. Every
+ * look-up goes through the given snapshot. */
 #pragma once
 
 #include "core/hub/revision.h"
@@ -19,3 +19,8 @@ td_status td_resolve_repo(const td_directory **directory, const td_repo_query *q
 /* Given that directory. TD_MODEL_NOT_FOUND: the repo has no such revision. */
 td_status td_resolve_revision(const td_revision **revision, const td_directory *directory,
                               const td_repo_query *query, td_error *err);
+
+/* td_snapshot_resolve, but with `thorough` it fails with TD_STALE_FILE if the name may have got
+ * another meaning in a Hugging Face cache, where a ref moves while the model's files stay. */
+td_status td_resolve_model(td_model **model, const td_snapshot *snapshot, td_text name,
+                           bool thorough, td_error *err);

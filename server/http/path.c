@@ -1,5 +1,6 @@
 #include "server/http/path.h"
 
+#include "core/hub/resolve.h"
 #include "server/http/request.h"
 
 /* The decoded path, and where each part between raw slashes ends in it. */
@@ -43,7 +44,7 @@ static bool is_id(const td_snapshot *snapshot, td_text name)
 }
 
 td_status td_split_model_path(td_model_path *split, const char *encoded,
-                              const td_snapshot *snapshot, td_is_word_fn *is_word,
+                              const td_snapshot *snapshot, bool thorough, td_is_word_fn *is_word,
                               const void *context, td_arena *arena, td_error *err)
 {
     parts p;
@@ -73,5 +74,5 @@ td_status td_split_model_path(td_model_path *split, const char *encoded,
     if (last + 2 < p.count)
         split->name =
             (td_text){p.path.data + p.ends[last + 1] + 1, p.path.length - p.ends[last + 1] - 1};
-    return td_snapshot_resolve(&split->model, snapshot, up_to(&p, last), err);
+    return td_resolve_model(&split->model, snapshot, up_to(&p, last), thorough, err);
 }

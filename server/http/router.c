@@ -200,7 +200,8 @@ static td_status try_model_route(td_request *request, td_error *err)
 
     td_model_path split;
     TD_TRY(td_split_model_path(&split, request->path + strlen(models_prefix), request->snapshot,
-                               is_route_word, request->service->routes, &request->arena, err));
+                               !request->rescanned, is_route_word, request->service->routes,
+                               &request->arena, err));
     const td_route *route = find_route(request, &split, err);
     if (!route)
         return err->code;

@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "core/array/planes.h"
+#include "core/hub/resolve.h"
 #include "server/http/router.h"
 
 td_dtype td_compute_dtype(const td_service *service, const td_model *model)
@@ -21,7 +22,7 @@ td_dtype td_compute_dtype(const td_service *service, const td_model *model)
 static td_status find_model(td_model **other, const td_request *request, const char *key,
                             td_text name, td_error *err)
 {
-    if (td_snapshot_resolve(other, request->snapshot, name, err) != TD_OK)
+    if (td_resolve_model(other, request->snapshot, name, !request->rescanned, err) != TD_OK)
         return td_error_context(err, "%s", key);
     td_status status = td_model_verify(*other, err);
     if (status != TD_STALE_FILE && (*other)->code != TD_OK)

@@ -11,7 +11,7 @@ static bool is_word(const void *unused, td_text word)
 
 static td_status split_path(td_model_path *split, const char *path, td_arena *arena, td_error *err)
 {
-    return td_split_model_path(split, path, fuzz_catalog(), is_word, NULL, arena, err);
+    return td_split_model_path(split, path, fuzz_catalog(), true, is_word, NULL, arena, err);
 }
 
 /* Takes "/part" off the end of the path, where it must be. */

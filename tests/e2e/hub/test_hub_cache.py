@@ -146,6 +146,32 @@ def test_changes_show_at_once_without_events(serve, tmp_path):
     assert not client(daemon).revision_exists(REPO, "prod")
 
 
+@pytest.mark.parametrize("way", ["", "deep/hub/"])
+def test_a_models_name_follows_a_ref_at_once(serve, tmp_path, way):
+    folder = three_versions(tmp_path / way)
+    write(folder / "refs", {"prod": FIRST.encode()})
+    daemon, name = serve(tmp_path, "--watch=false"), way + REPO
+
+    def number_of(model):
+        return np.frombuffer(daemon.tensor(model, "w").ok(), "f4")[0]
+
+    pinned = daemon.model(name)["pinned_id"]
+    assert pinned == f"{name}@{THIRD}/model.safetensors"
+    move(folder, "prod", SECOND)
+    assert number_of(f"{name}@prod") == 2
+    move(folder, "main", FIRST)
+    assert number_of(f"{name}/model.safetensors") == 1 and number_of(pinned) == 3
+    move(folder, "new", THIRD)
+    assert number_of(f"{name}@new") == 3
+    move(folder, "newer", THIRD)
+    daemon.get(f"/models/{name}/diff?against={name}@newer").ok()
+    cache_snapshot(tmp_path / way, REPO, GONE, version(5), is_main=False)
+    assert number_of(f"{name}@{GONE}") == 5
+    scans = daemon.metric("tensord_scans_total")
+    daemon.get(f"/models/{name}@absent").error(404, "model_not_found")
+    assert daemon.metric("tensord_scans_total") == scans
+
+
 def test_a_name_that_fits_two_caches_is_no_pinned_id(serve, tmp_path):
     for cache in (tmp_path, tmp_path / "copy"):
         cache_snapshot(cache, REPO, FIRST, PLAIN)
