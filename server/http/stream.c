@@ -5,6 +5,8 @@
 enum {
     /* Reading ahead pays only if the sender, the reader and some workers each have a core. */
     CORES_TO_READ_AHEAD = 4,
+    /* A shorter body gains less than starting the thread and touching its chunks costs. */
+    CHUNKS_TO_READ_AHEAD = 8,
     /* libmicrohttpd sends only from a buffer of its own. This much of it stays in the L2 cache
      * between our copy into it and the kernel's copy out of it. */
     COPY_BYTES = 256 * 1024,
@@ -53,8 +55,8 @@ td_stream_size td_stream_size_for(const td_request *request, const td_view *view
     uint64_t half = service->config->buffer_memory / 2;
     size_t bytes = td_min(view->length, others + 2 * most > half ? TD_FIRST_STEP_BYTES : most);
     bool on_gpu = request->reader.pinned;
-    bool ahead = (on_gpu || view->length > 2 * most) && others + 4 * most <= half &&
-                 should_read_ahead(service, view, &request->reader);
+    bool ahead = (on_gpu || view->length >= CHUNKS_TO_READ_AHEAD * most) &&
+                 others + 4 * most <= half && should_read_ahead(service, view, &request->reader);
     return (td_stream_size){bytes, ahead && on_gpu ? td_min(bytes, COPY_BYTES) : bytes, ahead};
 }
 

@@ -33,7 +33,7 @@ def test_the_bytes_are_right_and_the_connection_is_kept(serve, path, tmp_path, u
     whole = daemon.get(TARGET)
     assert_same_bytes(whole.ok(), WIDENED)
     assert whole.headers["Connection"] != "close"
-    for first, last in [(1, 2 * MIB + 1), (12345, 9 * MIB), (len(WIDENED) - 3 * MIB - 1, 1 << 40)]:
+    for first, last in [(1, 8 * MIB), (12345, 9 * MIB), (len(WIDENED) - 9 * MIB - 1, 1 << 40)]:
         part = daemon.get(TARGET, {"Range": f"bytes={first}-{last}"})
         assert_same_bytes(part.body, WIDENED[first : last + 1])
     columns = daemon.tensor("m", "w", slice=":,7:1500").ok()
