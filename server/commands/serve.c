@@ -47,7 +47,7 @@ static void prepare_process(sigset_t *stop_signals)
 #ifdef M_MMAP_THRESHOLD
     /* Chunk buffers come from the heap and stay there: faulting in fresh pages for each request
      * costs several times what converting into them does. */
-    mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    mallopt(M_MMAP_THRESHOLD, TD_MAPPED_BYTES);
     mallopt(M_TRIM_THRESHOLD, 8 << 20);
     /* No fast bins: each response's headers would fill them, and allocating its body would make
      * malloc consolidate them again. */

@@ -74,7 +74,7 @@ static td_status admit_more(void *caller, bool computes, uint64_t bytes, td_erro
         request, (td_need){held->bytes + bytes, computes || held->has_slot, !computes}, err);
 }
 
-td_status td_request_admit_text(td_request *request, const td_buffer *text, td_error *err)
+td_status td_request_admit_text(td_request *request, td_buffer *text, td_error *err)
 {
     if (text->length <= td_max(request->text_memory, TD_SMALL_BYTES))
         return TD_OK;
@@ -82,6 +82,10 @@ td_status td_request_admit_text(td_request *request, const td_buffer *text, td_e
         td_max(text->length + text->length / 2 - request->text_memory, 2 * TD_SMALL_BYTES);
     TD_TRY(admit_more(request, false, more, err));
     request->text_memory += more;
+    /* In the heap, each doubling would leave a hole, and together they are as large as the text.
+     * Pages that are never written cost nothing. */
+    if (text->capacity < TD_MAPPED_BYTES)
+        td_buffer_grow(text, TD_MAPPED_BYTES);
     return TD_OK;
 }
 

@@ -127,9 +127,12 @@ void td_append_forwarded_prefix(td_buffer *url, const td_request *request);
 td_status td_request_check_connection(const td_request *request, td_error *err);
 /* Makes the ticket hold exactly this, and waits if it must. */
 td_status td_request_admit(td_request *request, td_need need, td_error *err);
+/* malloc gives a block of this size pages of its own, which it moves without a copy. */
+enum { TD_MAPPED_BYTES = 2 << 20 };
+
 /* Call it as the text of a long JSON response grows. It admits the request for at least 1.5
  * times the length of the text. */
-td_status td_request_admit_text(td_request *request, const td_buffer *text, td_error *err);
+td_status td_request_admit_text(td_request *request, td_buffer *text, td_error *err);
 /* For work that is not worth finishing in a shutdown: fails then, and once the client has left. */
 td_status td_request_check_wanted(void *request, td_error *err);
 

@@ -141,6 +141,11 @@ def test_a_crowd_stays_within_buffer_memory(limited, folder, target):
     assert growth_in_a_crowd(limited(folder), target) < BUFFER_MEMORY + ALLOWANCE
 
 
+def test_lists_that_grow_side_by_side_leave_no_holes_in_the_heap(limited):
+    """One list of 5 MB goes ahead when all wait. Holes would double the memory."""
+    assert growth_in_a_crowd(limited("files"), "/models") < BUFFER_MEMORY + 14 * MIB
+
+
 @pytest.mark.parametrize("match", ["*", "[m{n}]*"], ids=["one plan", "a plan each"])
 def test_a_crowd_of_exports_stays_within_buffer_memory(limited, match):
     growth = growth_in_a_crowd(limited("tensors"), f"/models/m/export?match={match}", FIRST_PAGE)
