@@ -20,21 +20,37 @@ bool td_is_s3_request(const td_request *request)
 
 /* ---- XML ---- */
 
+static bool is_noncharacter(const char *c)
+{
+    return td_starts_with(c, "\xef\xbf\xbe") || td_starts_with(c, "\xef\xbf\xbf");
+}
+
+static bool is_forbidden(const char *c)
+{
+    return ((unsigned char)*c < ' ' && *c != '\t' && *c != '\n' && *c != '\r') ||
+           is_noncharacter(c);
+}
+
+bool td_xml_can_hold(const char *utf8)
+{
+    while (*utf8 && !is_forbidden(utf8))
+        utf8++;
+    return !*utf8;
+}
+
 static void append_text(td_buffer *xml, const td_buffer *utf8)
 {
     for (const char *c = utf8->data; c < utf8->data + utf8->length; c++) {
-        bool is_noncharacter =
-            td_starts_with(c, "\xef\xbf\xbe") || td_starts_with(c, "\xef\xbf\xbf");
         const char *entity = *c == '<' ? "&lt;" : *c == '>' ? "&gt;" : *c == '&' ? "&amp;" : NULL;
         if (entity)
             td_buffer_puts(xml, entity);
-        else if (*c == '\t' || *c == '\n' || *c == '\r')
-            td_buffer_printf(xml, "&#%d;", *c);
-        else if ((unsigned char)*c < ' ' || is_noncharacter)
+        else if (is_forbidden(c))
             td_append_code_point(xml, 0xfffd);
+        else if ((unsigned char)*c < ' ')
+            td_buffer_printf(xml, "&#%d;", *c);
         else
             td_buffer_append(xml, c, 1);
-        c += is_noncharacter ? 2 : 0;
+        c += is_noncharacter(c) ? 2 : 0;
     }
 }
 

@@ -30,5 +30,6 @@ td_status td_s3_fail(td_request *request, td_error *err, td_s3_error which, cons
 unsigned td_s3_describe_error(td_buffer *xml, const td_request *request, const td_error *error,
                               unsigned status);
 
+bool td_xml_can_hold(const char *utf8);
 /* Appends <name>text</name>. What XML cannot hold, even escaped, becomes U+FFFD. */
 void td_xml_element(td_buffer *xml, const char *name, td_text text);

@@ -23,6 +23,7 @@
 #include "server/http/s3_error.h"
 
 #define ALGORITHM "AWS4-HMAC-SHA256"
+#define TIME_FORMAT "%Y%m%dT%H%M%SZ"
 #define DIGEST_OF_NOTHING "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 
 enum {
@@ -42,6 +43,7 @@ typedef struct claim {
     td_text credential, signed_headers, signature, time, life;
     td_text access_key, scope;
     const char *payload;
+    char date[sizeof "20240131T235959Z"]; /* the Date header, as it is signed */
 } claim;
 
 static td_status fail_malformed(const claim *c, const char *cause, td_error *err)
@@ -58,6 +60,18 @@ static td_text header_or_nothing(const td_request *request, const char *name)
     return td_text_trim(td_text_of(value ? value : ""));
 }
 
+/* Date may take the place of X-Amz-Date, in that header's format or in its own. */
+static td_text read_time(claim *c)
+{
+    td_text time = header_or_nothing(c->request, "X-Amz-Date");
+    if (!time.length)
+        time = header_or_nothing(c->request, MHD_HTTP_HEADER_DATE);
+    struct tm parts = {0};
+    if (!strptime(time.data, "%a, %d %b %Y %H:%M:%S", &parts))
+        return time;
+    return (td_text){c->date, strftime(c->date, sizeof c->date, TIME_FORMAT, &parts)};
+}
+
 static void read_header(claim *c, td_text rest)
 {
     for (td_text key, value; td_text_next(&value, &rest, ',');) {
@@ -70,7 +84,7 @@ static void read_header(claim *c, td_text rest)
         else if (td_text_is(key, "Signature"))
             c->signature = value;
     }
-    c->time = header_or_nothing(c->request, "X-Amz-Date");
+    c->time = read_time(c);
     c->payload = td_request_header(c->request, "X-Amz-Content-SHA256");
     if (!c->payload)
         c->payload = DIGEST_OF_NOTHING;
@@ -129,9 +143,8 @@ static td_status check_scope(claim *c, td_error *err)
 static td_status check_time(const claim *c, time_t now, td_error *err)
 {
     struct tm parts = {0};
-    const char *end = c->time.length == strlen("20240131T235959Z")
-                          ? strptime(c->time.data, "%Y%m%dT%H%M%SZ", &parts)
-                          : NULL;
+    const char *end =
+        c->time.length == sizeof c->date - 1 ? strptime(c->time.data, TIME_FORMAT, &parts) : NULL;
     if (end != c->time.data + c->time.length)
         return fail_malformed(c, "X-Amz-Date must be a time such as 20240131T235959Z", err);
     uint64_t life = 0;

@@ -172,6 +172,12 @@ static td_status write_page(page *p, td_error *err)
     size_t found = TD_ITEM_COUNT(&p->items, td_bucket_item), max_keys = p->query.limit - 1;
     size_t count = td_min(found, max_keys);
     bool has_more = count && found > count;
+    /* An altered marker would make the next page skip keys, or repeat them for ever. */
+    if (has_more && !p->is_version_2 && !p->encodes_names &&
+        !td_xml_can_hold(items[count - 1].key.data))
+        return td_fail(err, TD_INVALID_PARAMETER,
+                       "this page ends at '%.*s', which XML cannot hold; ask for encoding-type=url",
+                       TD_SHOW(items[count - 1].key));
 
     td_buffer_puts(&p->xml, TD_XML_DECLARATION "<ListBucketResult" NAMESPACE "><Name>" TD_S3_BUCKET
                                                "</Name>");

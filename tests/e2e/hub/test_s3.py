@@ -189,6 +189,15 @@ def test_names_stay_text(daemon, serve, tmp_path):
     assert listed(s3.client(other, None)) == ["m/\x01.safetensors"]
 
 
+@pytest.mark.parametrize("name", ["\x01", "\ufffe"])
+def test_no_marker_is_altered_to_fit_xml(serve, tmp_path, name):
+    keys = [f"m/{start}.safetensors" for start in (name, "\U0001f600")]
+    daemon = serve(write(tmp_path, dict.fromkeys(keys, weights())))
+    answer = daemon.get("/repos?max-keys=1")
+    assert error_of(answer) == (400, "InvalidArgument") and b"encoding-type=url" in answer.body
+    assert listed(s3.client(daemon, None), "list_objects", 1) == keys
+
+
 def test_the_bucket_and_the_page_share_a_path(daemon, bucket, serve, root):
     for client in (bucket, s3.client(serve(root), None), s3.client(serve(root), "anyone")):
         assert [found["Name"] for found in client.list_buckets()["Buckets"]] == ["repos"]
@@ -306,6 +315,15 @@ def test_a_signature_covers_its_whole_request(daemon):
     for old, new in [("host;", ""), ("/s3/", "/ec2/"), ("ci/2", "ci/1"), (given[-9:], "")]:
         changed = headers | {"Authorization": given.replace(old, new)}
         assert error_of(daemon.get(target, changed)) == (400, "AuthorizationHeaderMalformed")
+
+
+@pytest.mark.parametrize(("minutes", "status"), [(0, 200), (-16, 403)])
+def test_the_time_may_be_in_the_date_header(daemon, minutes, status):
+    request = AWSRequest("GET", daemon.url + "/repos", {"Date": ""})
+    with signed_at(minutes):
+        S3SigV4Auth(Credentials("ci", token("ci")), "s3", "us-east-1").add_auth(request)
+    assert "X-Amz-Date" not in request.headers
+    assert daemon.get("/repos", dict(request.headers)).status == status
 
 
 def test_clocks_may_differ_by_a_quarter_of_an_hour(bucket):
