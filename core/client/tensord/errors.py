@@ -18,3 +18,10 @@ def bad_response(fault: str) -> Error:
     return Error(
         "bad_response", f"{fault}; check that the URL leads to tensord, and any proxy on the way"
     )
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would act on escaped."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ from email.message import Message
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
-from .errors import Error, bad_response
+from .errors import Error, bad_response, printable
 from .forks import ForkSafe
 
 DEFAULT_TIMEOUT = 30.0
@@ -211,7 +211,7 @@ class Server(ForkSafe):
     def _shown(self, text: object) -> str:
         """Another program's words, without the token or anything that a terminal acts on."""
         shown = str(text).replace(self._token, "[token]") if self._token else str(text)
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
+        return printable(shown)
 
     # ---- Trying again ----
 

@@ -8,17 +8,11 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from ..errors import Error, bad_response
+from ..errors import Error, bad_response, printable
 
 MAX_PADDED_WIDTH = 100  # one very long name must not push every row off the screen
 
 Row = Sequence[str]
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _write(stream: TextIO, lines: Iterable[str]) -> None:
