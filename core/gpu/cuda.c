@@ -203,6 +203,7 @@ static td_accelerator_usage usage(td_accelerator *self)
     cuda *c = (cuda *)self;
     pthread_mutex_lock(&c->lock);
     td_accelerator_usage copy = c->usage;
+    copy.declines = copy.lost || (!c->card && td_now_ms() < c->quiet_until);
     pthread_mutex_unlock(&c->lock);
     return copy;
 }

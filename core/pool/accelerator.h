@@ -9,7 +9,8 @@ typedef struct td_accelerator td_accelerator;
 typedef struct td_accelerator_usage {
     const char *name;
     int ordinal;
-    bool lost;                /* an error has ended its use until the process restarts */
+    bool lost;     /* an error has ended its use until the process restarts */
+    bool declines; /* every task for now: it is lost, or is closed after a recent error */
     uint64_t bytes, capacity; /* of device memory, of which it holds none while it is closed */
     uint64_t conversions;     /* tasks that it did */
     uint64_t fallbacks;       /* and those that were meant for it, but left to the CPU */

@@ -199,7 +199,7 @@ td_device td_pool_choose_device(td_pool *pool, td_device wanted, td_workload wor
     if (!gpu || wanted == TD_DEVICE_CPU || !work.values)
         return TD_DEVICE_CPU;
     work.values = td_min(work.values, gpu->chunk_bytes / TD_TARGET_BYTES(work.to));
-    bool on_gpu = wanted == TD_DEVICE_CUDA ? !gpu->usage(gpu).lost : gpu_helps(pool, &work);
+    bool on_gpu = wanted == TD_DEVICE_CUDA ? !gpu->usage(gpu).declines : gpu_helps(pool, &work);
     return on_gpu ? TD_DEVICE_CUDA : TD_DEVICE_CPU;
 }
 

@@ -28,8 +28,8 @@ void td_pool_run(td_pool *pool, td_job_fn *job, void *context, size_t count);
 
 /* Fails when the device that a client asked for is not there. */
 td_status td_pool_check_device(const td_pool *pool, td_device wanted, td_error *err);
-/* The device to prepare a response for, whose heaviest work this is. Never a lost GPU. With
- * TD_DEVICE_AUTO the GPU may still be closed, and the CPU then begins. */
+/* The device to prepare a response for, whose heaviest work this is. Never a GPU that would decline
+ * it. With TD_DEVICE_AUTO the GPU may still be closed, and the CPU then begins. */
 td_device td_pool_choose_device(td_pool *pool, td_device wanted, td_workload work);
 /* How much output to ask for at a time. */
 size_t td_pool_chunk_bytes(const td_pool *pool, td_device device);

@@ -224,6 +224,7 @@ static void a_fault_in_opening_costs_no_byte_and_is_not_tried_again_at_once(void
         assert_true(converts_exactly(0, 1));
         assert_false(the_double.is_open);
         assert_int_equal(gpu->usage(gpu).fallbacks, 2);
+        assert_int_equal(choice(TD_DEVICE_CUDA, TD_Q8_0, 1), TD_DEVICE_CPU);
         assert_int_equal(stop(state), 0);
     }
 }
