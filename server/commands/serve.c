@@ -127,8 +127,12 @@ static void drain(process *p)
     td_server_drain(p->server, p->is_activated);
     td_systemd_stopping(seconds);
     td_catalog_stop(service->catalog);
-    td_log("stopping; %ju answers under way get up to %ju seconds",
-           (uintmax_t)service->counters->under_way, (uintmax_t)seconds);
+    uintmax_t under_way = service->counters->under_way;
+    if (under_way)
+        td_log("stopping; waiting up to %ju s for %ju request%s", (uintmax_t)seconds, under_way,
+               td_plural(under_way));
+    else
+        td_log("stopping");
     struct timespec pause = {.tv_nsec = 10L * 1000 * 1000};
     while (td_connections_busy(&service->connections) && td_now_ms() < deadline)
         if (sigtimedwait(&p->stop_signals, NULL, &pause) > 0)

@@ -87,7 +87,7 @@ void td_access_check_scopes(td_access *access, const td_snapshot *current)
         for (unsigned number = 1; td_text_next(&glob, &rest, ','); number++)
             if (!matches_a_model(glob, current))
                 td_log_warning("glob %u on line %u of the token file matches no model; globs match "
-                               "whole ids, so write acme/llama/* for the folder acme/llama",
+                               "whole ids, so write FOLDER/* for a folder or a repo",
                                number, token->line);
     }
 }

@@ -59,8 +59,21 @@ static bool path_matches(const td_route *route, const char *path, const td_model
                        : !split->word.length;
 }
 
-static td_status fail_no_route(const td_request *request, const td_model_path *split, td_error *err)
+/* What the Hub's clients ask for when HF_ENDPOINT lacks its /hf. */
+static bool looks_like_hub(const char *path)
 {
+    return !td_starts_with(path, "/hf/") &&
+           (td_starts_with(path, "/api/models") || td_starts_with(path, "/api/whoami") ||
+            strstr(path, "/resolve/"));
+}
+
+static td_status fail_no_route(td_request *request, const td_model_path *split, td_error *err)
+{
+    if (!split && looks_like_hub(request->path)) {
+        static const char cure[] = "the Hub's routes are under /hf; end HF_ENDPOINT with /hf";
+        td_set_error_header(request, "X-Error-Message", cure); /* HEAD gets no body */
+        return td_fail(err, TD_ROUTE_NOT_FOUND, "%s", cure);
+    }
     td_buffer paths = {0};
     for (const td_route *route = request->service->routes; route->method; route++)
         if ((!split || td_starts_with(route->path, model_pattern)) &&
@@ -159,14 +172,26 @@ static td_status try_s3_route(td_request *request, td_error *err)
     return run_fixed_route(request, err);
 }
 
+static td_status fail_revision(const td_model *model, td_text wanted, td_error *err)
+{
+    if (wanted.length == TD_TAG_DIGITS)
+        return td_fail(err, TD_MODEL_CHANGED,
+                       "its revision is now %s, not '%.*s'; start over with the new one",
+                       model->revision, TD_SHOW(wanted));
+    /* It never was a revision. The Hub's clients give that name to tags, commits and dtypes. */
+    return td_fail(err, TD_MODEL_CHANGED,
+                   "its revision is %s, not '%.*s'. Here `revision` only checks that a model is "
+                   "unchanged; to choose a version, name the model as ORG/NAME@TAG or "
+                   "ORG/NAME@COMMIT, and to convert it, give `dtype`",
+                   model->revision, TD_SHOW(wanted));
+}
+
 static td_status run_on_model(td_request *request, const td_route *route, td_error *err)
 {
     const td_model *model = request->model;
     td_text revision = td_request_param(request, "revision");
     if (revision.data && !td_text_is(revision, model->revision))
-        return td_fail(err, TD_MODEL_CHANGED,
-                       "its revision is now %s, not '%.*s'; start over with the new one",
-                       model->revision, TD_SHOW(revision));
+        return fail_revision(model, revision, err);
     if (model->code != TD_OK && !(route->flags & TD_ROUTE_BROKEN_OK))
         return td_fail(err, model->code, "%s", model->message);
     return route->handle(request, err);

@@ -81,7 +81,7 @@ class Source:
         strip_prefix: str | None = None,
     ) -> None:
         if not name:
-            raise Error("invalid_parameter", f"name a model, as in {server.url}/models/ID")
+            raise Error("invalid_parameter", "name a model by its URL: http://HOST:PORT/models/ID")
         self.server = server
         self._verified_streams = 0
         self.summary = _summary(server, name, revision)

@@ -53,3 +53,18 @@ def test_ranks_notice_that_a_tag_has_moved_between_them(serve, tmp_path):
             pins.append(pin_of(model.source))
     with pytest.raises(tensord.Error, match="two revisions"):
         check_one_revision(pins)
+
+
+@pytest.mark.parametrize("revision", ["v1", "1" * 40, "bf16"])
+def test_a_revision_as_the_hub_means_it_is_refused_with_the_cure(serve, tmp_path, revision):
+    write(add_version(tmp_path, 1), {"refs/v1": b"1" * 40})
+    url = f"{serve(tmp_path).url}/models/acme/m"
+    with pytest.raises(tensord.Error, match="ORG/NAME@TAG.*`dtype`"):
+        tensord.load(url, framework="np", revision=revision)
+    with pytest.raises(tensord.Error, match="start over"):
+        tensord.load(url, framework="np", revision="0" * 32)
+
+
+def test_a_repo_name_is_not_taken_for_a_host():
+    with pytest.raises(tensord.Error, match="by its URL: http://HOST:PORT/models/ID"):
+        tensord.load("acme/m", framework="np")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import HfFileSystem, errors, hf_hub_url
+from huggingface_hub import HfApi, HfFileSystem, errors, hf_hub_url
 from safetensors.numpy import save
 
 from support.daemon import Daemon
@@ -408,3 +408,14 @@ def test_portable_replicas_agree_and_keep_lookalike_files_apart(serve, tmp_path)
         refs.append(api.list_repo_refs("repo"))
         assert contents(api.snapshot_download("repo", cache_dir=tmp_path / "cache")) == files
     assert refs[0] == refs[1] and len(refs[0].branches) == 4
+
+
+def test_an_endpoint_without_hf_is_told_the_cure(daemon):
+    api = HfApi(endpoint=daemon.url, token=False)
+    for ask in (
+        lambda: api.model_info("acme/other"),
+        lambda: list(api.list_models()),
+        lambda: api.get_hf_file_metadata(url=f"{daemon.url}/acme/other/resolve/main/config.json"),
+    ):
+        with pytest.raises(errors.HfHubHTTPError, match="end HF_ENDPOINT with /hf"):
+            ask()
