@@ -237,7 +237,7 @@ void td_pool_convert(td_pool *pool, td_device wanted, uint8_t *dst, const uint8_
 {
     td_workload work = {TD_WORK_CONVERT, from, to,
                         .values = blocks * td_dtypes[from].block_elements};
-    if (td_pool_offload(pool, wanted, &(td_task){work, .dst = dst, src}) == TD_OFFLOAD_DONE)
+    if (td_pool_offload(pool, wanted, &(td_task){work, .dst = dst, .src = src}) == TD_OFFLOAD_DONE)
         return;
 
     size_t out_bytes = td_converted_block_bytes(from, to);

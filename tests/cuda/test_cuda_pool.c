@@ -164,8 +164,8 @@ static void auto_opens_the_card_once_enough_work_has_come(void **state)
     (void)state;
     static uint8_t dst[4000 * 64];
     start(FOREVER_MS);
-    td_task slow = {conversion(TD_Q8_0, 100), .dst = dst, src};
-    td_task fast = {conversion(TD_BF16, 100), .dst = dst, src};
+    td_task slow = {conversion(TD_Q8_0, 100), .dst = dst, .src = src};
+    td_task fast = {conversion(TD_BF16, 100), .dst = dst, .src = src};
     for (int i = 0; i < 1000; i++)
         assert_int_equal(td_pool_offload(pool, TD_DEVICE_AUTO, &fast), TD_OFFLOAD_DECLINED);
     assert_int_equal(td_pool_offload(pool, TD_DEVICE_AUTO, &slow), TD_OFFLOAD_DECLINED);
