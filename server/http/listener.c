@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -18,9 +19,9 @@ static bool is_loopback_v6(const struct in6_addr *address)
            (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == IN_LOOPBACKNET);
 }
 
-static bool is_loopback(const struct sockaddr_storage *name)
+static bool is_loopback(const struct sockaddr *name)
 {
-    return name->ss_family == AF_INET
+    return name->sa_family == AF_INET
                ? is_loopback_v4(&((const struct sockaddr_in *)name)->sin_addr)
                : is_loopback_v6(&((const struct sockaddr_in6 *)name)->sin6_addr);
 }
@@ -60,7 +61,7 @@ td_status td_address_parse(td_address *address, const char *text, td_error *err)
     memcpy(&address->socket, chosen->ai_addr, address->length = chosen->ai_addrlen);
     freeaddrinfo(found);
 
-    address->is_loopback = is_loopback(&address->socket);
+    address->is_loopback = is_loopback((struct sockaddr *)&address->socket);
     return TD_OK;
 }
 
@@ -69,7 +70,7 @@ td_status td_address_of_socket(td_address *address, int fd, td_error *err)
     *address = (td_address){.length = sizeof address->socket};
     if (getsockname(fd, (struct sockaddr *)&address->socket, &address->length) != 0)
         return td_fail_errno(err, errno, "cannot find the socket's address");
-    address->is_loopback = is_loopback(&address->socket);
+    address->is_loopback = is_loopback((struct sockaddr *)&address->socket);
     return TD_OK;
 }
 
@@ -101,4 +102,12 @@ td_status td_listen(int *fd, td_address *address, td_error *err)
     td_address_url(url, address, false);
     td_fail_errno(err, errnum, "cannot listen on %s", url + strlen("http://"));
     return td_fail(err, TD_IO_ERROR, "%s; choose another address with --listen", err->message);
+}
+
+/* Loopback has no congestion to control. Where BBR is the default, it still paces a socket that
+ * libmicrohttpd has corked for sendfile, to a third of its rate. Any user may choose Reno. */
+void td_tune_connection(int fd, const struct sockaddr *peer)
+{
+    if (peer && (peer->sa_family == AF_INET || peer->sa_family == AF_INET6) && is_loopback(peer))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
 }

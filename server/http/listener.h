@@ -25,3 +25,5 @@ void td_address_url(char url[TD_URL_BYTES], const td_address *address, bool tls)
 
 /* A port of 0 in the address becomes the one that the system chose. */
 td_status td_listen(int *fd, td_address *address, td_error *err);
+/* Sets the options of an accepted socket. */
+void td_tune_connection(int fd, const struct sockaddr *peer);

@@ -54,6 +54,8 @@ static void on_connection(void *context, struct MHD_Connection *mhd, void **conn
         return;
     }
     int socket = MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    td_tune_connection(
+        socket, MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr);
     if (!(*connection = td_connections_add(&service->connections, socket)))
         shutdown(socket, SHUT_RDWR);
 }
