@@ -1,5 +1,5 @@
-/* A thread of its own, the keeper, opens and closes the card. Opening takes up to a second, during
- * which the CPU goes on with the work. */
+/* A thread of its own, the keeper, opens and closes the card. Opening is slow, and meanwhile
+ * the CPU goes on with the work. */
 #include "core/gpu/cuda.h"
 
 #include <inttypes.h>
@@ -16,7 +16,7 @@ enum {
     CHUNK_BYTES = 2 << 20,
     MAX_MEMORY = 512 << 20, /* all of it is taken on opening, and more would lie unused */
     IDLE_MS = 10 * 1000,
-    /* Opening costs the CPU about this much, so less work than that is not worth it. */
+    /* A guess at what opening costs the CPU. Less work than that is not worth it. */
     WORTH_OPENING_MS = 250,
     /* After an error, `auto` avoids the GPU for this long, and no other error is logged. */
     QUIET_MS = 60 * 1000,
