@@ -59,15 +59,25 @@ def generate(program, daemon, home, *source, token=TOKEN):
 
 def test_it_generates_from_the_file_that_was_asked_for(program, served, tmp_path):
     daemon, paths = served
-    texts = set()
+
+    def generated(*source):
+        """The saved tokens and their state. Under load, what it prints may be cut short."""
+        saved = tmp_path / "saved"
+        saved.unlink(missing_ok=True)
+        options = ("--prompt-cache", saved, "--prompt-cache-all")
+        done = generate(program, daemon, tmp_path, *source, *options)
+        assert done.returncode == 0, done.stderr
+        state = saved.read_bytes()
+        assert int.from_bytes(state[8:12], "little") > 24  # the number of tokens
+        return state
+
+    states = set()
     for name, path in paths.items():
-        local = generate(program, daemon, tmp_path, "-m", path)
-        remote = generate(program, daemon, tmp_path, "-hf", name)
-        assert local.returncode == remote.returncode == 0, local.stderr + remote.stderr
-        assert remote.stdout.split()[-1] == local.stdout.strip()
+        local = generated("-m", path)
+        assert generated("-hf", name) == local
         assert path.read_bytes() in (blob.read_bytes() for blob in tmp_path.glob("*/blobs/*"))
-        texts.add(local.stdout)
-    assert len(texts) == len(paths)
+        states.add(local)
+    assert len(states) == len(paths)
 
 
 def test_it_does_not_send_a_token_of_another_form(program, served, tmp_path):
