@@ -68,20 +68,21 @@ static void close_card(cuda *c, td_card *card)
         &c->pinned); /* not before: the GPU would go on using the pages that were dropped */
 }
 
-/* The first time, this also checks and times the card. */
+/* Each opening pins the memory anew, so each checks the transfers. Only the first checks every
+ * kernel, and times the card. */
 static td_status open_card(td_card **card, td_calibration *calibration, bool *is_lost, cuda *c,
                            td_error *err)
 {
     td_cuda_error error = td_card_open(card, c->options.driver, c->options.ordinal, &c->pinned);
     if (error)
         return td_fail(err, TD_DEVICE_UNAVAILABLE, "it cannot be opened: %s", error);
-    if (c->is_checked)
+    td_status status = td_self_check(is_lost, *card, &c->pinned, c->is_checked, err);
+    if (status == TD_OK && c->is_checked)
         return TD_OK;
-    c->is_checked =
-        td_self_check(is_lost, *card, err) == TD_OK &&
-        td_calibrate_gpu(calibration, *card, &c->pinned, c->base.chunk_bytes, err) == TD_OK;
-    if (c->is_checked) {
+    if (status == TD_OK &&
+        td_calibrate_gpu(calibration, *card, &c->pinned, c->base.chunk_bytes, err) == TD_OK) {
         td_log("cuda:%d passed the self-check", c->options.ordinal);
+        c->is_checked = true;
         return TD_OK;
     }
     *is_lost |= td_card_is_lost(*card);

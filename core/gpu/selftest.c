@@ -1,7 +1,6 @@
 #include "core/gpu/selftest.h"
 
-#include <stdlib.h>
-
+#include "core/base/scratch.h"
 #include "core/gpu/samples.h"
 
 enum { CHECKED_BYTES = 36 * 1024 }; /* several thread blocks of any type */
@@ -10,7 +9,8 @@ typedef struct buffers {
     uint8_t *source, *want, *got;
 } buffers;
 
-static td_status check_samples(bool *differs, td_card *card, const buffers *b, td_error *err)
+static td_status check_samples(bool *differs, td_card *card, const buffers *b, bool is_brief,
+                               td_error *err)
 {
     td_kernels plain_c;
     td_sample sample;
@@ -25,22 +25,23 @@ static td_status check_samples(bool *differs, td_card *card, const buffers *b, t
         if (*differs)
             return td_fail(err, TD_DEVICE_UNAVAILABLE,
                            "it failed the self-check: its %s differs from the CPU's", sample.name);
+        if (is_brief)
+            break;
     }
     return TD_OK;
 }
 
-td_status td_self_check(bool *differs, td_card *card, td_error *err)
+td_status td_self_check(bool *differs, td_card *card, td_heap *pinned, bool is_brief, td_error *err)
 {
     size_t room = td_sample_room(CHECKED_BYTES);
-    uint8_t *memory = malloc(3 * room);
-    if (!memory)
-        return td_fail_memory(err);
-    buffers b = {memory, memory + room, memory + 2 * room};
+    td_scratch memory = {.heap = pinned};
+    TD_TRY(td_scratch_reserve(&memory, 3 * room, err));
+    buffers b = {memory.data, memory.data + room, memory.data + 2 * room};
     td_sample_anything(b.source, room, 1);
-    td_status status = check_samples(differs, card, &b, err);
+    td_status status = check_samples(differs, card, &b, is_brief, err);
     td_sample_ordinary(b.source, room, 2);
     if (status == TD_OK)
-        status = check_samples(differs, card, &b, err);
-    free(memory);
+        status = check_samples(differs, card, &b, is_brief, err);
+    td_scratch_free(&memory);
     return status;
 }

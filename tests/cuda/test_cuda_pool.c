@@ -344,6 +344,22 @@ static void the_self_check_refuses_a_gpu_that_differs(void **state)
     assert_false(the_double.is_open);
 }
 
+static void spoil_every_result(td_cuda_job job)
+{
+    job.dst[0] ^= 1;
+}
+
+static void a_card_that_opens_again_is_checked_again(void **state)
+{
+    (void)state;
+    start(20);
+    assert_true(converts_exactly(0, 1));
+    assert_true(comes_to_be_open(false));
+    the_double.tamper = spoil_every_result;
+    assert_true(converts_exactly(0, 1));
+    assert_true(gpu->usage(gpu).lost);
+}
+
 static void a_fault_at_start_up_is_named_and_leaves_nothing_behind(void **state)
 {
     (void)state;
@@ -408,6 +424,7 @@ int main(void)
         cmocka_unit_test_teardown(a_sticky_fault_ends_the_use_of_the_gpu, stop),
         cmocka_unit_test(the_choice_weighs_size_type_rank_and_idle_cores),
         cmocka_unit_test_teardown(the_self_check_refuses_a_gpu_that_differs, stop),
+        cmocka_unit_test_teardown(a_card_that_opens_again_is_checked_again, stop),
         cmocka_unit_test_teardown(a_fault_at_start_up_is_named_and_leaves_nothing_behind, stop),
         cmocka_unit_test(a_heap_lends_the_first_gap_that_fits),
         cmocka_unit_test(trimming_a_heap_drops_exactly_its_gaps),
