@@ -15,6 +15,8 @@ VALUES = np.random.default_rng(0).standard_normal((3001, 4099), np.float32).asty
 WIDENED = VALUES.astype(np.float32).tobytes()
 TARGET = "/models/m/tensors/w?dtype=f32"
 MIB = 1 << 20
+# Workers for two requests, since the previous one may still count as under way for a moment.
+AMPLE = 8
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def test_the_bytes_are_right_and_the_connection_is_kept(serve, path, tmp_path, u
         certificate, key = make_certificate(tmp_path, "ahead")
         flags = ["--tls-cert", certificate, "--tls-key", key]
         tls = ssl.create_default_context(cafile=certificate)
-    daemon = serve(path, "--workers", 4, *flags, tls=tls)
+    daemon = serve(path, "--workers", AMPLE, *flags, tls=tls)
     whole = daemon.get(TARGET)
     assert_same_bytes(whole.ok(), WIDENED)
     assert whole.headers["Connection"] != "close"
@@ -42,14 +44,13 @@ def test_the_bytes_are_right_and_the_connection_is_kept(serve, path, tmp_path, u
 
 @pytest.mark.parametrize(
     ("workers", "target", "threads"),
-    [(4, TARGET, 2), (2, TARGET, 1), (4, "/models/m/tensors/w", 1)],
+    [(AMPLE, TARGET, 2), (2, TARGET, 1), (AMPLE, "/models/m/tensors/w", 1)],
     ids=["idle cores", "two cores", "stored bytes"],
 )
 def test_only_computed_bytes_and_idle_cores_get_a_thread(serve, path, workers, target, threads):
     daemon = serve(path, "--workers", workers)
     daemon.models()
     idle = daemon.threads()
-    wait_until(lambda: daemon.metric("tensord_requests_in_flight") == 1)
     with daemon.begin(target):
         assert daemon.threads() == idle + threads
     wait_until(lambda: daemon.threads() == idle)
@@ -61,7 +62,7 @@ def test_the_chunks_count_as_buffer_memory(serve, path):
         with daemon.begin(TARGET):
             return daemon.metric("tensord_buffer_bytes")
 
-    assert held(4) - held(2) == 2 * MIB
+    assert held(AMPLE) - held(2) == 2 * MIB
 
 
 def test_reading_ahead_pauses_and_resumes_as_other_requests_come_and_go(serve, path):
