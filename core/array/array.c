@@ -177,7 +177,7 @@ td_device td_reader_choose_device(td_reader *reader, td_device wanted, td_worklo
 {
     td_accelerator *gpu = td_pool_accelerator(reader->engine->pool);
     bool suits = td_pool_choose_device(reader->engine->pool, wanted, work) == TD_DEVICE_CUDA;
-    reader->device = suits ? wanted : TD_DEVICE_CPU;
+    reader->wanted = wanted;
     reader->pinned = suits ? gpu->pinned : NULL;
     return suits && (wanted == TD_DEVICE_CUDA || gpu->usage(gpu).bytes) ? TD_DEVICE_CUDA
                                                                         : TD_DEVICE_CPU;
@@ -201,8 +201,6 @@ td_status td_reader_open(td_reader *reader, const td_array *array, td_error *err
     if (reader->root.array == array)
         return TD_OK;
     close_array(reader);
-    if (!reader->pinned) /* a zeroed reader says `auto`, but was never set up for the GPU */
-        reader->device = TD_DEVICE_CPU;
     size_t count = td_max(count_buffers(array), 1);
     while (TD_ITEM_COUNT(&reader->buffers, td_scratch) < count && !reader->buffers.failed)
         td_buffer_append(&reader->buffers, &(td_scratch){.heap = reader->pinned},

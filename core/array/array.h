@@ -144,14 +144,19 @@ typedef struct td_reader {
     td_arena arena;    /* of the nodes */
     td_buffer buffers; /* td_scratch; kept from one array to the next, to spare page faults */
     td_leftover leftover;
-    td_device device; /* that its nodes offer their tasks to */
+    td_device wanted; /* by its caller; see td_reader_device */
     td_heap *pinned;  /* for its buffers, if it is set up for the GPU; else NULL */
 } td_reader;
 
 static inline td_reader td_reader_for(const td_context *context)
 {
-    return (td_reader){
-        .engine = context->engine, .cancel = context->cancel, .device = TD_DEVICE_CPU};
+    return (td_reader){.engine = context->engine, .cancel = context->cancel};
+}
+
+/* The device that its nodes offer their tasks to. */
+static inline td_device td_reader_device(const td_reader *reader)
+{
+    return reader->pinned ? reader->wanted : TD_DEVICE_CPU;
 }
 
 /* Sets the reader up for the GPU, if that is `wanted` or suits this work. Returns

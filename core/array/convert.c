@@ -17,8 +17,8 @@ static td_status convert_blocks(uint8_t *dst, td_node *node, uint64_t first, siz
         step = td_min(count - done, max_step);
         TD_TRY(td_scratch_reserve(buffer, step * in_bytes, err));
         TD_TRY(td_node_read(buffer->data, &node->inputs[0], first + done, step, reach, err));
-        td_pool_convert(reader->engine->pool, reader->device, dst + done * out_bytes, buffer->data,
-                        from, to, step);
+        td_pool_convert(reader->engine->pool, td_reader_device(reader), dst + done * out_bytes,
+                        buffer->data, from, to, step);
     }
     return TD_OK;
 }

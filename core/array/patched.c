@@ -181,7 +181,7 @@ static td_status read_product(uint8_t *dst, td_node *node, uint64_t first, size_
     uint64_t end_row = td_ceil_div(reach.end, patched_of(node)->columns);
     for (size_t n; count; dst += n * TD_TARGET_BYTES(to), first += n, count -= n) {
         n = td_min(count, td_reader_step(node->reader, STEP_VALUES, to));
-        product_step s = {node, node->reader->device, end_row, false};
+        product_step s = {node, td_reader_device(node->reader), end_row, false};
         TD_TRY(read_step(dst, &s, first, n, reach, err));
         if (!s.is_spoiled)
             continue;

@@ -64,8 +64,8 @@ static void note_error(cuda *c, const char *cause, bool is_lost)
 static void close_card(cuda *c, td_card *card)
 {
     td_card_close(card);
-    td_heap_trim(
-        &c->pinned); /* not before: the GPU would go on using the pages that were dropped */
+    /* Not before: the GPU would go on using the pages that were dropped. */
+    td_heap_trim(&c->pinned);
 }
 
 /* Each opening pins the memory anew, so each checks the transfers. Only the first checks every

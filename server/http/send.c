@@ -219,8 +219,8 @@ static td_status send_by_sendfile(const sending *s, td_extent extent, td_error *
     if (!response)
         close(fd);
     td_set_header(request, "X-Unchecked", "true");
-    if (!request->service->config
-             ->sendfile) /* a cache would pass it to clients that do not check */
+    /* A cache would pass it to clients that do not check. */
+    if (!request->service->config->sendfile)
         td_set_header(request, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     TD_TRY(td_respond(request, s->status, response, err));
 

@@ -215,7 +215,7 @@ td_status td_stream_open(td_stream **stream, td_request *request, const td_view 
         .reader = {request->reader.engine,
                    {check_wanted, made},
                    request->reader.files,
-                   .device = request->reader.device,
+                   .wanted = request->reader.wanted,
                    .pinned = request->reader.pinned},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
