@@ -16,6 +16,7 @@ from support.clock import Clock
 from support.daemon import ROOT, Daemon
 from support.ggml import Ggml, library_path
 from support.programs import lacking
+from support.proxy import Proxy
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -33,6 +34,13 @@ def serve():
     """Starts daemons, and checks after the test that each exits with 0."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Daemon(*args, **options))
+
+
+@pytest.fixture
+def proxy(daemon):
+    """In front of the module's own fixture `daemon`."""
+    with Proxy(daemon.port) as running:
+        yield running
 
 
 @pytest.fixture

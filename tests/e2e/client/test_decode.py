@@ -24,7 +24,6 @@ from support.files import Raw, write_gguf, write_safetensors
 from support.ggml import TYPE_IDS
 from support.hub import write
 from support.numbers import assert_same_bytes, converted
-from support.proxy import Proxy
 from tensord import kernels, memory, pieces, rates, reads, recipes, workspaces
 from tensord.specs import Spec
 
@@ -68,12 +67,6 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def daemon(root):
     with Daemon(root) as running:
-        yield running
-
-
-@pytest.fixture
-def proxy(daemon):
-    with Proxy(daemon.port) as running:
         yield running
 
 
@@ -553,8 +546,7 @@ def test_a_weight_that_the_daemon_refuses_stays_refused(root, daemon):
 def gpu(request, torch, monkeypatch):
     """A real GPU, or the host posing as one: the GPU's kernels as C, on memory of the CPU's."""
     if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("torch sees no GPU")
+        request.getfixturevalue("cuda")
         library = kernels.library()
     else:
         if is_sanitized():

@@ -9,7 +9,6 @@ import pytest
 
 import tensord
 from support.daemon import ROOT, Daemon
-from support.proxy import Proxy
 
 pytestmark = pytest.mark.external
 
@@ -28,12 +27,6 @@ def daemon(stored, tmp_path_factory):
     save_file({name: tensor.clone() for name, tensor in stored.items()}, served / "m.safetensors")
     with Daemon(served) as daemon:
         yield daemon
-
-
-@pytest.fixture
-def proxy(daemon):
-    with Proxy(daemon.port) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -109,12 +109,6 @@ def url(daemon):
 
 
 @pytest.fixture
-def proxy(daemon):
-    with Proxy(daemon.port) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 def out(tmp_path):
     (tmp_path / "out").mkdir()
     return tmp_path / "out/m.safetensors"
